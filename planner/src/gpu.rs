@@ -221,7 +221,7 @@ impl Gpu {
     /// FLOPs a second, with operands of so many bytes. A peak is cut to the share of its own that the H100 held.
     pub fn gemm_rate(&self, element_bytes: u64) -> f64 {
         1e12 * match (element_bytes, self.fp8_gemm_tflops) {
-            (1, Some(fp8)) => fp8.held(0.62),
+            (1, Some(fp8)) => fp8.held(0.70),
             (1 | 2, _) => self.bf16_gemm_tflops.held(0.69),
             _ => self.fp32_gemm_tflops.held(0.69),
         }
@@ -229,14 +229,14 @@ impl Gpu {
 
     pub fn attention_rate(&self, head_dim: u64, gradient: bool) -> f64 {
         1e12 * match (head_dim <= 64, gradient) {
-            (true, false) => self.attention_64_tflops.held(0.40),
-            (false, false) => self.attention_128_tflops.held(0.52),
-            (true, true) => self.attention_grad_64_tflops.held(0.46),
-            (false, true) => self.attention_grad_128_tflops.held(0.51),
+            (true, false) => self.attention_64_tflops.held(0.48),
+            (false, false) => self.attention_128_tflops.held(0.58),
+            (true, true) => self.attention_grad_64_tflops.held(0.48),
+            (false, true) => self.attention_grad_128_tflops.held(0.53),
         }
     }
 
     pub fn byte_rate(&self) -> f64 {
-        1e9 * self.memory_gb_per_s.held(0.9)
+        1e9 * self.memory_gb_per_s.held(0.88)
     }
 }

@@ -19,14 +19,28 @@ fn llama(overrides: Overrides) -> Report {
 #[test]
 fn the_steps_of_docs_performance_are_predicted_within_five_percent() {
     for (name, state, measured) in [
-        ("qwen3-0.6b", Precision::Bf16, 106_950.0),
-        ("qwen3-0.6b", Precision::Fp32, 106_010.0),
-        ("llama3.2-1b", Precision::Bf16, 73_790.0),
-        ("llama3-8b-8l", Precision::Bf16, 45_050.0),
-        ("qwen3-30b-a3b-4l", Precision::Bf16, 147_620.0),
+        ("qwen3-0.6b", Precision::Bf16, 106_200.0),
+        ("qwen3-0.6b", Precision::Fp32, 104_890.0),
+        ("llama3.2-1b", Precision::Bf16, 73_220.0),
+        ("llama3-8b-8l", Precision::Bf16, 44_080.0),
+        ("qwen3-30b-a3b-4l", Precision::Bf16, 142_250.0),
     ] {
         let predicted = explain(&plan(&example(name), &flags!(state = state))).estimate.tokens_per_s;
         assert!((predicted / measured - 1.0).abs() <= 0.05, "{name}: {predicted} against {measured}");
+    }
+}
+
+/// The H800 is the same chip, so the shares that cut a data sheet's peaks must follow the H100's measured rates.
+#[test]
+fn a_data_sheet_is_cut_to_what_the_h100_held() {
+    let rates = |name| {
+        let gpu = gpu::find(name).unwrap();
+        let attention = [(64, false), (64, true), (128, false), (128, true)];
+        let attention = attention.map(|(dim, gradient)| gpu.attention_rate(dim, gradient));
+        [&[gpu.gemm_rate(1), gpu.gemm_rate(2), gpu.byte_rate()], &attention[..]].concat()
+    };
+    for (cut, held) in rates("h800").into_iter().zip(rates("h100-80gb")) {
+        assert!((cut / held - 1.0).abs() <= 0.02, "{cut} against {held}");
     }
 }
 
@@ -105,7 +119,7 @@ fn a_plan_carries_a_profile_that_is_not_built_in() {
     let first = plan(&example("llama3-8b-8l"), &flags!(gpu_profile = profile));
     let again = explain(&compile_envelope(&first.envelope).unwrap());
     assert_eq!((again.layout.gpu.as_str(), again.estimate), ("ours", explain(&first).estimate));
-    assert!(again.estimate.tokens_per_s <= 0.6 * 44_070.0);
+    assert!(again.estimate.tokens_per_s <= 0.6 * 44_080.0);
 }
 
 #[test]
@@ -114,7 +128,7 @@ fn a_faulty_profile_is_refused() {
         ("\"version\":1", "\"version\":2", "has version 2, and this Shardwright reads version 1"),
         ("shardwright-gpu", "other", "lacks \"format\""),
         ("\"node_gpus\":8", "\"node_gpus\":0", "has node_gpus = 0"),
-        ("682.0", "-1", "has bf16_gemm_tflops = -1"),
+        ("680.58", "-1", "has bf16_gemm_tflops = -1"),
         ("\"measured\"", "\"guessed\"", "expected one of `measured`, `data_sheet`, `assumed`"),
         ("launch_us", "lunch_us", "unknown field `lunch_us`"),
     ] {
