@@ -119,7 +119,7 @@ fn a_plan_carries_a_profile_that_is_not_built_in() {
     let first = plan(&example("llama3-8b-8l"), &flags!(gpu_profile = profile));
     let again = explain(&compile_envelope(&first.envelope).unwrap());
     assert_eq!((again.layout.gpu.as_str(), again.estimate), ("ours", explain(&first).estimate));
-    assert!(again.estimate.tokens_per_s <= 0.6 * 44_080.0);
+    assert!(again.estimate.tokens_per_s <= 0.6 * 44_070.0);
 }
 
 #[test]
