@@ -5,15 +5,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
-use shardwright::runtime::{
-    DataCounts, DataOptions, Dataset, Device, ModelFolder, Notice, Overlong, Plan, Rendezvous, Tokenizer,
-    Trainer,
-};
+use shardwright::runtime::{Device, ModelFolder, Notice, Plan, Rendezvous, Trainer};
 
+use crate::data_args::DataArgs;
 use crate::job;
 use crate::overrides::OverrideArgs;
 use crate::source::{self, Source};
-use crate::terminal::{self, counted};
+use crate::terminal;
 
 #[derive(clap::Args)]
 pub struct Inputs {
@@ -26,9 +24,6 @@ pub struct Inputs {
     /// A LoRA in PEFT's format, which the spec's adapters start from
     #[arg(long, value_name = "DIR|ID")]
     pub adapter: Option<PathBuf>,
-    /// Where the tokenizer and chat template come from [default: the weights]
-    #[arg(long, value_name = "DIR|ID", requires = "data")]
-    pub tokenizer: Option<PathBuf>,
     /// Where the plan runs
     #[arg(long, default_value = "cpu")]
     pub device: DeviceArg,
@@ -41,9 +36,8 @@ pub struct Inputs {
     /// The seed of all that is random [default: 0]
     #[arg(long, value_name = "N")]
     pub seed: Option<u64>,
-    /// What becomes of an example of more than seq + 1 tokens
-    #[arg(long, default_value = "split", requires = "data")]
-    pub overlong: OverlongArg,
+    #[command(flatten)]
+    pub reading: DataArgs,
     #[command(flatten)]
     overrides: OverrideArgs,
 }
@@ -61,16 +55,6 @@ impl From<DeviceArg> for Device {
             DeviceArg::Cuda => Device::Cuda,
         }
     }
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-pub enum OverlongArg {
-    /// Make several examples of it; no target is lost
-    Split,
-    /// Keep its start
-    Cut,
-    /// Stop with an error
-    Refuse,
 }
 
 /// The models that a command reads from.
@@ -113,15 +97,7 @@ impl Inputs {
         Ok(Folders {
             weights: open(self.weights())?,
             adapter: open(self.adapter.as_deref())?,
-            tokenizer: open(self.tokenizer.as_deref())?,
-        })
-    }
-
-    pub fn data_options(&self) -> DataOptions {
-        DataOptions::new().overlong(match self.overlong {
-            OverlongArg::Split => Overlong::Split,
-            OverlongArg::Cut => Overlong::Cut,
-            OverlongArg::Refuse => Overlong::Refuse,
+            tokenizer: open(self.reading.tokenizer.as_deref())?,
         })
     }
 
@@ -146,30 +122,6 @@ impl Inputs {
 }
 
 impl Folders {
-    pub fn dataset(&self, path: &Path, plan: &Plan, options: DataOptions) -> Result<Dataset> {
-        self.with_tokenizer(options, |options| Dataset::open(path, plan, options))
-    }
-
-    /// The weights' tokenizer is loaded only for data that cannot be read without it.
-    pub fn with_tokenizer(
-        &self,
-        options: DataOptions,
-        open: impl Fn(DataOptions) -> shardwright::runtime::Result<Dataset>,
-    ) -> Result<Dataset> {
-        let tokenizer = match &self.tokenizer {
-            Some(folder) => Tokenizer::load(folder)?
-                .with_context(|| format!("{folder}: the model has no tokenizer.json"))?,
-            None => {
-                let refusal = match open(options.clone()) {
-                    Ok(dataset) => return Ok(dataset),
-                    Err(refusal) => refusal,
-                };
-                self.weights.as_ref().map(Tokenizer::load).transpose()?.flatten().ok_or(refusal)?
-            }
-        };
-        Ok(open(options.tokenizer(tokenizer))?)
-    }
-
     pub fn give_weights(&self, trainer: &mut Trainer, seed: u64) -> Result<()> {
         trainer.set_seed(seed);
         let mut notices = match &self.weights {
@@ -192,29 +144,5 @@ impl Folders {
         if self.weights.is_none() {
             terminal::notice(format_args!("there is no --weights, so the weights are random (seed {seed})"));
         }
-    }
-}
-
-/// Tells of the examples that were not taken as they stood.
-pub fn notice_counts(counts: DataCounts, plan: &Plan) {
-    let (longest, examples) = (plan.seq() + 1, |count| counted(count, "example"));
-    if counts.split > 0 {
-        terminal::notice(format_args!(
-            "split {} of more than {longest} tokens into pieces that do not attend to each other",
-            examples(counts.split)
-        ));
-    }
-    if counts.cut > 0 {
-        let dropped = counted(counts.cut_tokens, "token");
-        terminal::notice(format_args!(
-            "cut {} to {longest} tokens, dropping {dropped}",
-            examples(counts.cut)
-        ));
-    }
-    if counts.empty > 0 {
-        terminal::notice(format_args!(
-            "{} had fewer than two tokens, and so no target",
-            examples(counts.empty)
-        ));
     }
 }

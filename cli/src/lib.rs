@@ -44,6 +44,7 @@ mod check;
 #[doc(hidden)]
 pub mod command;
 mod compile;
+mod data_args;
 mod doctor;
 mod export;
 mod files;

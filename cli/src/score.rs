@@ -6,7 +6,8 @@ use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use shardwright::runtime::{DataCounts, Document, Scores, Trainer};
 
-use crate::inputs::{Inputs, notice_counts};
+use crate::data_args::notice_counts;
+use crate::inputs::Inputs;
 use crate::teacher::{self, Student};
 use crate::terminal;
 
@@ -64,7 +65,7 @@ pub fn run(Args { inputs, data, no_shuffle: _, top_k, student }: Args) -> Result
     // Data for training ends its texts as `train` would.
     let top_k =
         plan.body().task.rule.top_k() > 0 && plan.body().task.seed == shardwright_plan::task::Seed::None;
-    let options = inputs.data_options().append_eos(top_k).only_scored();
+    let options = inputs.reading.data_options().append_eos(top_k).only_scored();
     let (mut trainer, dataset) =
         inputs.open_device_during(&plan, rendezvous, || folders.dataset(&data, &plan, options))?;
     let seed = inputs.seed.unwrap_or(0);

@@ -22,7 +22,7 @@ use self::progress::Progress;
 use self::start::Run;
 use self::stop::Stop;
 pub use self::stop::Stopped;
-use crate::inputs::notice_counts;
+use crate::data_args::notice_counts;
 use crate::terminal::counted;
 use crate::{job, terminal};
 

@@ -47,7 +47,7 @@ pub fn start(args: &Args) -> Result<Run> {
 
     let mut folders = inputs.folders()?;
     let seed = checkpoint.map(Checkpoint::seed).or(inputs.seed).unwrap_or(0);
-    let mut options = inputs.data_options();
+    let mut options = inputs.reading.data_options();
     if !args.no_shuffle {
         options = options.shuffle(seed);
     }
@@ -65,7 +65,7 @@ pub fn start(args: &Args) -> Result<Run> {
         let dataset = folders.with_tokenizer(options, |options| data.open(&plan, options))?;
         let batches = dataset.clone().batches(checkpoint.and_then(Checkpoint::data_position))?;
         let held_out = args.eval_data.as_ref().map(|path| {
-            let data = folders.dataset(path, &plan, inputs.data_options().only_scored())?;
+            let data = folders.dataset(path, &plan, inputs.reading.data_options().only_scored())?;
             let held_out = HeldOut { data, documents: args.eval_examples.map_or(usize::MAX, usize::from) };
             held_out.check().map(|()| held_out)
         });

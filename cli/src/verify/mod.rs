@@ -12,7 +12,8 @@ use shardwright::runtime::{Error, Example, Plan, Step, Trainer};
 use shardwright_plan::{Envelope, Layout, Precision, Recompute};
 
 use self::report::{Distance, Report};
-use crate::inputs::{DeviceArg, Folders, Inputs, notice_counts};
+use crate::data_args::notice_counts;
+use crate::inputs::{DeviceArg, Folders, Inputs};
 use crate::{files, job, terminal};
 
 #[derive(clap::Args)]
@@ -143,7 +144,8 @@ fn reference(Envelope { spec, layout }: &Envelope) -> Result<Plan> {
 
 fn examples(args: &Args, plan: &Plan, folders: &Folders) -> Result<Vec<Example>> {
     let Some(path) = &args.data else { return Ok(documents::random(plan, args.inputs.seed.unwrap_or(0))) };
-    let mut batches = folders.dataset(path, plan, args.inputs.data_options().epochs(1))?.batches(None)?;
+    let mut batches =
+        folders.dataset(path, plan, args.inputs.reading.data_options().epochs(1))?.batches(None)?;
     let batch = batches.next().with_context(|| format!("{}: there are no examples", path.display()))??;
     notice_counts(batch.counts, plan);
     Ok(batch.examples)

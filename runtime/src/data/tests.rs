@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::*;
-use crate::{IGNORE, ModelFolder};
+use crate::{Example, IGNORE, ModelFolder};
 
 const MARKERS: [&str; 5] = ["<s>", "</s>", "<|turn|>", "<|end|>", "<|call|>"];
 const WIDE: Limits = Limits { vocab: 200, seq: 1000, rows: 1 };

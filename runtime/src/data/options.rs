@@ -1,0 +1,89 @@
+//! How data files are read.
+
+use shardwright_plan::task::Task;
+
+use super::Tokenizer;
+use crate::Plan;
+
+/// What becomes of an example with more than `seq + 1` tokens.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Overlong {
+    /// It becomes several examples, each starting with the last token of the one before: no target is lost.
+    #[default]
+    Split,
+    /// Its first `seq + 1` tokens are kept.
+    Cut,
+    /// It is an error.
+    Refuse,
+}
+
+/// How to read a data file.
+#[derive(Clone, Debug, Default)]
+pub struct DataOptions {
+    pub(super) tokenizer: Option<Tokenizer>,
+    pub(super) shuffle: Option<u64>,
+    pub(super) epochs: Option<u64>,
+    pub(super) tokens: Option<u64>,
+    pub(super) overlong: Overlong,
+    pub(super) omit_eos: bool,
+    pub(super) only_scored: bool,
+    /// The plan's, without its loss where the examples are only scored.
+    pub(super) task: Task,
+}
+
+impl DataOptions {
+    /// File order, no end to the epochs, no tokenizer, and over-long examples split.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Text and chats need a tokenizer; `input_ids` do not.
+    pub fn tokenizer(mut self, tokenizer: Tokenizer) -> Self {
+        self.tokenizer = Some(tokenizer);
+        self
+    }
+
+    /// Takes the examples in a new order each epoch.
+    pub fn shuffle(mut self, seed: u64) -> Self {
+        self.shuffle = Some(seed);
+        self
+    }
+
+    /// Ends the batches after this many passes over the file.
+    pub fn epochs(mut self, epochs: u64) -> Self {
+        self.epochs = Some(epochs);
+        self
+    }
+
+    /// Ends the batches after the one that reaches this many tokens, counted from the start of the run.
+    pub fn tokens(mut self, tokens: u64) -> Self {
+        self.tokens = Some(tokens);
+        self
+    }
+
+    pub fn overlong(mut self, overlong: Overlong) -> Self {
+        self.overlong = overlong;
+        self
+    }
+
+    /// The examples are only to be scored, so they need none of the columns that the plan's loss reads.
+    pub fn only_scored(mut self) -> Self {
+        self.only_scored = true;
+        self
+    }
+
+    pub(super) fn for_plan(self, plan: &Plan) -> Self {
+        let task = plan.body().task.clone();
+        Self {
+            task: if self.only_scored { Task { replay: task.replay, ..Task::default() } } else { task },
+            ..self
+        }
+    }
+
+    /// Whether a text ends with the tokenizer's end-of-sequence token, as it does by default.
+    pub fn append_eos(mut self, append: bool) -> Self {
+        self.omit_eos = !append;
+        self
+    }
+}
