@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use shardwright_plan::task::{Seed, Task};
 
 use super::record::Record;
-use super::{DataOptions, Limits, Overlong, Tokenizer};
+use super::{DataOptions, Limits, Overlong, Tokenizer, fit};
 use crate::{Error, Example, Result};
 
 /// Counts of the examples that were not taken as they stood.
@@ -20,6 +20,14 @@ pub struct DataCounts {
     pub cut_tokens: u64,
     /// Examples of fewer than two tokens, which have no target.
     pub empty: u64,
+    /// Over-long examples that kept only their leading exchanges.
+    pub shortened: u64,
+    /// Over-long examples that were left out, since no whole exchange fits.
+    pub too_long: u64,
+    /// Examples that were left out because every target is masked.
+    pub untrained: u64,
+    /// Earlier turns whose reasoning the chat template does not show, as it does not at inference.
+    pub hidden_reasoning: u64,
 }
 
 impl std::ops::AddAssign for DataCounts {
@@ -28,6 +36,10 @@ impl std::ops::AddAssign for DataCounts {
         self.cut += other.cut;
         self.cut_tokens += other.cut_tokens;
         self.empty += other.empty;
+        self.shortened += other.shortened;
+        self.too_long += other.too_long;
+        self.untrained += other.untrained;
+        self.hidden_reasoning += other.hidden_reasoning;
     }
 }
 
@@ -43,6 +55,12 @@ pub struct Document {
     /// Whether the pieces are a chosen and a rejected example, which share a step.
     pub is_pair: bool,
     pub counts: DataCounts,
+    /// Its tokens before it was made to fit; of a pair, those of the longer side. A `seq` of one less holds it.
+    pub length: usize,
+    /// Whether it has a prompt, from which [`Overlong::Auto`] never parts an answer.
+    pub has_prompt: bool,
+    /// The record's keys that nothing reads, such as `id` or `messages[].name`.
+    pub unused: Vec<String>,
 }
 
 /// What a file holds for one document.
@@ -92,7 +110,7 @@ impl Encoder<'_> {
     pub(super) fn check_plain_text(&self) -> Result<(), String> {
         check_text(&self.options.task)?;
         tokenizer(self.options)?;
-        if self.options.overlong != Overlong::Split {
+        if !matches!(self.options.overlong, Overlong::Auto | Overlong::Split) {
             let cause = "plain text is one long document and can only be split; \
                          to cut or refuse examples, write them as JSON Lines of {\"text\": ...}";
             return Err(cause.into());
@@ -109,6 +127,9 @@ impl Encoder<'_> {
             .iter()
             .try_for_each(|example| check(example, self.limits, self.options.overlong))
             .map_err(refuse)?;
+        let length = examples.iter().map(|example| example.tokens().len()).max().unwrap_or(0);
+        let has_prompt = examples.len() == 2 || fit::masks_prompt(&examples[0], &self.options.task);
+        let unused = Vec::new();
         if examples.len() == 2 {
             let (longest, mut counts) = (self.limits.seq + 1, DataCounts::default());
             for example in examples.iter_mut().filter(|example| example.tokens().len() > longest) {
@@ -119,25 +140,46 @@ impl Encoder<'_> {
                 };
                 *example = example.slice(0..longest);
             }
-            return Ok(Document { path: path.into(), line, pieces: examples, is_pair: true, counts });
+            return Ok(Document {
+                path: path.into(),
+                line,
+                pieces: examples,
+                is_pair: true,
+                counts,
+                length,
+                has_prompt,
+                unused,
+            });
         }
 
         let example = examples.remove(0);
+        let (is_auto, task) = (self.options.overlong == Overlong::Auto, &self.options.task);
         let (seq, places) = (self.limits.seq, example.places());
         let mut counts = DataCounts::default();
         let pieces = if places == 0 {
             counts.empty = 1;
             Vec::new()
+        } else if is_auto && !self.options.only_scored && !fit::has_target(&example, task) {
+            counts.untrained = 1;
+            Vec::new()
         } else if places <= seq {
             vec![example]
+        } else if is_auto && has_prompt {
+            let kept = fit::whole(&example, seq, task).or_else(|| {
+                let end = fit::answer_ends(&example, task).into_iter().rfind(|&end| end <= seq + 1)?;
+                counts.shortened = 1;
+                Some(example.slice(0..end))
+            });
+            counts.too_long = u64::from(kept.is_none());
+            kept.into_iter().collect()
         } else if self.options.overlong == Overlong::Cut {
             (counts.cut, counts.cut_tokens) = (1, (places - seq) as u64);
             vec![example.slice(0..seq + 1)]
         } else {
             counts.split = u64::from(!is_passage);
-            (0..places).step_by(seq).map(|start| example.slice(start..places.min(start + seq) + 1)).collect()
+            fit::split(&example, seq)
         };
-        Ok(Document { path: path.into(), line, pieces, is_pair: false, counts })
+        Ok(Document { path: path.into(), line, pieces, is_pair: false, counts, length, has_prompt, unused })
     }
 
     /// One, or a pair.

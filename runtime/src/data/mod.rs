@@ -9,6 +9,7 @@ mod cursor;
 mod document;
 mod entries;
 mod files;
+mod fit;
 mod index;
 mod megatron;
 mod options;

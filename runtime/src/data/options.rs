@@ -1,16 +1,23 @@
 //! How data files are read.
 
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
 use shardwright_plan::task::Task;
 
 use super::Tokenizer;
 use crate::Plan;
 
 /// What becomes of an example with more than `seq + 1` tokens.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Overlong {
-    /// It becomes several examples, each starting with the last token of the one before: no target is lost.
+    /// Text is split. An example with a prompt keeps the whole leading exchanges that fit, and is left out if there
+    /// is none. An example with no trained target is left out too.
     #[default]
+    Auto,
+    /// It becomes several examples, each starting with the last token of the one before: no target is lost.
     Split,
     /// Its first `seq + 1` tokens are kept.
     Cut,
@@ -26,6 +33,8 @@ pub struct DataOptions {
     pub(super) epochs: Option<u64>,
     pub(super) tokens: Option<u64>,
     pub(super) overlong: Overlong,
+    /// By the name that we read, the name in the records. An empty one hides a column.
+    pub(super) columns: BTreeMap<String, String>,
     pub(super) omit_eos: bool,
     pub(super) only_scored: bool,
     /// The plan's, without its loss where the examples are only scored.
@@ -33,7 +42,7 @@ pub struct DataOptions {
 }
 
 impl DataOptions {
-    /// File order, no end to the epochs, no tokenizer, and over-long examples split.
+    /// File order, no end to the epochs, no tokenizer, and [`Overlong::Auto`].
     pub fn new() -> Self {
         Self::default()
     }
@@ -64,6 +73,13 @@ impl DataOptions {
 
     pub fn overlong(mut self, overlong: Overlong) -> Self {
         self.overlong = overlong;
+        self
+    }
+
+    /// Reads the records' column `theirs` as `ours`, such as `question` as `prompt`. With an empty `theirs`, a column
+    /// called `ours` is not read.
+    pub fn column(mut self, ours: impl Into<String>, theirs: impl Into<String>) -> Self {
+        self.columns.insert(ours.into(), theirs.into());
         self
     }
 

@@ -141,7 +141,8 @@ fn over_long_examples_are_split_cut_or_refused_and_counted() {
         batches.iter().for_each(|batch| counts += batch.counts);
         Ok::<_, Error>((steps(batches.into_iter().map(Ok)).join(" | "), counts))
     };
-    let counts = |split, cut, cut_tokens| DataCounts { split, cut, cut_tokens, empty: 1 };
+    let counts =
+        |split, cut, cut_tokens| DataCounts { split, cut, cut_tokens, empty: 1, ..DataCounts::default() };
     assert_eq!(read(Overlong::Split).unwrap(), ("abcde abcde | efghi ij".into(), counts(1, 0, 0)));
     assert_eq!(read(Overlong::Cut).unwrap(), ("abcde abcde".into(), counts(0, 1, 5)));
     assert!(read(Overlong::Refuse).unwrap_err().to_string().contains(":3: 10 tokens, but seq = 4 holds 5"));
