@@ -1,6 +1,6 @@
 //! Hugging Face model folders, on disk or on the hub. A file is fetched only when it is asked for.
 
-mod hub;
+pub(crate) mod hub;
 pub(crate) mod scaled;
 pub(crate) mod tensors;
 
@@ -115,7 +115,7 @@ impl fmt::Display for ModelFolder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.0 {
             Place::Local(folder) => folder.display().fmt(f),
-            Place::Hub(repository) => repository.id.fmt(f),
+            Place::Hub(repository) => repository.fmt(f),
         }
     }
 }
