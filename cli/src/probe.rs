@@ -142,6 +142,7 @@ impl Probe {
         let terms = (shares > 1).then(|| self.blank(dtype, n, shares * dkv.cols));
         let gradient = op::AttentionGrad {
             shape,
+            dropout: None,
             positions,
             remaining,
             q,
@@ -156,7 +157,10 @@ impl Probe {
             scratch,
             terms,
         };
-        [Op::Attention(op::Attention { shape, positions, q, k, v, out, stats }), Op::AttentionGrad(gradient)]
+        [
+            Op::Attention(op::Attention { shape, dropout: None, positions, q, k, v, out, stats }),
+            Op::AttentionGrad(gradient),
+        ]
     }
 
     /// A head without options over `x` and `weight`, for `(target, place)` pairs in any order.
@@ -247,6 +251,7 @@ impl Probe {
             regions,
             columns: Vec::new(),
             constants: Vec::new(),
+            dropout_keys: Vec::new(),
             max_norm: 0,
             gradient_norm: 0,
             slots: 1,
@@ -264,7 +269,14 @@ impl Probe {
             batch: Batch { seq, micro_batch: rows, global_batch: rows, vocab: 0 },
             schedule: Schedule::SINGLE,
             state: State { parameters: Vec::new() },
-            optimizer: Optimizer { lr: 0.0, weight_decay: 0.0, beta1: 0.0, beta2: 0.0, clip: None, schedule },
+            optimizer: Optimizer {
+                lr: None,
+                weight_decay: 0.0,
+                beta1: 0.0,
+                beta2: 0.0,
+                clip: None,
+                schedule,
+            },
             routines,
             stages: vec![stage],
             hugging_face: Err("a probe is no model".into()),

@@ -26,6 +26,7 @@ const TEMPLATES: &[(&str, &str)] = &templates![
     "attention_tiles.cuh.tera",
     "clip_scale.cu.tera",
     "column_sum.cu.tera",
+    "dropout.cuh.tera",
     "elementwise.cu.tera",
     "embed.cu.tera",
     "experts_activate.cu.tera",

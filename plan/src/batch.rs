@@ -35,6 +35,8 @@ pub enum Column {
     Remaining,
     /// One over the step's count of places that examples fill; 0 in the others.
     Live,
+    /// Random bits for dropout, which follow from the example's number in its step and the token's index in it.
+    Noise,
     /// For each of `Task::replay`'s layers, `Task::replay_top_k` entries: the experts that the rollout chose, then -1.
     Replay,
     /// The places, sorted by (`Token`, place).
@@ -70,7 +72,7 @@ impl Column {
         use Column::*;
         match self {
             Token | Position | Remaining | TokenOrder | PositionOrder | TargetPlace | Target | TeacherIds
-            | TopIds | Replay => DType::I32,
+            | TopIds | Replay | Noise => DType::I32,
             Live | TargetWeight | LogProb | Loss | Correct | Inputs | TeacherMass | TopLogProbs | Entropy
             | Divergence | EntropyWeight => DType::F32,
         }

@@ -3,7 +3,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::op::{DelayedScale, Router};
+use crate::op::{DelayedScale, DropoutKey, Router};
 use crate::task::Task;
 use crate::{
     Batch, Bucket, ColumnPlace, Flow, HfMapping, Mesh, Op, Optimizer, Schedule, Span, State, Work, cuda,
@@ -96,7 +96,7 @@ pub enum BaseRole {
     Quantized,
     /// The amaxes of delayed scaling.
     Scales,
-    /// The routers', which last for a pass.
+    /// The routers', and the keys of dropout, which last for a pass.
     Statistics,
     /// The optimizer's small inputs and results.
     Control,
@@ -246,7 +246,9 @@ pub struct Stage {
     /// The columns that this stage's ops use. The host writes them to the slot before each `Forward`.
     pub columns: Vec<ColumnPlace>,
     pub constants: Vec<Constant>,
-    /// Where the host writes the clipping norm (F32; infinity for none) before `Update`.
+    /// The host writes them before each pass.
+    pub dropout_keys: Vec<DropoutKey>,
+    /// Where the host writes `ClipScale`'s `max_norm` before `Update`. A norm of infinity clips nothing.
     pub max_norm: u64,
     /// Where `Update` leaves the gradient norm (F32), which is the same on all ranks.
     pub gradient_norm: u64,

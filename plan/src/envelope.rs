@@ -38,6 +38,9 @@ pub struct Layout {
     pub seq: u64,
     pub micro_batch: u64,
     pub global_batch: u64,
+    /// Nobody named `global_batch`, so a run may choose it for its data.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub open_batch: bool,
     /// One for each layer.
     pub recompute: Vec<Recompute>,
     pub precision: Precision,

@@ -48,6 +48,15 @@ impl AttentionFp8 {
         let &AttentionFp8 { shape, positions, q, k, v_transposed, out, stats } = self;
         let matrix = |rows, cols| Tensor::dense(out.base, 0, DType::Bf16, rows, cols);
         let [q, k] = [q.values, k.values].map(|x| matrix(x.rows, x.cols));
-        Attention { shape, positions, q, k, v: matrix(k.rows, v_transposed.values.rows), out, stats }
+        Attention {
+            shape,
+            dropout: None,
+            positions,
+            q,
+            k,
+            v: matrix(k.rows, v_transposed.values.rows),
+            out,
+            stats,
+        }
     }
 }

@@ -3,6 +3,7 @@
 mod batch;
 mod body;
 pub mod cuda;
+mod dropout;
 mod envelope;
 mod experts;
 mod file;

@@ -8,6 +8,7 @@
 
 use serde::{Deserialize, Serialize};
 
+pub use crate::dropout::*;
 pub use crate::experts::*;
 pub use crate::fp8::*;
 pub use crate::fp8_attention::*;
@@ -39,6 +40,12 @@ pub enum Op<T = Tensor> {
     /// `out = factor x`.
     Scale {
         factor: f32,
+        x: T,
+        out: T,
+    },
+    /// `out` is `x` under the mask. Its gradient is the same op.
+    Dropout {
+        mask: Mask<T>,
         x: T,
         out: T,
     },
@@ -129,7 +136,8 @@ pub enum Op<T = Tensor> {
         x: T,
         partials: T,
     },
-    /// `out[0] = sqrt(sum(partials))`, the gradient norm, and `out[1] = min(1, max_norm[0] / (out[0] + 1e-6))`.
+    /// `max_norm` holds the norm to clip to, and then `c`, which the gradients have yet to be multiplied by.
+    /// `out[0] = c sqrt(sum(partials))`, the gradient norm, and `out[1] = c min(1, max_norm[0] / (out[0] + 1e-6))`.
     ClipScale {
         partials: T,
         max_norm: T,
@@ -346,6 +354,9 @@ impl AttentionShape {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Attention<T = Tensor> {
     pub shape: AttentionShape,
+    /// Of the probabilities, after the softmax. Its `noise` has a row for each key.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub dropout: Option<Mask<T>>,
     pub positions: T,
     pub q: T,
     pub k: T,
@@ -364,6 +375,8 @@ pub fn stats_cols(tokens: u64) -> u64 {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct AttentionGrad<T = Tensor> {
     pub shape: AttentionShape,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub dropout: Option<Mask<T>>,
     pub positions: T,
     pub remaining: T,
     pub q: T,

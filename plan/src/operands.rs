@@ -80,6 +80,7 @@ impl<T> Op<T> {
             Op::Shuffle { .. } => "shuffle",
             Op::Piece { .. } => "piece",
             Op::Scale { .. } => "scale",
+            Op::Dropout { .. } => "dropout",
             Op::Columns { .. } => "columns",
             Op::LatentHeads(op) if op.transposed => "latent_heads_grad",
             Op::LatentHeads(_) => "latent_heads",
@@ -201,6 +202,7 @@ impl<T> Op<T> {
             }),
             Op::Attention(op) => Op::Attention(Attention {
                 shape: op.shape,
+                dropout: op.dropout.as_ref().map(|mask| mask.map(&mut f)),
                 positions: f("positions", Read, &op.positions),
                 q: f("q", Read, &op.q),
                 k: f("k", Read, &op.k),
@@ -210,6 +212,7 @@ impl<T> Op<T> {
             }),
             Op::AttentionGrad(op) => Op::AttentionGrad(AttentionGrad {
                 shape: op.shape,
+                dropout: op.dropout.as_ref().map(|mask| mask.map(&mut f)),
                 positions: f("positions", Read, &op.positions),
                 remaining: f("remaining", Read, &op.remaining),
                 q: f("q", Read, &op.q),
@@ -257,6 +260,9 @@ impl<T> Op<T> {
             Op::Scale { factor, x, out } => {
                 Op::Scale { factor: *factor, x: f("x", Read, x), out: f("out", Write, out) }
             }
+            Op::Dropout { mask, x, out } => {
+                Op::Dropout { x: f("x", Read, x), mask: mask.map(&mut f), out: f("out", Write, out) }
+            }
             Op::Columns { first, spread, x, out } => {
                 Op::Columns { first: *first, spread: *spread, x: f("x", Read, x), out: f("out", Write, out) }
             }
@@ -297,6 +303,17 @@ impl<T> Op<T> {
         matches!(self, Op::Head(_) | Op::Experts(_))
     }
 
+    /// The mask of dropout, if the op has one.
+    pub fn mask(&self) -> Option<&Mask<T>> {
+        match self {
+            Op::Dropout { mask, .. } => Some(mask),
+            Op::Attention(Attention { dropout, .. }) | Op::AttentionGrad(AttentionGrad { dropout, .. }) => {
+                dropout.as_ref()
+            }
+            _ => None,
+        }
+    }
+
     pub fn operands(&self) -> Vec<(&'static str, Access, &T)> {
         let mut operands = Vec::new();
         self.map(|name, access, operand| operands.push((name, access, operand)));
@@ -309,7 +326,7 @@ impl<T> Op<T> {
             Op::Add { .. } => &[("out", "a"), ("out", "b")],
             Op::Matmul(_) => &[("out", "addend")],
             Op::NormGrad(_) => &[("dx", "dy"), ("dx", "addend")],
-            Op::Rope(_) => &[("out", "x")],
+            Op::Rope(_) | Op::Dropout { .. } => &[("out", "x")],
             Op::RopeGrad(_) | Op::GeluGrad { .. } => &[("dx", "dy")],
             Op::SwigluGrad { .. } => &[("dgate", "gate"), ("dup", "up"), ("out", "dy")],
             Op::MatmulSwigluGrad { .. } => &[("dgate_up", "gate_up")],

@@ -136,12 +136,21 @@ pub struct Training {
 /// The defaults of the numbers that a run may override.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Optimizer {
-    pub lr: f64,
+    /// None leaves it to the run: one of the rates below.
+    pub lr: Option<f64>,
     pub weight_decay: f64,
     pub beta1: f64,
     pub beta2: f64,
     pub clip: Option<f64>,
     pub schedule: RateSchedule,
+}
+
+impl Optimizer {
+    /// PyTorch's.
+    pub const NEW_WEIGHTS_LR: f64 = 1e-3;
+    pub const FINE_TUNING_LR: f64 = 2e-5;
+    /// Of adapters on pretrained weights.
+    pub const ADAPTER_LR: f64 = 2e-4;
 }
 
 /// The rate rises linearly over the warm-up, then decays to `floor` times itself at `total_steps`.

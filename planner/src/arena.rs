@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use shardwright_plan::op::SQUARE_PARTIALS;
+use shardwright_plan::op::{DropoutKey, SQUARE_PARTIALS};
 use shardwright_plan::{BaseRole, Binding, Category, Port, Ports, Region};
 
 use crate::bytes::{Bump, align};
@@ -85,6 +85,11 @@ impl Arena {
             None if *key == Key::Own(BaseRole::Scratch) => self.scratch[&(unit, section)],
             None => self.own[&(unit, key.clone())],
         }
+    }
+
+    pub fn dropout_keys(&self) -> Vec<DropoutKey> {
+        let keys = self.own.iter().filter(|((_, key), _)| *key == Key::Dropout);
+        keys.map(|(&(unit, _), &offset)| DropoutKey { unit: unit as u32, offset }).collect()
     }
 
     /// A micro-batch has its own batch columns and activations.
@@ -174,11 +179,10 @@ impl Builder<'_> {
     fn statistics(&mut self) {
         for unit in self.stage.units() {
             let Some(forward) = self.units[unit].routines.get(&Section::Forward) else { continue };
-            for key in forward
-                .keys
-                .iter()
-                .filter(|key| matches!(key, Key::Statistics(_) | Key::StepLoad(_) | Key::Replay(_)))
-            {
+            let lasts = |key: &&Key| {
+                matches!(key, Key::Statistics(_) | Key::StepLoad(_) | Key::Replay(_) | Key::Dropout)
+            };
+            for key in forward.keys.iter().filter(lasts) {
                 self.arena.own.insert((unit, key.clone()), self.arena.bump.take(forward.bytes(key)));
             }
         }
@@ -193,7 +197,7 @@ impl Builder<'_> {
         });
         self.arena.close(Category::Control);
         for (key, bytes) in
-            [(Key::MaxNorm, 4), (Key::Clip, 8), (Key::SquareSum, 4 * SQUARE_PARTIALS), (Key::AllSquares, 0)]
+            [(Key::MaxNorm, 8), (Key::Clip, 8), (Key::SquareSum, 4 * SQUARE_PARTIALS), (Key::AllSquares, 0)]
         {
             self.arena.common.insert(key, self.arena.bump.take(bytes));
         }

@@ -25,6 +25,7 @@ pub fn differentiate(graph: &mut Graph, input_gradient: bool) -> Result<(), Stri
             | Home::Statistics(_)
             | Home::StepLoad(_)
             | Home::Replay(_)
+            | Home::DropoutKey
             | Home::Amax { .. }
             | Home::Gradient(_) => false,
         })
@@ -174,6 +175,7 @@ impl Tape<'_> {
             Op::Attention(op) => {
                 let gradient = AttentionGrad {
                     shape: op.shape,
+                    dropout: op.dropout,
                     positions: op.positions,
                     remaining: self.column(Column::Remaining, op.positions),
                     q: op.q,
@@ -221,6 +223,10 @@ impl Tape<'_> {
             Op::Scale { factor, x, out } => {
                 let (dy, dx) = (self.total(out)?, self.term(x));
                 self.emit(Op::Scale { factor, x: dy, out: dx });
+            }
+            Op::Dropout { mask, x, out } => {
+                let (dy, dx) = (self.total(out)?, self.term(x));
+                self.emit(Op::Dropout { mask, x: dy, out: dx });
             }
             Op::Columns { first, spread, x, out } => {
                 let (dy, dx) = (self.total(out)?, self.term(x));

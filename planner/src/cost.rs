@@ -74,6 +74,7 @@ pub fn cost(op: &Op, batch: &Batch) -> Cost {
         | Op::Routing(_)
         | Op::Fp8(_)
         | Op::Scale { .. }
+        | Op::Dropout { .. }
         | Op::Columns { .. }
         | Op::LatentHeads(_)
         | Op::Copy { .. }

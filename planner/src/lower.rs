@@ -26,6 +26,7 @@ pub enum Key {
     Statistics(usize),
     StepLoad(usize),
     Replay(usize),
+    Dropout,
     /// The unit's, under delayed scaling.
     Amaxes,
     /// A bucket's rows of `Hyper`.
@@ -49,7 +50,7 @@ impl Key {
             Key::Hyper(_) | Key::Squares(_) | Key::AllSquares | Key::SquareSum | Key::MaxNorm | Key::Clip => {
                 BaseRole::Control
             }
-            Key::Statistics(_) | Key::StepLoad(_) | Key::Replay(_) => BaseRole::Statistics,
+            Key::Statistics(_) | Key::StepLoad(_) | Key::Replay(_) | Key::Dropout => BaseRole::Statistics,
             Key::Amaxes => BaseRole::Scales,
             Key::AllGradients => BaseRole::Gradients,
         }
@@ -152,6 +153,7 @@ impl Lowering<'_> {
             Home::Statistics(router) => (Key::Statistics(*router), 0),
             Home::StepLoad(router) => (Key::StepLoad(*router), 0),
             Home::Replay(router) => (Key::Replay(*router), 0),
+            Home::DropoutKey => (Key::Dropout, 0),
             Home::Amax { index, given } => (Key::Amaxes, amax_offset(*index, *given)),
             Home::Weight(slots) => match self.storage.homes[&slots[0]].0 {
                 at if self.storage.buckets[at].gathers_fp8 => {

@@ -43,7 +43,7 @@ pub fn clip(buckets: u64, world: Span) -> Unbound {
         routine.push("gradient_norm", Op::Collective(sum));
         out
     };
-    let (max_norm, out) = (routine.dense(Key::MaxNorm, 0, DType::F32, 1, 1), clip_result(&mut routine));
+    let (max_norm, out) = (routine.dense(Key::MaxNorm, 0, DType::F32, 1, 2), clip_result(&mut routine));
     routine.push("gradient_norm", Op::ClipScale { partials, max_norm, out });
     routine
 }
@@ -90,7 +90,7 @@ pub fn update(owner: &str, index: usize, storage: &Storage, train: &Train) -> Un
 }
 
 pub fn settings(train: &Train) -> Optimizer {
-    let (adamw, schedule) = (train.optimizer, train.schedule);
+    let (adamw, schedule) = (train.optimizer, train.schedule.unwrap_or_default());
     let decay = match schedule.curve {
         Curve::Constant => Decay::Constant,
         Curve::Linear => Decay::Linear,

@@ -61,6 +61,7 @@ pub fn assign(graph: &mut Graph, policy: Policy, router: DType) {
             _ if routed => DType::F32,
             Home::Temporary | Home::Boundary(_) | Home::Weight(_) => policy.compute,
             Home::Column(column, _) => column.dtype(),
+            Home::DropoutKey => DType::I32,
             Home::RopeTable { .. }
             | Home::Statistics(_)
             | Home::StepLoad(_)

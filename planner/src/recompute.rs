@@ -72,7 +72,7 @@ impl Pass<'_> {
 
     fn is_cheap(&self, id: OpId) -> bool {
         match self.graph.op(id) {
-            Op::Norm(_) | Op::Gelu { .. } | Op::Swiglu { .. } | Op::Copy { .. } => true,
+            Op::Norm(_) | Op::Gelu { .. } | Op::Swiglu { .. } | Op::Copy { .. } | Op::Dropout { .. } => true,
             // A plain rotation overwrites its input, which no gradient reads. Repeating it would save nothing.
             Op::Rope(rope) => rope.norm.is_some() || self.repeated_origin(rope.x).is_some(),
             // A sum follows a GEMM and takes the place of its result.

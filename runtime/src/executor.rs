@@ -144,6 +144,10 @@ impl Executor {
             self.write(offset, &[(u64::from(layer) * body.task.replay_top_k()) as f32])?;
         }
 
+        for key in &stage.dropout_keys {
+            self.write(key.offset, &[packing.dropout.map_or(0, |dropout| dropout.unit_key(key.unit))])?;
+        }
+
         let micro_batches = packing.micro_batches as u32;
         let mut held = vec![Vec::<Vec<Target>>::new(); stage.slots as usize];
         let mut fetched = Vec::new();
@@ -284,10 +288,10 @@ impl Executor {
     }
 
     /// Queues the update, and a fetch of the gradient norm. `hypers` starts at the arena's offset `first`.
-    pub(crate) fn update(&mut self, (first, hypers): (u64, Vec<u32>), max_norm: f32) -> Result<()> {
+    pub(crate) fn update(&mut self, (first, hypers): (u64, Vec<u32>), max_norm: [f32; 2]) -> Result<()> {
         let Stage { max_norm: max_norm_at, gradient_norm, .. } = self.body.stages[self.stage as usize];
         self.write(first, &hypers)?;
-        self.write(max_norm_at, &[max_norm])?;
+        self.write(max_norm_at, &max_norm)?;
         self.run(Program::Update)?;
         self.device(|device| device.fetch(gradient_norm, size_of::<f32>() as u64))
     }

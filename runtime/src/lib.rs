@@ -53,4 +53,5 @@ pub use folder::ModelFolder;
 pub use fused_head::{HeadCalls, HeadGradients, HeadRunner, HeadWeight};
 pub use plan::{ParameterInfo, Plan};
 pub use rendezvous::Rendezvous;
+pub use shardwright_plan::{Decay, RateSchedule};
 pub use trainer::{Notice, Pass, Scores, Step, Trainer, Update, Weight, WeightStream};

@@ -5,6 +5,7 @@ use shardwright_plan::task::{Rule, Seed, Task};
 use shardwright_plan::{Batch, Column, Share};
 
 use crate::example::inputs;
+use crate::random::Key;
 use crate::rows::{RowFitter, balance};
 use crate::{Error, Example, Result};
 
@@ -48,6 +49,30 @@ pub(crate) struct Packing<'a> {
     unmasked: Vec<u64>,
     /// For the head of each depth.
     pub(crate) totals: Vec<Totals>,
+    /// What the trunk's gradients are multiplied by.
+    pub(crate) share: f64,
+    /// None while nothing is dropped.
+    pub(crate) dropout: Option<Dropout>,
+}
+
+/// What a pass's masks follow from.
+#[derive(Clone, Copy)]
+pub(crate) struct Dropout {
+    /// The step's own.
+    pub(crate) key: Key,
+    /// The examples of the step's earlier passes.
+    pub(crate) earlier: u64,
+}
+
+impl Dropout {
+    /// Never 0, which turns a mask off.
+    pub(crate) fn unit_key(self, unit: u32) -> u32 {
+        (self.key.child(0).bits(unit.into()) as u32).max(1)
+    }
+
+    fn noise(self, example: usize, index: usize) -> u32 {
+        self.key.child(1 + self.earlier + example as u64).bits(index as u64) as u32
+    }
 }
 
 /// Over all ranks.
@@ -56,8 +81,15 @@ pub(crate) struct Totals {
     /// The places that examples fill, and the targets among them that count.
     pub(crate) tokens: u64,
     pub(crate) targets: u64,
+    /// What the loss is a mean over: targets, or examples that have any. 1 for a sum.
+    pub(crate) count: u64,
+}
+
+impl Totals {
     /// What the sum of the weighted losses is divided by.
-    pub(crate) denominator: f64,
+    pub(crate) fn denominator(self) -> f64 {
+        self.count.max(1) as f64
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -78,6 +110,7 @@ pub(crate) struct MicroBatch<'a> {
     position: Vec<u32>,
     remaining: Vec<u32>,
     live: Vec<u32>,
+    noise: Vec<u32>,
     /// Each place's entries of `Column::Replay`; none for padding.
     routing: Vec<&'a [i32]>,
     /// Sorted by (id, place), as are the result columns.
@@ -147,11 +180,11 @@ impl<'a> Packing<'a> {
             // that a token is scored in the place where it is trained.
             costs[row] += (places as u64).pow(2) / batch.seq + count;
         }
-        totals.iter_mut().for_each(|totals| totals.denominator = totals.targets.max(1) as f64);
+        totals.iter_mut().for_each(|totals| totals.count = totals.targets);
         match (objective, task.seed) {
-            (Objective::Score | Objective::Upstream(_), _) => totals[0].denominator = 1.0,
+            (Objective::Score | Objective::Upstream(_), _) => totals[0].count = 1,
             (_, Seed::SequenceMean) => {
-                totals[0].denominator = unmasked.iter().filter(|&&count| count > 0).count().max(1) as f64
+                totals[0].count = unmasked.iter().filter(|&&count| count > 0).count() as u64
             }
             _ => {}
         }
@@ -168,6 +201,8 @@ impl<'a> Packing<'a> {
             micro_batches,
             unmasked,
             totals,
+            share: 1.0,
+            dropout: None,
         })
     }
 
@@ -176,7 +211,7 @@ impl<'a> Packing<'a> {
         let (places, totals) = (self.seq * self.micro_batch, self.totals[depth]);
         let (mut token, mut position, mut remaining) = (vec![0; places], vec![0; places], vec![0; places]);
         let (mut live, mut targets) = (vec![0; places], Vec::with_capacity(places));
-        let mut routing = vec![&[][..]; places];
+        let (mut routing, mut noise) = (vec![&[][..]; places], vec![0; places]);
         let rows = self.rows[rank].iter().skip(number * self.micro_batch).take(self.micro_batch);
         for (row, examples) in rows.enumerate().filter(|_| totals.tokens > 0) {
             let mut start = row * self.seq;
@@ -188,6 +223,7 @@ impl<'a> Packing<'a> {
                     (position[place], remaining[place]) =
                         ((index - depth) as u32, (example.places() - 1 - index) as u32);
                     routing[place] = example.routing(index..index + 1);
+                    noise[place] = self.dropout.map_or(0, |dropout| dropout.noise(at, index));
                     let target = |(id, weight)| Target {
                         id,
                         place: place as u32,
@@ -202,16 +238,18 @@ impl<'a> Packing<'a> {
         }
         let ids: Vec<_> = targets.iter().map(|target| target.id).collect();
         let targets = sorted_order(&ids).into_iter().map(|at| targets[at as usize]).collect();
-        let share = self.task.mtp.filter(|_| depth > 0).map_or(1.0, |mtp| mtp.weight / f64::from(mtp.depth));
+        let share =
+            self.task.mtp.filter(|_| depth > 0).map_or(self.share, |mtp| mtp.weight / f64::from(mtp.depth));
         MicroBatch {
             packing: self,
             token,
             position,
             remaining,
             live,
+            noise,
             routing,
             targets,
-            divisor: totals.denominator / share,
+            divisor: totals.denominator() / share,
         }
     }
 
@@ -282,6 +320,7 @@ impl MicroBatch<'_> {
             position: cut(&self.position),
             remaining: cut(&self.remaining),
             live: cut(&self.live),
+            noise: cut(&self.noise),
             routing: [&self.routing[low.clone()], &self.routing[high.clone()]].concat(),
             targets: self.targets.iter().filter_map(local).collect(),
             ..*self
@@ -296,6 +335,7 @@ impl MicroBatch<'_> {
             Column::Position => self.position.clone(),
             Column::Remaining => self.remaining.clone(),
             Column::Live => self.live.clone(),
+            Column::Noise => self.noise.clone(),
             Column::Replay => {
                 let width = self.packing.task.width(column) as usize;
                 let mut words = vec![u32::MAX; self.routing.len() * width];
@@ -361,7 +401,6 @@ fn sorted_order(keys: &[u32]) -> Vec<u32> {
 mod tests {
     use super::*;
     use crate::IGNORE;
-    use crate::random::Key;
 
     const BATCH: Batch = Batch { seq: 4, micro_batch: 2, global_batch: 2, vocab: 10 };
 

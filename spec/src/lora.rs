@@ -8,6 +8,8 @@ use crate::{Model, Parameter, ParameterKind, Selector};
 pub struct Lora {
     pub rank: u64,
     pub alpha: f64,
+    /// Of each adapter's input.
+    pub dropout: f64,
     /// Each matches at least one [adaptable](Parameter::adaptable) matrix.
     pub targets: Vec<Selector>,
     /// What trains besides the adapters and the value head. Read it through [`crate::Spec::treatment`].

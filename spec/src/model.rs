@@ -45,6 +45,7 @@ pub struct Model {
     pub name: String,
     /// The Hugging Face family that the model is exported as. `import` sets it.
     pub family: Option<Family>,
+    pub pretrained: Pretrained,
     pub vocab: u64,
     pub hidden: u64,
     /// Of new matrices and embeddings; read it through [`Model::init`].
@@ -54,6 +55,7 @@ pub struct Model {
     pub max_positions: Option<u64>,
     /// Used before attention, before the MLP and after the last layer.
     pub norm: Norm,
+    pub dropout: Dropout,
     /// May hold blocks that no layer uses, such as the base of a derived block.
     pub blocks: Vec<Block>,
     pub layers: Vec<BlockId>,
@@ -63,6 +65,49 @@ pub struct Model {
     pub mtp: Option<Mtp>,
     /// From the `lora` section.
     pub lora: Option<Lora>,
+}
+
+/// Whether a run starts from a model's weights unless it asks for random ones. `import` sets it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Pretrained {
+    #[default]
+    No,
+    /// The run must name them.
+    Yes,
+    /// A hub id or a folder.
+    From(String),
+}
+
+impl Pretrained {
+    /// `Yes` where a spec's string could not hold `source`.
+    pub fn of(source: &str) -> Self {
+        let fits = source.len() <= crate::limits::NAME_BYTES
+            && !source.contains(|c: char| c == '"' || c == '\\' || c.is_control());
+        if fits { Pretrained::From(source.into()) } else { Pretrained::Yes }
+    }
+}
+
+/// The share of each kind of value that training sets to zero. Only roles whose loss [takes
+/// dropout](crate::Loss::takes_dropout) have it, and scoring never does.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Dropout {
+    /// Of the first layer's input.
+    pub embedding: f64,
+    /// Of attention's probabilities.
+    pub attention: f64,
+    /// Of what attention and the MLP add to the residual stream.
+    pub residual: f64,
+    /// Of the value head's input.
+    pub value: f64,
+}
+
+impl Dropout {
+    pub const NAMES: [&str; 4] = ["embedding", "attention", "residual", "value"];
+
+    /// In the order of [`Self::NAMES`].
+    pub fn rates(self) -> [f64; 4] {
+        [self.embedding, self.attention, self.residual, self.value]
+    }
 }
 
 impl Model {

@@ -148,6 +148,21 @@ pub enum Loss {
     },
 }
 
+impl Loss {
+    /// The others compare a pass with scores that were taken before it, and dropout would make the two differ for no
+    /// reason in the weights.
+    pub fn takes_dropout(&self) -> bool {
+        match self {
+            Loss::CrossEntropy { .. } | Loss::Distill(_) | Loss::ValueMse { clip: None } => true,
+            Loss::ValueMse { clip: Some(_) }
+            | Loss::Policy(_)
+            | Loss::Dpo { .. }
+            | Loss::Custom { .. }
+            | Loss::None { .. } => false,
+        }
+    }
+}
+
 /// With `r = exp(logp - old_logprobs)`, `A = advantages` and `d = ref_logprobs - logp`, a target's loss is
 ///
 /// `w * max(-A r, -A clamp(r, 1 - clip_low, 1 + clip_high)) + kl * (exp(d) - d - 1) - entropy * H`,

@@ -13,7 +13,7 @@ pub struct Train {
     pub optimizer: AdamW,
     /// The limit on the global gradient norm; `None` is no clipping.
     pub clip: Option<f64>,
-    pub schedule: Schedule,
+    pub schedule: Option<Schedule>,
     /// For the MTP head and the layers that no rule names; read both through [`Spec::recompute`].
     pub recompute: Option<Recompute>,
     pub recompute_rules: Vec<(Layers, Recompute)>,
@@ -32,7 +32,7 @@ impl Default for Train {
             global_batch: None,
             optimizer: AdamW::default(),
             clip: Some(1.0),
-            schedule: Schedule::default(),
+            schedule: None,
             recompute: None,
             recompute_rules: Vec::new(),
             head_scratch_bytes: 1 << 30,
@@ -44,7 +44,8 @@ impl Default for Train {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct AdamW {
-    pub lr: f64,
+    /// `None` leaves it to the run, which knows whether its weights are pretrained.
+    pub lr: Option<f64>,
     pub betas: (f64, f64),
     pub eps: f64,
     pub weight_decay: f64,
@@ -53,7 +54,7 @@ pub struct AdamW {
 /// PyTorch's defaults.
 impl Default for AdamW {
     fn default() -> Self {
-        AdamW { lr: 1e-3, betas: (0.9, 0.999), eps: 1e-8, weight_decay: 0.01 }
+        AdamW { lr: None, betas: (0.9, 0.999), eps: 1e-8, weight_decay: 0.01 }
     }
 }
 

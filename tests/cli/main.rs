@@ -6,6 +6,7 @@ mod critics;
 mod data;
 mod distillation;
 mod documents;
+mod dropout;
 mod editing;
 mod fp8;
 mod fuzz;

@@ -5,10 +5,11 @@ use serde_json::{Value, json};
 use crate::support::{EOS, Folder, GPT2, QWEN};
 
 #[test]
-fn import_takes_a_file_or_a_folder_and_shows_its_notices() {
+fn import_takes_a_file_or_a_folder() {
     let folder = Folder::new();
     folder.write("small/config.json", GPT2);
-    folder.ok("import small -o g.sw").says("note: ").says("attn_pdrop");
+    folder.ok("import small -o g.sw");
+    assert!(folder.text("g.sw").contains("attention = 0.1"));
     assert_eq!(folder.ok("import small/config.json").stdout, folder.text("g.sw"));
     let summary = folder.ok("check g.sw --json").json();
     assert_eq!([&summary["model"], &summary["roles"]], [&json!("small"), &json!(["actor", "critic"])]);

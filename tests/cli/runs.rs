@@ -165,5 +165,5 @@ fn a_run_by_tokens_ends_on_the_step_that_reaches_them_and_its_rate_decays_to_the
     let (tokens, lr) = (folder.column("log", "tokens"), folder.column("log", "lr"));
     let (total, last) = (tokens.iter().sum::<f64>(), tokens.len() - 1);
     assert!(total >= 500.0 && total - tokens[last] < 500.0, "{tokens:?}");
-    assert!(lr[last] == 0.0 && lr[last - 1] > 0.0, "{lr:?}");
+    assert!(0.0 < lr[last] && lr[last] < lr[last - 1], "{lr:?}");
 }

@@ -39,7 +39,7 @@ fn the_rate_decays_over_the_steps_of_the_run() {
     folder.write("m.sw", QWEN.replace("seq = 16,", "seq = 16, schedule = linear(warmup = 2),"));
     folder.ok("compile m.sw");
     folder.ok("train m.plan --data d.jsonl --steps 6 --lr 0.004 --log log");
-    assert_close(&folder.column("log", "lr"), &[0.002, 0.004, 0.003, 0.002, 0.001, 0.0], 1e-12);
+    assert_close(&folder.column("log", "lr"), &[0.002, 0.004, 0.0032, 0.0024, 0.0016, 0.0008], 1e-12);
 
     folder.write("m.sw", QWEN.replace("seq = 16,", "seq = 16, schedule = linear(steps = 7),"));
     folder.ok("train m.sw --data d.jsonl --log log --force");

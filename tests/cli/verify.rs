@@ -95,6 +95,9 @@ fn weights_that_are_not_finite_fail() {
 #[test]
 fn gradients_have_the_names_and_layouts_of_exported_weights() {
     let folder = models();
+    let none = r#""attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0"#;
+    folder.write("plain.json", GPT2.replace(r#""attn_pdrop": 0.1"#, none));
+    folder.ok("import plain.json -o gpt2.sw --force");
     folder.ok("compile gpt2.sw --precision fp32 --global-batch 4");
     for (name, lr) in [("before", 0.0), ("after", 0.01)] {
         let flags = format!("--steps 1 --no-shuffle --weight-decay 0 --lr {lr} --out {name}-run");

@@ -72,7 +72,7 @@ pub fn add(cases: &mut Cases) {
                 let second_moment = probe.floats(dtype, 1, count, squares);
                 let hyper = probe.floats(F32, 1, HYPER_WIDTH, [0.3, 0.1, 1.5, 1234.5].into_iter());
                 let (partials, clip) = (probe.blank(F32, 1, SQUARE_PARTIALS), probe.blank(F32, 1, 2));
-                let max_norm = probe.floats(F32, 1, 1, [20.0].into_iter());
+                let max_norm = probe.floats(F32, 1, 2, [20.0, 0.75].into_iter());
                 let compute = (dtype == F32).then(|| probe.blank(Bf16, 1, count));
                 let adamw = AdamW {
                     part: None,

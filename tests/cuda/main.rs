@@ -2,6 +2,7 @@
 //! GPU, and compares with the CPU back end. What cannot run here is reported as ignored.
 
 mod attention;
+mod dropout;
 mod elementwise;
 mod fp8;
 mod fp8_attention;
@@ -165,6 +166,7 @@ fn main() {
     let mut cases = Cases::default();
     for add in [
         attention::add,
+        dropout::add,
         elementwise::add,
         fp8::add,
         fp8_attention::add,

@@ -93,7 +93,13 @@ impl Random {
             1 + self.below(dp * micro_batch * 2 * pp),
         ];
         let steps = rows.map(|rows| self.examples(rows, seq, vocab)).into();
-        Case { source: self.spec(vocab, layers, tp, experts.map(|[ep, _]| ep), seq), single, parallel, steps }
+        let mut source = self.spec(vocab, layers, tp, experts.map(|[ep, _]| ep), seq);
+        if self.flag() {
+            let rates = "dropout { embedding = 0.1, attention = 0.2, residual = 0.1, value = 0.1 }";
+            source = source.replace("head value {}", &format!("head value {{}}\n {rates}"));
+            source = source.replace("alpha = 5", "alpha = 5, dropout = 0.2");
+        }
+        Case { source, single, parallel, steps }
     }
 
     fn stage_layers(&mut self, layers: u32, parts: u32) -> Vec<u32> {

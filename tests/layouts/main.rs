@@ -2,6 +2,7 @@
 //! device, in FP32 and with dead memory filled with NaN. `SHARDWRIGHT_TEST_LAYOUTS` sets how many.
 //! `cuda::*` has the ranks on a Hopper GPU, and is reported as ignored without one.
 
+mod calls;
 mod checkpoints;
 mod generate;
 
@@ -98,7 +99,7 @@ struct Stepped {
 }
 
 /// Both ways to take a step: whole, and `apart`, as a pass whose gradients are summed later and whose scores must be
-/// those of scoring, bit for bit.
+/// those of scoring, bit for bit, unless it has dropout.
 fn take_step(trainer: &mut Trainer, examples: &[Example], seed: u64, apart: bool) -> Result<Stepped, Failed> {
     let examples = &with_inputs(trainer.plan(), examples.to_vec(), seed);
     let pass = if trainer.plan().body().task.seed == Seed::Caller {
@@ -109,7 +110,8 @@ fn take_step(trainer: &mut Trainer, examples: &[Example], seed: u64, apart: bool
     } else if apart {
         let (expected, (pass, scores)) =
             (trainer.score_fully(examples)?, trainer.forward_backward_scored(examples)?);
-        (scores == expected).then_some(pass).ok_or("a training pass scores differently")?
+        let drops = trainer.plan().body().stages.iter().any(|stage| !stage.dropout_keys.is_empty());
+        ((scores == expected) != drops).then_some(pass).ok_or("a training pass scores differently")?
     } else {
         return Ok(trainer.step(examples).map(|step| Stepped { pass: step.pass, update: step.update })?);
     };
@@ -208,8 +210,13 @@ fn main() {
         })
     };
     let moves = |seed| Trial::test(format!("checkpoint_{seed:02}"), move || checkpoints::moves(seed));
+    let calls = |seed| Trial::test(format!("calls_{seed:02}"), move || calls::add_up(seed));
     let no_gpu = !matches!(shardwright_runtime::cuda::describe_gpu(), Ok((_, 90, _)));
     let on_cpu = (0..count).map(|seed| trial("seed", seed, Device::Cpu));
     let on_gpu = (0..count).map(|seed| trial("cuda::layout", seed, Device::Cuda).with_ignored_flag(no_gpu));
-    libtest_mimic::run(&arguments, on_cpu.chain(on_gpu).chain((0..20).map(moves)).collect()).exit();
+    libtest_mimic::run(
+        &arguments,
+        on_cpu.chain(on_gpu).chain((0..20).map(moves)).chain((0..40).map(calls)).collect(),
+    )
+    .exit();
 }

@@ -38,7 +38,10 @@ impl Fixture {
         let hugging_face = folder.join("config.json").exists();
         let source = if hugging_face {
             let config = std::fs::read_to_string(folder.join("config.json"))?;
-            shardwright_spec::print(&hf::import(name, &config)?.spec)
+            let mut spec = hf::import(name, &config)?.spec;
+            // PyTorch ran in evaluation mode, since it would draw other masks.
+            spec.model.dropout = Default::default();
+            shardwright_spec::print(&spec)
         } else {
             std::fs::read_to_string(folder.join("model.sw"))?
         };

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use shardwright::compiler;
-use shardwright::runtime::{Error, Example, Plan, Step, Trainer};
+use shardwright::runtime::{Error, Example, Notice, Plan, Step, Trainer};
 use shardwright_plan::{Envelope, Layout, Precision, Recompute};
 
 use self::report::{Distance, Report};
@@ -27,7 +27,7 @@ pub struct Args {
     /// The largest relative error that passes [default: 1e-4 for fp32, 0.1 for bf16, 0.3 with fp8]
     #[arg(long, value_name = "X", value_parser = crate::train::non_negative)]
     tolerance: Option<f64>,
-    /// Write the plan's gradients as safetensors, under their Hugging Face names
+    /// Write the plan's gradients as safetensors, under their Hugging Face names. It turns dropout off
     #[arg(long, value_name = "FILE")]
     gradients: Option<PathBuf>,
     /// Replace that file if it exists
@@ -63,6 +63,8 @@ pub fn run(args: Args) -> Result<()> {
         folders.give_weights(trainer, seed)?;
         trainer.set_poison(true);
         trainer.set_run_length(1);
+        // Another library cannot draw the same masks.
+        trainer.set_dropout(args.gradients.is_none());
         // The spec's bounds are about a real run.
         match trainer.step(&examples) {
             Err(Error::Bound { step: Some(step), .. }) => Ok(*step),
@@ -75,7 +77,10 @@ pub fn run(args: Args) -> Result<()> {
         step(&mut trainer)?;
     }
     let actual = step(&mut trainer)?;
-    ensure!(actual.pass.targets > 0, "every token of the step is masked, so it would check nothing");
+    ensure!(
+        !actual.pass.notices.contains(&Notice::NoTargets),
+        "every token of the step is masked, so it would check nothing"
+    );
     let trained = plan.parameters().filter(|parameter| parameter.trainable);
     let mut gradients = Vec::new();
     for parameter in trained {
@@ -131,6 +136,7 @@ fn reference(Envelope { spec, layout }: &Envelope) -> Result<Plan> {
         seq: layout.seq,
         micro_batch: 1,
         global_batch: layout.global_batch,
+        open_batch: layout.open_batch,
         recompute: vec![Recompute::None; layout.recompute.len()],
         precision: Precision::Fp32,
         state: Precision::Fp32,

@@ -1,11 +1,11 @@
 //! Attention: warpgroup MMA kernels for BF16 on Hopper, and a plain kernel for all else.
 
 use serde_json::{Value, json};
-use shardwright_plan::cuda::{Blocks, Launch, Lowering};
-use shardwright_plan::op::{Attention, AttentionGrad, AttentionShape, LatentHeads, stats_cols};
+use shardwright_plan::cuda::{Arg, Blocks, Launch, Lowering};
+use shardwright_plan::op::{Attention, AttentionGrad, AttentionShape, LatentHeads, Mask, stats_cols};
 use shardwright_plan::{Op, Tensor};
 
-use super::{Target, lowering};
+use super::{Target, dropout, lowering};
 use crate::Error;
 use crate::kernels::{
     Kernels, Source, blocks, float, index, pointer, require_vectorised, tensor_map, unsupported, view,
@@ -47,7 +47,11 @@ pub fn latent_heads(op: &LatentHeads, kernels: &mut Kernels) -> Result<Launch, E
     kernels.launch(Source::new("latent_heads", constants).named(whole.name()), blocks(op.q.rows, 1)?, args)
 }
 
-pub fn constants(shape: &AttentionShape, [q, k, v, out, stats]: [&Tensor; 5]) -> Result<Value, Error> {
+pub fn constants(
+    shape: &AttentionShape,
+    dropout: Option<&Mask>,
+    [q, k, v, out, stats]: [&Tensor; 5],
+) -> Result<Value, Error> {
     require_vectorised([q, k, v, out])?;
     if shape.scale <= 0.0 {
         return unsupported("the softmax scale must be positive");
@@ -57,8 +61,13 @@ pub fn constants(shape: &AttentionShape, [q, k, v, out, stats]: [&Tensor; 5]) ->
         "head_dim": shape.head_dim, "value_dim": value_dim(shape, v), "scale": float(shape.scale),
         "padded_dim": padded(shape.head_dim), "padded_value": padded(value_dim(shape, v)),
         "window": shape.window.map_or(k.rows, |window| window.min(k.rows)), "folds": shape.folded.size,
-        "q": view(q), "k": view(k), "v": view(v), "out": view(out),
+        "q": view(q), "k": view(k), "v": view(v), "out": view(out), "dropout": dropout::constants(dropout),
     }))
+}
+
+/// What every kernel takes after its tensors.
+fn last_arguments(shape: &AttentionShape, dropout: &Option<Mask>) -> impl Iterator<Item = Arg> {
+    index(shape.folded).into_iter().chain(dropout::arguments(dropout.as_ref()))
 }
 
 /// TMA fills the columns past a head's end with zeros.
@@ -95,12 +104,15 @@ pub fn for_queries(shape: &AttentionShape, q: &Tensor, target: Target) -> Target
 }
 
 pub fn forward(op: &Attention, target: Target, kernels: &mut Kernels) -> Result<Lowering, Error> {
-    let Attention { shape, positions, q, k, v, out, stats } = op;
-    let constants = constants(shape, [q, k, v, out, stats])?;
+    let Attention { shape, dropout, positions, q, k, v, out, stats } = op;
+    let constants = constants(shape, dropout.as_ref(), [q, k, v, out, stats])?;
     if let Some(summary) = plain(shape, q, v, target) {
         let source = Source::new("attention_plain", constants).with(json!({ "gradient": false }));
-        let args =
-            [q, k, v, out, positions, stats].map(pointer).into_iter().chain(index(shape.folded)).collect();
+        let args = [q, k, v, out, positions, stats]
+            .map(pointer)
+            .into_iter()
+            .chain(last_arguments(shape, dropout))
+            .collect();
         return Ok(lowering(&summary, vec![kernels.launch(source, blocks(q.rows * shape.heads, 8)?, args)?]));
     }
     let (value, group) = (value_dim(shape, v), shape.heads / shape.kv_heads);
@@ -115,23 +127,38 @@ pub fn forward(op: &Attention, target: Target, kernels: &mut Kernels) -> Result<
         .with(json!({ "stages": (512 / widths).max(2), "sides": sides }));
     let mut args = vec![tensor_map(q, shape.head_dim, rows, 64), tensor_map(k, shape.head_dim, 128, 64)];
     args.extend([tensor_map(v, value, 128, 64), tensor_map(out, value, 16, 64)]);
-    args.extend([positions, stats].map(pointer).into_iter().chain(index(shape.folded)));
+    args.extend([positions, stats].map(pointer).into_iter().chain(last_arguments(shape, dropout)));
     Ok(lowering(HOPPER, vec![kernels.launch(source, Blocks::Persistent, args)?]))
 }
 
 pub fn gradient(op: &AttentionGrad, target: Target, kernels: &mut Kernels) -> Result<Lowering, Error> {
-    let AttentionGrad { shape, positions, remaining, q, k, v, out, stats, dy, dq, dk, dv, scratch, terms } =
-        op;
+    let AttentionGrad {
+        shape,
+        dropout,
+        positions,
+        remaining,
+        q,
+        k,
+        v,
+        out,
+        stats,
+        dy,
+        dq,
+        dk,
+        dv,
+        scratch,
+        terms,
+    } = op;
     require_vectorised([dy, dq, dk, dv])?;
-    let constants = constants(shape, [q, k, v, out, stats])?;
+    let constants = constants(shape, dropout.as_ref(), [q, k, v, out, stats])?;
     let source = |template| {
         Source::new(template, constants.clone())
             .with(json!({ "dy": view(dy), "dk": view(dk), "dv": view(dv) }))
     };
     let (plain, value) = (plain(shape, q, v, target), value_dim(shape, v));
-    // The fastest form: many blocks add to each query's gradient, in any order.
-    let at_once =
-        plain.is_none() && value == shape.head_dim && shape.folded.is_one() && !target.deterministic;
+    // The fastest form: many blocks add to each query's gradient, in any order. It has no registers left for a mask.
+    let usual = value == shape.head_dim && shape.folded.is_one() && dropout.is_none();
+    let at_once = plain.is_none() && usual && !target.deterministic;
 
     let team = (value / 8).next_power_of_two();
     let deltas = kernels.launch(
@@ -145,7 +172,7 @@ pub fn gradient(op: &AttentionGrad, target: Target, kernels: &mut Kernels) -> Re
         let args = [q, k, v, dy, dq, dk, dv, positions, remaining, stats, scratch]
             .map(pointer)
             .into_iter()
-            .chain(index(shape.folded))
+            .chain(last_arguments(shape, dropout))
             .collect();
         let grid = blocks(q.rows * shape.heads + k.rows * shape.kv_heads, 8)?;
         return Ok(lowering(&summary, vec![deltas, kernels.launch(source, grid, args)?]));
@@ -180,7 +207,9 @@ pub fn gradient(op: &AttentionGrad, target: Target, kernels: &mut Kernels) -> Re
             (for_keys(side("attention_grad_keys", true)), keys, remaining),
             (side("attention_grad_queries", false).with(by_query), queries, positions),
         ] {
-            args.extend([limits, stats, scratch].map(pointer).into_iter().chain(index(shape.folded)));
+            args.extend(
+                [limits, stats, scratch].map(pointer).into_iter().chain(last_arguments(shape, dropout)),
+            );
             launches.push(kernels.launch(source, Blocks::Persistent, args)?);
         }
     }

@@ -2,8 +2,9 @@
 
 use serde_json::{Value, json};
 use shardwright_plan::cuda::{Arg, Launch};
-use shardwright_plan::{Access, Op, Span, Tensor};
+use shardwright_plan::{Access, DType, Op, Span, Tensor};
 
+use super::dropout;
 use crate::Error;
 use crate::kernels::{
     Kernels, Source, blocks, float, index, pointer, require_vectorised, vector_width, view,
@@ -11,8 +12,8 @@ use crate::kernels::{
 
 /// The template has a formula for the op's name, over the names of its operands.
 pub fn map(op: &Op, tanh: bool, kernels: &mut Kernels) -> Result<Launch, Error> {
-    let (inputs, outputs): (Vec<_>, Vec<_>) =
-        op.operands().into_iter().partition(|(_, access, _)| *access == Access::Read);
+    let elements = op.operands().into_iter().filter(|(_, _, tensor)| tensor.dtype != DType::I32);
+    let (inputs, outputs): (Vec<_>, Vec<_>) = elements.partition(|(_, access, _)| *access == Access::Read);
     let views = |operands: &[(&str, Access, &Tensor)]| -> Vec<Value> {
         let named = |&(name, _, tensor): &(&str, Access, &Tensor)| {
             // A single row is added to every row.
@@ -27,11 +28,12 @@ pub fn map(op: &Op, tanh: bool, kernels: &mut Kernels) -> Result<Launch, Error> 
     let (shape, width) = (outputs[0].2, vector_width(tensors.iter().copied()));
     let constants = json!({
         "kind": op.name(), "tanh": tanh, "rows": shape.rows, "cols": shape.cols, "width": width,
-        "inputs": views(&inputs), "outputs": views(&outputs),
+        "inputs": views(&inputs), "outputs": views(&outputs), "dropout": dropout::constants(op.mask()),
         "factor": if let Op::Scale { factor, .. } = op { float(*factor) } else { String::new() },
     });
     let source = Source::new("elementwise", constants).named(&format!("{}_elements", op.name()));
-    kernels.launch(source, blocks(shape.elements(), 256 * width)?, tensors.into_iter().map(pointer).collect())
+    let args = tensors.into_iter().map(pointer).chain(dropout::arguments(op.mask())).collect();
+    kernels.launch(source, blocks(shape.elements(), 256 * width)?, args)
 }
 
 pub fn embed(

@@ -11,14 +11,14 @@ use crate::Error;
 use crate::kernels::{Kernels, Source, float, index, pointer, tensor_map, unsupported};
 
 pub fn forward(op: &AttentionFp8, target: Target, kernels: &mut Kernels) -> Result<Launch, Error> {
-    let Attention { shape, positions, q, k, v, out, stats } = &op.sizes();
+    let Attention { shape, positions, q, k, v, out, stats, .. } = &op.sizes();
     // The gradient's kernel must be one that reads this form of `stats`.
     if let Some(summary) = plain(shape, q, v, target) {
         return unsupported(format!("FP8 cannot take {summary}"));
     }
     let value = v.cols / shape.kv_heads;
     let token_bytes = Some((shape.head_dim + value).div_ceil(shape.heads / shape.kv_heads));
-    let source = Source::new("fp8_attention", constants(shape, [q, k, v, out, stats])?)
+    let source = Source::new("fp8_attention", constants(shape, None, [q, k, v, out, stats])?)
         .warp_specialised(&[])
         .with(tile_order(q.rows, for_queries(shape, q, target), 128, shape.heads, token_bytes))
         .with(json!({ "headroom": float(PROBABILITY_SCALE.log2()) }));

@@ -1,6 +1,7 @@
 //! From each op to its launches. The choice depends on the op and the target alone, and the summary states it.
 
 mod attention;
+mod dropout;
 mod elementwise;
 mod fp8;
 mod fp8_attention;
@@ -44,9 +45,12 @@ pub fn lower(op: &Op, target: Target, kernels: &mut Kernels) -> Result<Lowering,
     let generated = |launch: Result<Launch, Error>| Ok(lowering("generated kernel", vec![launch?]));
     match op {
         Op::Zero { out } => Ok(lowering("memset", vec![Launch::Zero(*out)])),
-        Op::Copy { .. } | Op::Scale { .. } | Op::Add { .. } | Op::Swiglu { .. } | Op::SwigluGrad { .. } => {
-            generated(elementwise::map(op, false, kernels))
-        }
+        Op::Copy { .. }
+        | Op::Scale { .. }
+        | Op::Dropout { .. }
+        | Op::Add { .. }
+        | Op::Swiglu { .. }
+        | Op::SwigluGrad { .. } => generated(elementwise::map(op, false, kernels)),
         Op::Gelu { tanh, .. } | Op::GeluGrad { tanh, .. } => generated(elementwise::map(op, *tanh, kernels)),
         Op::ColumnSum { x, out } => generated(sums::column_sum(x, out, false, kernels)),
         Op::Embed { ranks, ids, table, out } => {

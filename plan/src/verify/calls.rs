@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::stage::{check_binding, disjoint};
+use super::stage::{check_binding, disjoint, region_of};
 use super::{Checked, Within, ensure};
 use crate::op::Routing;
 use crate::{
@@ -61,6 +61,7 @@ struct Tables<'a> {
     columns: BTreeMap<u64, &'a ColumnPlace>,
     /// With their rows and columns.
     ropes: BTreeSet<(u64, u64, u64)>,
+    dropout_keys: BTreeSet<u64>,
 }
 
 impl<'a> Tables<'a> {
@@ -71,6 +72,7 @@ impl<'a> Tables<'a> {
         Tables {
             columns: stage.columns.iter().map(|place| (place.at.offset, place)).collect(),
             ropes: stage.constants.iter().map(rope).collect(),
+            dropout_keys: stage.dropout_keys.iter().map(|key| key.offset).collect(),
         }
     }
 }
@@ -78,6 +80,9 @@ impl<'a> Tables<'a> {
 pub fn check(body: &Body, index: u32, stage: &Stage) -> Checked {
     let (chunks, split) = (body.schedule.chunks, body.schedule.delay(index) > 0);
     let (mut seen, tables) = (BTreeSet::new(), Tables::of(stage));
+    for key in &stage.dropout_keys {
+        region_of(stage, key.offset, 4, &[Category::Statistics]).within("a key of dropout")?;
+    }
     for Listing { program, chunk, calls } in &stage.programs {
         ensure!(seen.insert((program, chunk)), "program {program} appears twice");
         let runs = match program {
@@ -193,6 +198,10 @@ fn check_indices(body: &Body, tables: &Tables, call: &Call, op: &Op) -> Checked 
         );
         Ok(())
     };
+    if let Some(mask) = op.mask() {
+        column(&mask.noise, &[Noise])?;
+        ensure!(tables.dropout_keys.contains(&address(call, &mask.key)), "`key` is not a key of dropout");
+    }
     match op {
         Op::Embed { ranks, ids, table, .. } => lookup(*ranks, ids, table).map(drop),
         Op::EmbedGrad { ranks, ids, order, table, .. } => {
@@ -232,6 +241,7 @@ fn check_indices(body: &Body, tables: &Tables, call: &Call, op: &Op) -> Checked 
         Op::Routing(_)
         | Op::Fp8(_)
         | Op::Scale { .. }
+        | Op::Dropout { .. }
         | Op::Columns { .. }
         | Op::Experts(_)
         | Op::Piece { .. }

@@ -81,7 +81,7 @@ pub fn slice_spans(slice: &Slice) -> impl Iterator<Item = Span> {
 
 /// The spans in which an op takes the rank's index.
 pub fn spans(op: &Op) -> Vec<Span> {
-    match op {
+    let mut spans = match op {
         Op::Embed { ranks, .. } | Op::EmbedGrad { ranks, .. } | Op::Piece { ranks, .. } => vec![*ranks],
         Op::Attention(op) => vec![op.shape.folded],
         Op::Fp8(crate::op::Fp8::Attention(op)) => vec![op.shape.folded],
@@ -117,8 +117,11 @@ pub fn spans(op: &Op) -> Vec<Span> {
         | Op::Columns { .. }
         | Op::LatentHeads(_)
         | Op::Collective(_)
+        | Op::Dropout { .. }
         | Op::Shuffle { .. } => Vec::new(),
-    }
+    };
+    spans.extend(op.mask().into_iter().flat_map(|mask| mask.ranks));
+    spans
 }
 
 /// The ranks' slices cover the tensor, and each element is in one of them.

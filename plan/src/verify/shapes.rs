@@ -97,8 +97,13 @@ pub fn check(op: &Op) -> Checked {
                 .as_ref()
                 .map_or(Ok(()), |fused| head_norm(&op.dx, op.head_dim, fused, op.partials.as_ref()))
         }
-        Op::Attention(op) => attention(&op.shape, &op.positions, [&op.q, &op.k, &op.v, &op.out], &op.stats),
+        Op::Attention(op) => {
+            op.dropout.iter().try_for_each(|own| mask(own, op.k.rows))?;
+            attention(&op.shape, &op.positions, [&op.q, &op.k, &op.v, &op.out], &op.stats)
+        }
+        Op::Dropout { mask: own, x, out } => mask(own, x.rows).and(alike(("x", x), &[("out", Some(out))])),
         Op::AttentionGrad(op) => {
+            op.dropout.iter().try_for_each(|own| mask(own, op.k.rows))?;
             attention(&op.shape, &op.positions, [&op.q, &op.k, &op.v, &op.out], &op.stats)?;
             dense("remaining", &op.remaining, I32, op.k.rows, 1)?;
             alike(("out", &op.out), &[("dy", Some(&op.dy))])?;
@@ -144,7 +149,7 @@ pub fn check(op: &Op) -> Checked {
         }
         Op::ClipScale { partials, max_norm, out } => {
             dense("partials", partials, F32, partials.rows, partials.cols)?;
-            is("max_norm", max_norm, F32, 1, 1).and(is("out", out, F32, 1, 2))
+            is("max_norm", max_norm, F32, 1, 2).and(is("out", out, F32, 1, 2))
         }
         Op::AdamW(op) => adamw(op),
         Op::Scale { factor, x, out } => {
@@ -267,6 +272,11 @@ fn latent_heads(op: &LatentHeads) -> Checked {
     alike(("q", q), &[("queries", Some(&op.queries)), ("k", Some(&op.k))])?;
     is("v", &op.v, &[dtype], rows, op.v.cols).and(is("shared", &op.shared, &[dtype], rows, turned))?;
     is("keys_values", &op.keys_values, &[dtype], rows, q.cols - heads * turned + op.v.cols)
+}
+
+fn mask(mask: &crate::op::Mask, tokens: u64) -> Checked {
+    ensure!((0.0..1.0).contains(&mask.rate), "the rate of dropout is {}", mask.rate);
+    dense("noise", &mask.noise, I32, tokens, 1).and(is("key", &mask.key, I32, 1, 1))
 }
 
 fn attention(

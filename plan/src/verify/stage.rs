@@ -41,8 +41,8 @@ pub fn check(body: &Body, index: u32, stage: &Stage) -> Checked {
         taken.push((*offset..offset + bytes, "a RoPE table".into()));
     }
     for (name, offset) in [("max_norm", stage.max_norm), ("gradient_norm", stage.gradient_norm)] {
-        region_of(stage, offset, 4, &[Category::Control]).within(name)?;
-        taken.push((offset..offset + 4, name.into()));
+        region_of(stage, offset, 8, &[Category::Control]).within(name)?;
+        taken.push((offset..offset + 8, name.into()));
     }
     disjoint(taken)
 }

@@ -30,8 +30,10 @@ impl Builder<'_> {
         let next = self.qualified("attention.o.weight");
         let fp8 = self.graph.slots.iter().any(|slot| slot.after_fp8_core && slot.name == next);
         let label = if fp8 { crate::fp8::CORE } else { "attention" };
-        let out =
-            self.apply(label, |out| Op::Attention(op::Attention { shape, positions, q, k, v, out, stats }));
+        let dropout = self.mask(self.model.dropout.attention);
+        let out = self.apply(label, |out| {
+            Op::Attention(op::Attention { shape, dropout, positions, q, k, v, out, stats })
+        });
         self.linear("attention.o", out, &[self.hidden])
     }
 

@@ -14,7 +14,11 @@ impl Builder<'_> {
     pub(super) fn heads(&mut self, mtp: Option<Mtp>) {
         let x = self.input();
         let mut h = self.norm("norm", x, self.hidden, self.norm_kind());
-        self.head(task::rule(self.role), h);
+        let rule = task::rule(self.role);
+        if rule.is_value() {
+            h = self.dropout("value", self.model.dropout.value, h);
+        }
+        self.head(rule, h);
         let Some(mtp) = mtp else { return };
         for depth in 1..=mtp.depth as u32 {
             self.depth = depth;

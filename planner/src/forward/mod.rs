@@ -4,7 +4,7 @@ mod attention;
 mod heads;
 mod mixture;
 
-use shardwright_plan::op::{self, Matmul, NormKind};
+use shardwright_plan::op::{self, Mask, Matmul, NormKind};
 use shardwright_plan::{BaseRole, Column, Op, Share, Span};
 use shardwright_spec::{Block, Mlp, Model, Positions, Role};
 
@@ -20,6 +20,7 @@ pub fn build(context: &Context, kind: &Kind) -> Graph {
         model,
         role: context.role(),
         routers: 0,
+        masks: 0,
         depth: 0,
         seq: context.layout.seq,
         tokens: Axis::Tokens.of(context.tokens()),
@@ -56,6 +57,7 @@ struct Builder<'a> {
     role: &'a Role,
     /// How many the graph has so far.
     routers: usize,
+    masks: u32,
     /// Above 0, the MTP module being built, counted from 1.
     depth: u32,
     seq: u64,
@@ -71,15 +73,18 @@ impl Builder<'_> {
             let positions = self.embed("positions", Column::Position, Axis::Positions.of(count));
             x = self.sum("positions", "y", x, positions);
         }
+        let x = self.dropout("embedding", self.model.dropout.embedding, x);
         output(&mut self.graph, x);
     }
 
     fn block(&mut self, block: &Block, x: ValueId) -> ValueId {
         let normed = self.norm("attention_norm", x, self.hidden, self.norm_kind());
         let attended = self.attention(&block.attention, normed);
+        let attended = self.dropout("attention", self.model.dropout.residual, attended);
         let h = self.sum("attention.residual", "h", attended, x);
         let normed = self.norm("mlp_norm", h, self.hidden, self.norm_kind());
         let transformed = self.mlp(block.mlp, normed);
+        let transformed = self.dropout("mlp", self.model.dropout.residual, transformed);
         self.sum("mlp.residual", "y", transformed, h)
     }
 
@@ -120,6 +125,7 @@ impl Builder<'_> {
         else {
             return y;
         };
+        let x = self.dropout(&down, lora.dropout, x);
         let narrow = self.product(
             &format!("{module}_a"),
             &down,
@@ -133,6 +139,24 @@ impl Builder<'_> {
         });
         let change = self.product(&format!("{module}_b"), &up, scaled, outputs);
         self.sum(&up, &format!("{}_adapted", leaf(module)), y, change)
+    }
+
+    /// `x` itself where the role drops nothing.
+    fn dropout(&mut self, module: &str, rate: f64, x: ValueId) -> ValueId {
+        let Some(mask) = self.mask(rate) else { return x };
+        let out = self.graph.fresh(format!("{}_dropped", self.graph.value(x).name));
+        self.graph.add(format!("{module}.dropout"), Purpose::Forward, Op::Dropout { mask, x, out });
+        out
+    }
+
+    fn mask(&mut self, rate: f64) -> Option<Mask<ValueId>> {
+        (rate > 0.0 && self.role.loss.takes_dropout()).then(|| {
+            let key = self.graph.find(&Home::DropoutKey);
+            let key = key.unwrap_or_else(|| self.graph.source("key", Home::DropoutKey, Shape::new(&[], &[])));
+            self.masks += 1;
+            let (rate, noise) = ((rate as f32).min(1f32.next_down()), self.column(Column::Noise));
+            Mask { rate, site: self.masks, ranks: [Span::ONE; 2], noise, key }
+        })
     }
 
     fn product(&mut self, label: &str, module: &str, a: ValueId, outputs: &[Dim]) -> ValueId {

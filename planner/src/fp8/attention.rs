@@ -18,6 +18,11 @@ pub fn quantise(casts: &mut Casts, id: OpId, op: Attention<ValueId>) -> Result<(
     if !step.label.starts_with(CORE) {
         return Ok(());
     }
+    if op.dropout.is_some() {
+        return Err(Error::Invalid(format!(
+            "FP8 for `{CORE}` has no dropout; set the model's `dropout {{ attention = 0 }}`, or leave `{CORE}` in BF16"
+        )));
+    }
     let (purpose, queries) = (step.purpose, casts.graph.shape(op.q).row_count());
     if !shape.folded.is_one() && !queries.is_multiple_of(256) {
         return Err(Error::Invalid(format!(

@@ -192,6 +192,7 @@ impl<'a> Join<'a> {
             | Home::Statistics(_)
             | Home::StepLoad(_)
             | Home::Replay(_)
+            | Home::DropoutKey
             | Home::Amax { .. } => Vec::new(),
         });
         let (first, shape) = (self.graph.value(parts[0]), self.graph.shape(parts[0]));
@@ -205,6 +206,7 @@ impl<'a> Join<'a> {
             | Home::Statistics(_)
             | Home::StepLoad(_)
             | Home::Replay(_)
+            | Home::DropoutKey
             | Home::Amax { .. } => Home::Temporary,
         };
         let shape = if home != Home::Temporary && !shape.rows.is_empty() {

@@ -55,6 +55,7 @@ impl Graph {
             | Home::RopeTable { .. }
             | Home::StepLoad(_)
             | Home::Replay(_)
+            | Home::DropoutKey
             | Home::Amax { given: true, .. } => ensure(origins == 0, "is written, but is an input"),
             Home::Column(column, _) => {
                 ensure(origins == 0 || column.is_result(), "is written, but is an input")

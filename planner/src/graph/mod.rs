@@ -36,6 +36,8 @@ pub enum Home {
     StepLoad(usize),
     /// Where a router's entries start in `Column::Replay`, which the host writes too.
     Replay(usize),
+    /// The unit's `Mask::key`, which the host writes.
+    DropoutKey,
     /// Of one of a unit's tensors under delayed scaling: the amax that the host gives, or the one that ops record.
     Amax {
         index: usize,

@@ -114,6 +114,7 @@ fn signature<T>(op: &Op<T>) -> &'static str {
     match op {
         Op::Zero { .. } => "out:R,C",
         Op::Copy { .. } | Op::Scale { .. } | Op::Gelu { .. } => "x:T,N out:T,N",
+        Op::Dropout { .. } => "x:T,N noise:T, key:, out:T,N",
         Op::Add { .. } => "a:T,N b:T?,N out:T,N",
         Op::ColumnSum { .. } => "x:R,N out:,N",
         Op::Embed { .. } => "ids:T, table:V,N out:T,N",
@@ -136,9 +137,9 @@ fn signature<T>(op: &Op<T>) -> &'static str {
         Op::LatentHeads(_) => {
             "positions:T, table:q,r queries:T,hgd keys_values:T,hj shared:T,r q:T,hgd k:T,hd v:T,he"
         }
-        Op::Attention(_) => "positions:U, q:T,hgd k:U,hd v:U,he out:T,hge stats:hg,s",
+        Op::Attention(_) => "noise:U, key:, positions:U, q:T,hgd k:U,hd v:U,he out:T,hge stats:hg,s",
         Op::AttentionGrad(_) => {
-            "positions:U, remaining:U, q:T,hgd k:U,hd v:U,he out:T,hge stats:hg,s \
+            "noise:U, key:, positions:U, remaining:U, q:T,hgd k:U,hd v:U,he out:T,hge stats:hg,s \
              dy:T,hge dq:T,hgd dk:U,hd dv:U,he scratch:hg,s terms:U,w"
         }
         Op::GeluGrad { .. } => "x:T,N dy:T,N dx:T,N",
@@ -151,7 +152,7 @@ fn signature<T>(op: &Op<T>) -> &'static str {
              weights:T, dx:T,K dweight:v,K dbias:,v extra0:T,A extra1:T,B extra2:T,C extra3:T,D"
         }
         Op::SumSquares { .. } => "x:R,C partials:,q",
-        Op::ClipScale { .. } => "partials:,Q max_norm:, out:,c",
+        Op::ClipScale { .. } => "partials:,Q max_norm:,c out:,c",
         Op::AdamW(_) => {
             "hyper:,h clip:,c gradient:R,C weight:R,C first_moment:R,C second_moment:R,C compute:R,C"
         }

@@ -123,6 +123,7 @@ pub fn resolve(spec: &Spec, flags: &Overrides) -> Result<(Layout, Vec<usize>), E
             .global_batch
             .or(train.global_batch)
             .unwrap_or(micro_batch.saturating_mul(dp.into())),
+        open_batch: flags.global_batch.or(train.global_batch).is_none(),
         recompute: recompute.collect(),
         precision: match (flags.precision, spec.precision.default) {
             (Some(ComputeChoice::Fp32), _) | (None, spec::Compute::Fp32) => Precision::Fp32,

@@ -89,6 +89,7 @@ fn stage(site: Site, routines: &mut Routines) -> Stage {
         buckets: state::buckets(site),
         columns,
         constants,
+        dropout_keys: arena.dropout_keys(),
         max_norm: arena.common[&Key::MaxNorm],
         gradient_norm: arena.common[&Key::Clip],
         ports: contents.chunks.iter().map(|chunk| arena.ports(chunk, units)).collect(),

@@ -2,8 +2,8 @@
 
 use shardwright_spec::hf::Imported;
 use shardwright_spec::{
-    Attention, Balance, BalanceOver, Block, BlockId, ExpertGroups, GroupScore, Latent, LmHead, Mlp, Model,
-    Moe, Mtp, Norm, NormKind, Positions, Rope, RopeScaling, Rotary, Scoring, SharedExpert, Spec, Yarn,
+    Attention, Balance, BalanceOver, Block, BlockId, Dropout, ExpertGroups, GroupScore, Latent, LmHead, Mlp,
+    Model, Moe, Mtp, Norm, NormKind, Positions, Rope, RopeScaling, Rotary, Scoring, SharedExpert, Spec, Yarn,
     limits,
 };
 
@@ -70,12 +70,14 @@ fn model(words: &mut Words, name: &str) -> Model {
         blocks.extend((at == blocks.len()).then_some(block));
         layers.push(BlockId(at));
     }
-    for dropout in ["hidden-dropout", "attention-dropout"] {
-        let rate = words.number(dropout, 0.1);
-        words
-            .notices
-            .extend((rate != 0.0).then(|| format!("--{dropout} is {rate}, and a plan has no dropout")));
-    }
+    let [hidden_dropout, attention_dropout] =
+        ["hidden-dropout", "attention-dropout"].map(|name| words.number(name, 0.1));
+    let dropout = Dropout {
+        embedding: hidden_dropout,
+        attention: attention_dropout,
+        residual: hidden_dropout,
+        value: 0.0,
+    };
     let mtp = words.size("mtp-num-layers").map(|depth| Mtp {
         weight: words.number("mtp-loss-scaling-factor", Mtp::DEFAULT_WEIGHT),
         detach: words.flag("mtp-detach-heads"),
@@ -96,6 +98,8 @@ fn model(words: &mut Words, name: &str) -> Model {
         max_positions: longest.filter(|_| !matches!(positions, Positions::Learned { .. })),
         positions,
         norm,
+        dropout,
+        pretrained: Default::default(),
         blocks,
         layers,
         lm_head: LmHead {

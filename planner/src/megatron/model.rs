@@ -47,7 +47,12 @@ pub fn write(out: &mut Arguments, spec: &Spec, layout: &Layout) {
     out.set("normalization", if model.norm.kind == NormKind::Rms { "RMSNorm" } else { "LayerNorm" });
     out.set("norm-epsilon", model.norm.eps);
     out.set("init-method-std", model.init_std);
-    ["hidden-dropout", "attention-dropout"].into_iter().for_each(|name| out.set(name, 0));
+    out.refuse(
+        model.dropout.embedding != model.dropout.residual,
+        "different rates of dropout for the embedding and the residuals",
+    );
+    out.set("hidden-dropout", model.dropout.residual);
+    out.set("attention-dropout", model.dropout.attention);
 
     let bias = attention.output_bias;
     let uneven = blocks().any(|block| block.mlp.bias() != bias) || bias && !attention.qkv_bias;

@@ -12,21 +12,23 @@ pub fn training(out: &mut Arguments, spec: &Spec, layout: &Layout) {
     out.refuse(spec.model.lora.is_some() || !train.freeze.is_empty(), "LoRA or frozen parameters");
     out.refuse(!train.groups.is_empty(), "optimizer groups");
     out.flag("calculate-per-token-loss", true);
-    out.set("lr", adamw.lr);
+    let (lr, schedule) =
+        (adamw.lr.unwrap_or(shardwright_plan::Optimizer::NEW_WEIGHTS_LR), train.schedule.unwrap_or_default());
+    out.set("lr", lr);
     out.set("adam-beta1", adamw.betas.0);
     out.set("adam-beta2", adamw.betas.1);
     out.set("adam-eps", adamw.eps);
     out.set("weight-decay", adamw.weight_decay);
     out.set("clip-grad", train.clip.unwrap_or(0.0));
-    let style = match train.schedule.curve {
+    let style = match schedule.curve {
         Curve::Constant => "constant",
         Curve::Linear => "linear",
         Curve::Cosine => "cosine",
     };
     out.set("lr-decay-style", style);
-    out.maybe("lr-warmup-iters", Some(train.schedule.warmup).filter(|&steps| steps > 0));
-    out.maybe("lr-decay-iters", train.schedule.steps);
-    out.maybe("min-lr", Some(train.schedule.floor * adamw.lr).filter(|&rate| rate > 0.0));
+    out.maybe("lr-warmup-iters", Some(schedule.warmup).filter(|&steps| steps > 0));
+    out.maybe("lr-decay-iters", schedule.steps);
+    out.maybe("min-lr", Some(schedule.floor * lr).filter(|&rate| rate > 0.0));
     if spec.assertions != Default::default() {
         out.notices.push("Megatron-LM does not check the spec's assertions".into());
     }

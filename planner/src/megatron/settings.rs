@@ -19,8 +19,9 @@ fn training(words: &mut Words, spec: &mut Spec) {
     train.micro_batch = words.size("micro-batch-size").map_or(Choice::Unnamed, Choice::Fixed);
     train.global_batch = words.size("global-batch-size");
     words.word("optimizer", &["adam"]);
+    let lr = words.number("lr", shardwright_plan::Optimizer::NEW_WEIGHTS_LR);
     train.optimizer = AdamW {
-        lr: words.number("lr", default.lr),
+        lr: Some(lr),
         betas: (words.number("adam-beta1", default.betas.0), words.number("adam-beta2", default.betas.1)),
         eps: words.number("adam-eps", default.eps),
         weight_decay: words.number("weight-decay", default.weight_decay),
@@ -42,10 +43,11 @@ fn training(words: &mut Words, spec: &mut Spec) {
         words.refuse("lr-warmup-fraction", "needs --lr-decay-iters or --train-iters");
     }
     let floor = words.number("min-lr", 0.0);
-    train.schedule.warmup = warmup.unwrap_or((share * steps.unwrap_or(0) as f64) as u64);
+    let schedule = train.schedule.insert(Default::default());
+    schedule.warmup = warmup.unwrap_or((share * steps.unwrap_or(0) as f64) as u64);
     if curve != Curve::Constant {
-        let floor = if floor == 0.0 { 0.0 } else { floor / train.optimizer.lr };
-        (train.schedule.curve, train.schedule.steps, train.schedule.floor) = (curve, steps, floor);
+        let floor = if floor == 0.0 { 0.0 } else { floor / lr };
+        (schedule.curve, schedule.steps, schedule.floor) = (curve, steps, floor);
     }
 }
 

@@ -9,6 +9,7 @@ mod moves;
 
 use std::collections::BTreeMap;
 
+use shardwright_plan::op::Attention;
 use shardwright_plan::{Access, BaseRole, Group, Op, Share, Span};
 
 use self::digits::{Digit, Role};
@@ -150,6 +151,16 @@ impl Pass<'_> {
             (op.shape.heads, op.shape.kv_heads) = (heads(op.q), heads(op.k));
             op.shape.folded = over(Axis::Tokens);
         }
+        if let Op::Dropout { mask, .. } | Op::Attention(Attention { dropout: Some(mask), .. }) = op {
+            // Tensor parallelism takes a run of the heads, and context parallelism a run of those.
+            mask.ranks = [true, false].map(|tensor| {
+                let splits = |(digit, cut): &(&Digit, &Option<Axis>)| {
+                    matches!(digit.role, Role::Tensor(_)) == tensor
+                        && cut.is_some_and(|axis| axis != Axis::Tokens)
+                };
+                span(self.digits.iter().zip(cuts).filter(splits).map(|(digit, _)| digit))
+            });
+        }
     }
 
     /// A rank's part of an old value, in the layout that a reader needs.
@@ -226,6 +237,7 @@ impl Pass<'_> {
             | Home::Statistics(_)
             | Home::StepLoad(_)
             | Home::Replay(_)
+            | Home::DropoutKey
             | Home::Amax { .. }
             | Home::Gradient(_) => {}
         }

@@ -106,6 +106,7 @@ impl Prices<'_> {
             | Op::Routing(_)
             | Op::Fp8(_)
             | Op::Scale { .. }
+            | Op::Dropout { .. }
             | Op::Columns { .. }
             | Op::LatentHeads(_)
             | Op::Piece { .. }
@@ -131,8 +132,8 @@ impl Prices<'_> {
     }
 
     /// Whether the keys' gradients and the queries' take a kernel each.
-    fn has_sides(&self, AttentionGrad { shape, v, .. }: &AttentionGrad) -> bool {
-        let plain = v.cols / shape.kv_heads == shape.head_dim && shape.folded.is_one();
+    fn has_sides(&self, AttentionGrad { shape, v, dropout, .. }: &AttentionGrad) -> bool {
+        let plain = v.cols / shape.kv_heads == shape.head_dim && shape.folded.is_one() && dropout.is_none();
         !self.library_kernels && (self.deterministic || !plain)
     }
 

@@ -37,6 +37,7 @@ fn each_family_comes_back_as_the_same_model_and_precision() {
         (ours.roles, ours.model.lora, ours.precision.state) =
             (vec![ours.model.implied_role()], None, Default::default());
         (ours.train.groups, ours.train.freeze) = Default::default();
+        ours.train.optimizer.lr.get_or_insert(1e-3);
         let theirs = import("m", &export(&ours, &single(&ours)).unwrap().line()).unwrap().spec;
         let maths = |spec: &Spec| {
             let (model, heads) = (&spec.model, &spec.default_role().heads);

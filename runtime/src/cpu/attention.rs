@@ -6,9 +6,10 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 use shardwright_plan::Share;
-use shardwright_plan::op::{Attention, AttentionGrad, AttentionShape};
+use shardwright_plan::op::{Attention, AttentionGrad, AttentionShape, Mask};
 
 use super::Checked;
+use super::dropout::Lane;
 use super::math::{add_to, combine, dot, exp, larger, update, vectorised};
 use super::matmul::{Factor, multiply};
 use super::memory::{View, pieces};
@@ -31,6 +32,7 @@ struct Geometry {
     /// The queries are `run` places from each of these, as far as there are places.
     starts: [usize; 2],
     run: usize,
+    rank: u32,
 }
 
 impl Geometry {
@@ -51,7 +53,12 @@ impl Geometry {
             window: shape.window.unwrap_or(u64::MAX).min(tokens as u64) as usize,
             starts,
             run,
+            rank,
         }
+    }
+
+    fn dropout<'a>(self, mask: &Option<Mask<View<'a>>>, head: usize) -> Option<Lane<'a>> {
+        mask.as_ref().and_then(|mask| Lane::of(mask, mask.run(self.rank) as usize * self.heads + head))
     }
 
     /// The blocks of a document's queries.
@@ -151,6 +158,14 @@ pub fn forward(op: &Attention<View>, rank: u32) -> Checked {
                 fill_outside(row, within(queries, key..key + window), f32::NEG_INFINITY);
             }
             softmax_step(scores, out, &mut top[..width], &mut total[..width]);
+            if let Some(lane) = geometry.dropout(&op.dropout, head) {
+                for (col, query) in queries.clone().enumerate() {
+                    let (factor, column) = (lane.factors(query), scores.iter_mut().skip(col).step_by(width));
+                    column
+                        .zip(keys.clone())
+                        .for_each(|(weight, key)| *weight *= factor(query.wrapping_sub(key)));
+                }
+            }
             let v = spare.widened(geometry.head(op.v, &keys, head / group));
             multiply(out.view(), Factor::transposed(v), Factor::plain(scores.view()), true);
         }
@@ -205,7 +220,7 @@ impl Backward<'_> {
         tiles.v.load_transposed(self.geometry.head(self.op.v, keys, kv_head));
     }
 
-    /// The probabilities of the keys in hand, and the gradient of `q kᵀ`. A query is a row.
+    /// The probabilities of the keys in hand after any dropout, and the gradient of `q kᵀ`. A query is a row.
     fn scores(&self, tiles: &mut GradientTiles, queries: &Tokens, keys: &Tokens, head: usize) {
         let (op, Geometry { scale, window, .. }) = (self.op, self.geometry);
         let GradientTiles { k, v, probabilities, dscores, spare, .. } = tiles;
@@ -213,16 +228,19 @@ impl Backward<'_> {
             let left = Factor::plain(spare.widened(self.geometry.query_head(left, queries, head)));
             multiply(out.shape(queries.len(), keys.len()).view(), left, Factor::plain(right.view()), false);
         }
+        let lane = self.geometry.dropout(&op.dropout, head);
         let rows = probabilities.chunks_exact_mut(keys.len()).zip(dscores.chunks_exact_mut(keys.len()));
         for ((query, row), (probabilities, dscores)) in
             queries.clone().zip(self.geometry.rows(queries)).zip(rows)
         {
             let (lse, delta) = (op.stats.get(head, row), op.scratch.get(head, row));
             let seen = within(keys, (query + 1).saturating_sub(window)..query + 1);
+            let factor = lane.map(|lane| lane.factors(query));
             vectorised! {
-                for (p, ds) in probabilities.iter_mut().zip(&mut *dscores) {
-                    *p = exp(*p * scale - lse);
-                    *ds = *p * (*ds - delta) * scale;
+                for (key, (p, ds)) in keys.clone().zip(probabilities.iter_mut().zip(&mut *dscores)) {
+                    let kept = factor.as_ref().map_or(1.0, |factor| factor(query.wrapping_sub(key)));
+                    let probability = exp(*p * scale - lse);
+                    (*p, *ds) = (probability * kept, probability * (*ds * kept - delta) * scale);
                 }
                 fill_outside(probabilities, seen.clone(), 0.0);
                 fill_outside(dscores, seen, 0.0);

@@ -2,6 +2,7 @@
 //! from the shapes alone, so results are the same bits on any number of threads.
 
 mod attention;
+mod dropout;
 mod elementwise;
 mod experts;
 mod fp8;
@@ -171,6 +172,7 @@ fn execute(op: &Op<View>, targets: &[u32], rank: u32, link: Option<&Link>) -> Ch
         Op::AdamW(ref op) => optimizer::adamw(op, rank),
         Op::Shuffle { how, parts, x, out } => elementwise::shuffle(how, parts, x, out),
         Op::Scale { factor, x, out } => elementwise::scale(factor, x, out),
+        Op::Dropout { ref mask, x, out } => dropout::dropout(mask, rank, x, out),
         Op::Columns { first, spread: false, x, out } => {
             elementwise::copy(x.columns(first as usize..first as usize + out.cols()), out)
         }

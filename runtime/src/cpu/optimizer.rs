@@ -33,8 +33,9 @@ pub fn sum_squares(copies: u32, x: View, partials: View) {
 pub fn clip_scale(partials: View, max_norm: View, out: View) {
     let partials = partials.flat();
     let squares: f64 = (0..partials.cols()).map(|part| f64::from(partials.get(0, part))).sum();
-    let norm = squares.sqrt() as f32;
-    out.store(0, 0, &[norm, (max_norm.get(0, 0) / (norm + 1e-6)).min(1.0)]);
+    let factor = max_norm.get(0, 1);
+    let norm = factor * squares.sqrt() as f32;
+    out.store(0, 0, &[norm, factor * (max_norm.get(0, 0) / (norm + 1e-6)).min(1.0)]);
 }
 
 /// The numbers of one update of one parameter.

@@ -36,9 +36,14 @@ impl Preferences {
         Preferences { scores, gradients, loss, accuracy, targets }
     }
 
+    pub(super) fn pairs(&self) -> u64 {
+        self.gradients.len() as u64 / 2
+    }
+
     /// Completes the report of the pass that took these gradients.
     pub(super) fn report(&self, pass: &mut Pass) {
         (pass.loss, pass.accuracy, pass.targets) = (pass.loss + self.loss, self.accuracy, self.targets);
+        pass.count = self.pairs();
         if self.targets > 0 {
             pass.notices.clear();
         }

@@ -101,6 +101,7 @@ impl Trainer {
             steps: 0,
             has_weights: false,
             gradients: Gradients::Stale,
+            accumulation: Default::default(),
             tallies: Vec::new(),
             amaxes: Default::default(),
             companions: Companions::default(),

@@ -28,6 +28,8 @@ pub struct Pass {
     pub tokens: u64,
     /// The unmasked targets among them.
     pub targets: u64,
+    /// What `loss` is a mean over: the targets, the examples that have any, or DPO's pairs.
+    pub count: u64,
     /// What else this model and loss report, under the names that the log uses.
     pub metrics: BTreeMap<String, f64>,
     pub notices: Vec<Notice>,

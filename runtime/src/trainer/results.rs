@@ -7,7 +7,7 @@ use shardwright_plan::task::{Policy, Rule};
 
 use super::{Notice, Pass, Scores};
 use crate::executor::{Fetch, floats};
-use crate::pack::{Objective, Packing, Target};
+use crate::pack::{Objective, Packing, Target, Totals};
 use crate::ranks::Ranks;
 use crate::{Example, Result};
 
@@ -98,7 +98,7 @@ pub(super) fn pass(ranks: &Ranks, packing: &Packing, readings: &[Readings]) -> R
     let total = numbers(&total);
     let means = total.as_chunks().0.iter().zip(&packing.totals).map(|(sums, totals): (&Sums, _)| {
         let mut means = sums.map(|sum| sum / totals.targets.max(1) as f64);
-        means[0] = sums[0] / totals.denominator;
+        means[0] = sums[0] / totals.denominator();
         means
     });
     let means: Vec<_> = means.collect();
@@ -124,8 +124,8 @@ pub(super) fn pass(ranks: &Ranks, packing: &Packing, readings: &[Readings]) -> R
         loss += mtp.weight * metrics["mtp_loss"];
     }
     let notices = packing.totals.iter().all(|totals| totals.targets == 0).then_some(Notice::NoTargets);
-    let (tokens, targets) = (packing.totals[0].tokens, packing.totals[0].targets);
-    Ok(Pass { loss, accuracy, tokens, targets, metrics, notices: notices.into_iter().collect() })
+    let Totals { tokens, targets, count } = packing.totals[0];
+    Ok(Pass { loss, accuracy, tokens, targets, count, metrics, notices: notices.into_iter().collect() })
 }
 
 /// Of a pass in which every token after the first was a target.

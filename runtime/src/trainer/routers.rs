@@ -30,7 +30,7 @@ fn of_stage(body: &Body, stage: u32) -> impl Iterator<Item = (usize, &Router)> {
 }
 
 impl Trainer {
-    /// What each rank queues before a pass that trains. A loss over the step's load needs that load before the first
+    /// What each rank queues before a pass that takes the loss. A loss over the step's load needs that load before the first
     /// gradient, so it costs a forward pass here, after `start`.
     pub(super) fn ready_routers(
         &mut self,
@@ -58,8 +58,9 @@ impl Trainer {
         })
     }
 
-    /// Adds the routers' part to the report of the pass that has just ended, and keeps their counts for the update.
-    pub(super) fn report_routers(&mut self, pass: &mut Pass) -> Result<()> {
+    /// Adds the routers' part to the report of the pass that has just ended. If it `trained`, keeps their counts for the
+    /// update.
+    pub(super) fn report_routers(&mut self, pass: &mut Pass, trained: bool) -> Result<()> {
         let tallies = self.tallies()?;
         if !tallies.is_empty() {
             pass.metrics
@@ -71,7 +72,7 @@ impl Trainer {
             }
         }
         self.tallies.resize(tallies.len(), Tally::default());
-        for (sum, tally) in self.tallies.iter_mut().zip(tallies) {
+        for (sum, tally) in self.tallies.iter_mut().zip(tallies).filter(|_| trained) {
             sum.counts.resize(tally.counts.len(), 0.0);
             sum.counts.iter_mut().zip(tally.counts).for_each(|(sum, count)| *sum += count);
         }

@@ -26,6 +26,7 @@ impl Trainer {
             self.initialise(is_new, None)?;
         }
         self.companions = companions;
+        self.overrides.pretrained = true;
         let notice =
             |part| if part == weights::ADAPTERS { Notice::NewAdapters } else { Notice::NewHead(part) };
         self.start_run().map(|()| new.into_iter().map(notice).collect())
@@ -45,6 +46,7 @@ impl Trainer {
     /// Starts a run from random weights. Each depends only on the seed, its parameter's name and its index.
     pub fn init_weights(&mut self) -> Result<()> {
         self.initialise(|_| true, None)?;
+        self.overrides.pretrained = false;
         self.start_run()
     }
 
@@ -99,6 +101,7 @@ impl Trainer {
             self.replaceable.clear();
             self.amaxes = Default::default();
         }
+        self.overrides.ends_at_zero = false;
         (self.steps, self.has_weights, self.gradients) = (0, true, Gradients::Stale);
         Ok(())
     }
@@ -113,6 +116,7 @@ impl Trainer {
     /// Replaces a parameter's values, and leaves its optimizer state.
     pub fn set_parameter(&mut self, name: &str, values: &[f32]) -> Result<()> {
         self.require_weights()?;
+        self.settle_gradients()?;
         let parameter = self.plan.parameter(name)?;
         if values.len() as u64 != parameter.elements() {
             let (count, shape) = (values.len(), parameter.shape());
@@ -151,6 +155,8 @@ impl Trainer {
                 return Err(Error::Request("there are no gradients; call `forward_backward` first".into()));
             }
         };
-        assemble(&mut self.ranks, parameter, BaseRole::Gradients, how)
+        let (parameter, factor) = (parameter.clone(), self.settle_gradients()?);
+        let gradient = assemble(&mut self.ranks, &parameter, BaseRole::Gradients, how)?;
+        Ok(gradient.into_iter().map(|value| value * factor).collect())
     }
 }

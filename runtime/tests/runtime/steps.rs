@@ -67,10 +67,16 @@ fn weights_are_divided_by_the_count_and_upstream_gradients_are_not() {
     assert_eq!(pass.loss, (2.0 + 6.0 + 2.0) / 4.0);
     assert_eq!(trainer.gradient("embed").unwrap()[1..5], [0.0, 0.25, 0.5, 0.125]);
 
-    recorder.take_log();
-    trainer.backward(&[example], &[[3.0, 0.0, 0.0, -1.0]]).unwrap();
-    assert_eq!(recorder.take_log(), "Forward2 Backward2 wait");
+    let (examples, upstream) = ([example], [[3.0, 0.0, 0.0, -1.0]]);
+    trainer.backward(&examples, &upstream).unwrap();
     assert_eq!(trainer.gradient("embed").unwrap()[1..5], [-3.0, 0.25, 0.5, 1.125]);
+
+    trainer.discard_gradients();
+    trainer.backward(&examples, &upstream).unwrap();
+    recorder.take_log();
+    trainer.backward(&examples, &upstream).unwrap();
+    assert_eq!(recorder.take_log(), "Forward2 Backward2 wait");
+    assert_eq!(trainer.gradient("embed").unwrap()[1..5], [-6.0, 0.0, 0.0, 2.0]);
 }
 
 #[test]
@@ -104,7 +110,7 @@ fn a_decay_needs_the_length_of_the_run() {
     trainer.init_weights().unwrap();
     refused(trainer.step(&[]), "set_run_length");
     trainer.set_run_length(4);
-    assert_eq!(trainer.step(&[]).unwrap().update.lr, 0.1875);
+    assert_eq!(trainer.step(&[]).unwrap().update.lr, 0.2);
 }
 
 #[test]

@@ -81,7 +81,7 @@ pub fn body(hidden: u64) -> Body {
             ],
         },
         optimizer: Optimizer {
-            lr: 0.25,
+            lr: Some(0.25),
             weight_decay: 0.5,
             beta1: 0.5,
             beta2: 0.75,
@@ -108,8 +108,9 @@ pub fn body(hidden: u64) -> Body {
                 frequencies: vec![1.0, 0.5],
                 factor: 2.0,
             }],
+            dropout_keys: Vec::new(),
             max_norm: MAX_NORM,
-            gradient_norm: MAX_NORM + 4,
+            gradient_norm: MAX_NORM + 8,
             programs: Vec::new(),
         }],
         hugging_face: Ok(HfMapping {
@@ -220,7 +221,7 @@ impl Backend for Recorder {
                     m.set(weight, at, value);
                 }
                 let norm = (0..10).map(|at| m.get::<f32>(gradient, at).powi(2)).sum::<f32>().sqrt();
-                m.set(MAX_NORM, 1, norm);
+                m.set(MAX_NORM, 2, norm);
             }
             other => panic!("one rank never runs {other:?}"),
         }

@@ -19,7 +19,7 @@ const ATTENTIONS: &[Shape] = &[
         .later(LATER_IN_ATTENTION),
     latent::MLA,
 ];
-pub(super) const LATER_IN_ATTENTION: &[&str] = &["sinks", "soft_cap", "dropout"];
+pub(super) const LATER_IN_ATTENTION: &[&str] = &["sinks", "soft_cap"];
 const MLPS: &[Shape] =
     &[Shape::of("swiglu", &["ffn", "bias"]), Shape::of("gelu", &["ffn", "bias", "tanh"]), experts::MOE];
 

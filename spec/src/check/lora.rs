@@ -5,13 +5,14 @@ use super::selector::Scope;
 use super::value::Field;
 use crate::{Lora, Model};
 
-const LORA: Shape = Shape::of("lora", &["rank", "alpha", "targets", "train"]);
+const LORA: Shape = Shape::of("lora", &["rank", "alpha", "dropout", "targets", "train"]);
 
 /// `model` has no adapters yet.
 pub(super) fn lora(section: Section<'_>, model: Option<&Model>) -> Option<Lora> {
     let fields = section.fields(&LORA);
     let rank = fields.need("rank", "16").and_then(Field::size);
     let alpha = fields.get("alpha").and_then(Field::positive);
+    let dropout = fields.get("dropout").and_then(Field::below_one).unwrap_or(0.0);
     let targets = fields.need("targets", "[attention, mlp]").and_then(|field| match field.list()? {
         targets if targets.is_empty() => field.must_be("a list of at least one selector"),
         targets => Some(targets),
@@ -32,5 +33,5 @@ pub(super) fn lora(section: Section<'_>, model: Option<&Model>) -> Option<Lora> 
     };
     let targets: Vec<_> = targets?.into_iter().map(target).collect();
     let (rank, targets) = (rank?, targets.into_iter().collect::<Option<_>>()?);
-    Some(Lora { rank, alpha: alpha.unwrap_or(rank as f64), targets, train })
+    Some(Lora { rank, alpha: alpha.unwrap_or(rank as f64), dropout, targets, train })
 }

@@ -5,15 +5,28 @@ use super::value::Field;
 use super::{block, layers, positions};
 use crate::diagnostic::{Diagnostic, suggest};
 use crate::syntax::{Kind, Number};
-use crate::{BlockId, Family, LmHead, Model, Mtp, Norm, NormKind, Positions, Rope, limits};
+use crate::{
+    BlockId, Dropout, Family, LmHead, Model, Mtp, Norm, NormKind, Positions, Pretrained, Rope, limits,
+};
 
 const MODEL: Shape = Shape {
     name: "model",
-    settings: &["family", "vocab", "hidden", "init_std", "positions", "max_positions", "norm", "layers"],
-    entries: &[Entry::NamedSection("block"), Entry::NamedSection("head")],
-    later: &["vision", "dropout"],
+    settings: &[
+        "family",
+        "pretrained",
+        "vocab",
+        "hidden",
+        "init_std",
+        "positions",
+        "max_positions",
+        "norm",
+        "layers",
+    ],
+    entries: &[Entry::NamedSection("block"), Entry::NamedSection("head"), Entry::Section("dropout")],
+    later: &["vision"],
 };
 const NORMS: &[Shape] = &[Shape::of("rms", &["eps"]), Shape::of("layer", &["eps"])];
+const DROPOUT: Shape = Shape::of("dropout", &Dropout::NAMES);
 const LM: Shape = Shape::of("head lm", &["tied", "bias", "soft_cap", "pad_multiple"]);
 const VALUE: Shape = Shape::of("head value", &[]);
 const MTP: Shape = Shape::of("head mtp", &["depth", "block", "weight", "detach", "own_mask"]);
@@ -40,6 +53,7 @@ pub(super) fn model(section: Section<'_>) -> Option<Model> {
         fields.get("positions").map_or(Some(Positions::Rope(Rope::default())), positions::positions);
     let max_positions = max_positions(&fields, positions.as_ref());
     let norm = fields.get("norm").map_or(Some(Norm { kind: NormKind::Rms, eps: DEFAULT_EPS }), norm);
+    let dropout = fields.single("dropout").map(dropout).unwrap_or_default();
     let sections = fields.named_sections("block", limits::BLOCKS);
     let blocks = block::blocks(&sections, hidden, positions.as_ref());
     let names: Vec<_> = sections.iter().map(|(name, _)| name.text).collect();
@@ -49,12 +63,14 @@ pub(super) fn model(section: Section<'_>) -> Option<Model> {
     let model = Model {
         name: name?.into(),
         family,
+        pretrained: fields.get("pretrained").and_then(pretrained).unwrap_or_default(),
         vocab: vocab?,
         hidden: hidden?,
         init_std,
         positions: positions?,
         max_positions,
         norm: norm?,
+        dropout,
         blocks: blocks?,
         layers: layers?,
         lm_head,
@@ -92,6 +108,22 @@ fn norm(field: Field<'_>) -> Option<Norm> {
     let call = field.call(NORMS, &[])?;
     let kind = if call.shape.name == "rms" { NormKind::Rms } else { NormKind::Layer };
     Some(Norm { kind, eps: call.get("eps").map_or(Some(DEFAULT_EPS), Field::positive)? })
+}
+
+fn pretrained(field: Field<'_>) -> Option<Pretrained> {
+    match (&field.expr.kind, field.expr.word()) {
+        (Kind::String(source), _) if !source.is_empty() => Some(Pretrained::From((*source).into())),
+        (_, Some("true")) => Some(Pretrained::Yes),
+        (_, Some("false")) => Some(Pretrained::No),
+        _ => field.must_be("a hub id or a folder in double quotes, `true` or `false`"),
+    }
+}
+
+fn dropout(section: Section<'_>) -> Dropout {
+    let fields = section.fields(&DROPOUT);
+    let [embedding, attention, residual, value] =
+        Dropout::NAMES.map(|key| fields.get(key).and_then(Field::below_one).unwrap_or(0.0));
+    Dropout { embedding, attention, residual, value }
 }
 
 fn heads<'a>(model: &Fields<'a>) -> (LmHead, bool, Option<Section<'a>>) {

@@ -20,7 +20,7 @@ const TRAIN: Shape = Shape {
         "freeze",
     ],
     entries: &[Entry::NamedSection("group"), Entry::NamedValue("recompute")],
-    later: &["dropout"],
+    later: &[],
 };
 const OPTIMIZERS: &[Shape] = &[Shape::of("adamw", &["lr", "betas", "eps", "weight_decay"])];
 const SCHEDULES: &[Shape] = &[
@@ -49,7 +49,7 @@ pub(super) fn train(section: Section<'_>, model: Option<&Model>) -> Train {
         clip: fields
             .get("clip")
             .map_or(default.clip, |field| field.unless_none()?.real("above 0, or `none`", |clip| clip > 0.0)),
-        schedule: fields.get("schedule").and_then(schedule).unwrap_or_default(),
+        schedule: fields.get("schedule").and_then(schedule),
         recompute: fields.get("recompute").and_then(recompute),
         recompute_rules: rules.collect(),
         head_scratch_bytes: fields
@@ -90,7 +90,7 @@ fn optimizer(field: Field<'_>) -> Option<AdamW> {
         _ => field.must_be("two numbers, such as `[0.9, 0.95]`"),
     });
     Some(AdamW {
-        lr: call.get("lr").and_then(Field::non_negative).unwrap_or(default.lr),
+        lr: call.get("lr").and_then(Field::non_negative),
         betas: betas.unwrap_or(default.betas),
         eps: call.get("eps").and_then(Field::positive).unwrap_or(default.eps),
         weight_decay: call.get("weight_decay").and_then(Field::non_negative).unwrap_or(default.weight_decay),

@@ -197,6 +197,7 @@ pub fn config_with(model: &Model, heads: &[Head]) -> Result<Value, ExportError> 
             "num_key_value_heads": attention.kv_heads,
             "head_dim": attention.head_dim,
             "hidden_act": "silu",
+            "attention_dropout": model.dropout.attention,
             "rms_norm_eps": model.norm.eps,
             "rope_theta": settings.theta,
             "rope_scaling": rope::export(settings.scaling),
@@ -248,9 +249,9 @@ pub fn config_with(model: &Model, heads: &[Head]) -> Result<Value, ExportError> 
             "activation_function": if matches!(mlp, Mlp::Gelu { tanh: true, .. }) { "gelu_new" } else { "gelu" },
             "layer_norm_epsilon": model.norm.eps,
             "scale_attn_weights": attention.scale != Some(1.0),
-            "embd_pdrop": 0.0,
-            "attn_pdrop": 0.0,
-            "resid_pdrop": 0.0,
+            "embd_pdrop": model.dropout.embedding,
+            "attn_pdrop": model.dropout.attention,
+            "resid_pdrop": model.dropout.residual,
         })),
     }
     parts.extend(routing::export(family, model));
@@ -282,7 +283,7 @@ fn head_keys(family: Family, model: &Model, heads: &[Head]) -> Result<Vec<Value>
             "architectures": [classifier(family).ok_or(lacking("token classifier to hold a critic"))?],
             "id2label": { "0": "LABEL_0" },
             "label2id": { "LABEL_0": 0 },
-            "classifier_dropout": 0.0,
+            "classifier_dropout": model.dropout.value,
         }));
     }
     Ok(parts)

@@ -6,8 +6,8 @@ use super::config::{Config, brief, shown};
 use super::{experts, export, keys, latent, quantized, rope, windows};
 use crate::diagnostic::one_of;
 use crate::{
-    Attention, Block, BlockId, Family, Head, LmHead, Mlp, Model, Norm, NormKind, Positions, Role, Spec,
-    limits,
+    Attention, Block, BlockId, Dropout, Family, Head, LmHead, Mlp, Model, Norm, NormKind, Positions, Role,
+    Spec, limits,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -57,6 +57,7 @@ pub fn import(name: &str, config_json: &str) -> Result<Imported, ImportError> {
     };
     if classifier {
         one_label(&mut config);
+        model.dropout.value = dropout(&mut config, "classifier_dropout", 0.1);
     }
     quantized::import(&mut config);
     let printable = name.chars().map(|c| if c == '"' || c == '\\' || c.is_control() { '_' } else { c });
@@ -126,7 +127,6 @@ fn one_label(config: &mut Config) {
     if !config.flag("token_classification_bias", true) {
         config.refuse("token_classification_bias", "is false, and the value head always has a bias");
     }
-    dropout(config, &["classifier_dropout"], 0.1);
 }
 
 /// A model of one block, without the settings that all families spell alike.
@@ -142,12 +142,14 @@ fn model(
     Model {
         name: String::new(),
         family: Some(family),
+        pretrained: Default::default(),
         vocab,
         hidden,
         init_std: Model::DEFAULT_INIT_STD,
         positions: Positions::None,
         max_positions: None,
         norm,
+        dropout: Dropout::default(),
         blocks: vec![Block { name: "dense".into(), attention, mlp }],
         layers: vec![BlockId(0); layers as usize],
         lm_head: LmHead::default(),
@@ -189,10 +191,10 @@ fn llama_like(config: &mut Config, family: Family) -> Model {
             format!("is \"{}\", which is not supported; it can be silu", shown(&other)),
         );
     }
-    dropout(config, &["attention_dropout"], 0.0);
     let mlp = Mlp::Swiglu { ffn, bias: family == Family::Llama && config.flag("mlp_bias", false) };
     let norm = Norm { kind: NormKind::Rms, eps: config.positive("rms_norm_eps").unwrap_or(eps) };
     let mut model = model(family, vocab, hidden, layers, norm, attention, mlp);
+    model.dropout.attention = dropout(config, "attention_dropout", 0.0);
     model.positions = Positions::Rope(rope);
     model.max_positions = Some(max_positions);
     windows::import(config, family, &mut model);
@@ -279,7 +281,9 @@ fn gpt2(config: &mut Config) -> Model {
             true
         }
     };
-    dropout(config, &["embd_pdrop", "attn_pdrop", "resid_pdrop"], 0.1);
+    let [embedding, on_attention, residual] =
+        ["embd_pdrop", "attn_pdrop", "resid_pdrop"].map(|key| dropout(config, key, 0.1));
+    let dropout = Dropout { embedding, attention: on_attention, residual, value: 0.0 };
     let attention = Attention {
         heads,
         kv_heads: heads,
@@ -294,20 +298,11 @@ fn gpt2(config: &mut Config) -> Model {
     let mlp = Mlp::Gelu { ffn: config.size("n_inner").unwrap_or(4 * hidden), bias: true, tanh };
     let norm = Norm { kind: NormKind::Layer, eps: config.positive("layer_norm_epsilon").unwrap_or(1e-5) };
     let model = model(Family::Gpt2, vocab, hidden, layers, norm, attention, mlp);
-    Model { positions: Positions::Learned { count }, max_positions: Some(count), ..model }
+    Model { positions: Positions::Learned { count }, max_positions: Some(count), dropout, ..model }
 }
 
-fn dropout(config: &mut Config, keys: &[&str], default: f64) {
-    let rates = keys.iter().map(|key| {
-        (key, config.real(key, "from 0 to 1", |rate| (0.0..=1.0).contains(&rate)).unwrap_or(default))
-    });
-    let used: Vec<_> =
-        rates.filter(|&(_, rate)| rate > 0.0).map(|(key, rate)| format!("`{key}` = {rate}")).collect();
-    if !used.is_empty() {
-        config
-            .notices
-            .push(format!("training runs without dropout, although the config has {}", used.join(", ")));
-    }
+fn dropout(config: &mut Config, key: &str, default: f64) -> f64 {
+    config.real(key, "from 0 to below 1", |rate| (0.0..1.0).contains(&rate)).unwrap_or(default)
 }
 
 /// transformers keeps lookups of the padding token from training its embedding. Packed rows hold no

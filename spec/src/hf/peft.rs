@@ -67,7 +67,7 @@ pub fn adapter(model: &Model, lora: &Lora, heads: &[Head]) -> Result<Adapter, Ex
         "task_type": if heads.contains(&Head::Value) { "TOKEN_CLS" } else { "CAUSAL_LM" },
         "r": lora.rank,
         "lora_alpha": lora.alpha,
-        "lora_dropout": 0.0,
+        "lora_dropout": lora.dropout,
         "bias": "none",
         "fan_in_fan_out": transposed,
         "target_modules": targets,

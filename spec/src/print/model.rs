@@ -4,8 +4,8 @@ use super::train::selectors;
 use super::{Settings, list, real};
 use crate::syntax::is_name;
 use crate::{
-    Attention, Balance, BalanceOver, Block, GroupScore, Latent, Mlp, Model, Moe, NormKind, Positions, Rope,
-    RopeScaling, Rotary, Scoring, Yarn,
+    Attention, Balance, BalanceOver, Block, Dropout, GroupScore, Latent, Mlp, Model, Moe, NormKind,
+    Positions, Pretrained, Rope, RopeScaling, Rotary, Scoring, Yarn,
 };
 
 pub(super) fn model(model: &Model) -> String {
@@ -20,12 +20,25 @@ pub(super) fn model(model: &Model) -> String {
     };
     let mut settings = Settings::default()
         .maybe("family", model.family.map(|family| family.name()))
+        .maybe(
+            "pretrained",
+            match &model.pretrained {
+                Pretrained::No => None,
+                Pretrained::Yes => Some("true".into()),
+                Pretrained::From(source) => Some(format!("\"{source}\"")),
+            },
+        )
         .set("vocab", model.vocab)
         .set("hidden", model.hidden)
         .real("init_std", model.init_std, Model::DEFAULT_INIT_STD)
         .set("positions", positions)
         .maybe("max_positions", max_positions)
         .set("norm", format!("{norm}(eps = {})", real(model.norm.eps)));
+    if model.dropout != Dropout::default() {
+        let rates = Dropout::NAMES.into_iter().zip(model.dropout.rates());
+        let rates = rates.fold(Settings::default(), |rates, (key, rate)| rates.real(key, rate, 0.0));
+        settings = settings.push(rates.section("dropout"));
+    }
     for (index, block) in model.blocks.iter().enumerate() {
         settings = settings.push(self::block(block, model.blocks[..index].first(), model.hidden));
     }
@@ -56,6 +69,7 @@ pub(super) fn lora(model: &Model) -> Settings {
     Settings::default()
         .set("rank", lora.rank)
         .set("alpha", real(lora.alpha))
+        .real("dropout", lora.dropout, 0.0)
         .set("targets", list(selectors(&lora.targets, model)))
         .maybe("train", (!lora.train.is_empty()).then(|| list(selectors(&lora.train, model))))
 }

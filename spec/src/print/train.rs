@@ -18,7 +18,7 @@ pub(super) fn train(spec: &Spec) -> Settings {
         .maybe("global_batch", train.global_batch)
         .maybe("optimizer", (train.optimizer != default.optimizer).then(|| optimizer(train.optimizer)))
         .maybe("clip", (train.clip != default.clip).then(|| train.clip.map_or("none".into(), real)))
-        .maybe("schedule", (train.schedule != default.schedule).then(|| schedule(train.schedule)))
+        .maybe("schedule", train.schedule.map(schedule))
         .maybe(
             "head_scratch",
             (train.head_scratch_bytes != default.head_scratch_bytes).then(|| bytes(train.head_scratch_bytes)),
@@ -43,7 +43,7 @@ pub(super) fn train(spec: &Spec) -> Settings {
 fn optimizer(adamw: AdamW) -> String {
     let default = AdamW::default();
     Settings::default()
-        .set("lr", real(adamw.lr))
+        .maybe("lr", adamw.lr.map(real))
         .maybe(
             "betas",
             (adamw.betas != default.betas).then(|| list(vec![real(adamw.betas.0), real(adamw.betas.1)])),

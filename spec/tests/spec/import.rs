@@ -138,16 +138,14 @@ fn sliding_windows() {
 }
 
 #[test]
-fn gpt2_takes_its_defaults_and_says_that_dropout_is_off() {
+fn gpt2_takes_its_defaults_dropout_among_them() {
     let Imported { spec, notices } =
         import("gpt2", r#"{"model_type": "gpt2", "vocab_size": 50257}"#).unwrap();
     assert_eq!(spec.model.parameter_count(), Some(124_439_808));
     assert_eq!(spec.model.layer(0).mlp, Mlp::Gelu { ffn: 3072, bias: true, tanh: true });
     assert_eq!(notices[0], "`n_embd` is absent, so it is 768, as in transformers");
-    assert_eq!(
-        notices.last().unwrap(),
-        "training runs without dropout, although the config has `embd_pdrop` = 0.1, `attn_pdrop` = 0.1, `resid_pdrop` = 0.1"
-    );
+    assert_eq!(spec.model.dropout.rates(), [0.1, 0.1, 0.1, 0.0]);
+    assert_eq!(model("llama", json!({ "attention_dropout": 0.2 })).dropout.rates(), [0.0, 0.2, 0.0, 0.0]);
     let other =
         model("gpt2", json!({ "activation_function": "gelu", "n_inner": 80, "scale_attn_weights": false }));
     assert_eq!(other.layer(0).mlp, Mlp::Gelu { ffn: 80, bias: true, tanh: false });
@@ -156,10 +154,10 @@ fn gpt2_takes_its_defaults_and_says_that_dropout_is_off() {
 
 #[test]
 fn departures_from_the_config_are_notices() {
-    let changes = json!({ "attention_dropout": 0.1, "pad_token_id": 2, "my_key": 1, "rope_interleaved": false, "_name_or_path": "x" });
+    let changes = json!({ "pad_token_id": 2, "my_key": 1, "rope_interleaved": false, "_name_or_path": "x" });
     let notices = imported("llama", changes).notices;
-    assert_eq!(notices.len(), 3, "{notices:?}");
-    for (notice, key) in notices.iter().zip(["`attention_dropout`", "`pad_token_id`", "`my_key`"]) {
+    assert_eq!(notices.len(), 2, "{notices:?}");
+    for (notice, key) in notices.iter().zip(["`pad_token_id`", "`my_key`"]) {
         assert!(notice.contains(key), "{notice}");
     }
 }

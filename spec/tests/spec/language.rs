@@ -23,7 +23,7 @@ fn defaults() {
         spec.precision,
         Precision { default: Compute::Bf16, state: State::Fp32, ..Precision::default() }
     );
-    assert_eq!(spec.train.optimizer, AdamW { lr: 1e-3, betas: (0.9, 0.999), eps: 1e-8, weight_decay: 0.01 });
+    assert_eq!(spec.train.optimizer, AdamW { lr: None, betas: (0.9, 0.999), eps: 1e-8, weight_decay: 0.01 });
     assert_eq!((spec.train.clip, spec.train.head_scratch_bytes, spec.train.seq), (Some(1.0), 1 << 30, None));
     assert_eq!(spec.model.layer(0).attention.softmax_scale(), 0.25);
     assert_eq!(spec, parse(&spec_with("role actor {}\nprecision {}\ntrain {}\ncluster {}\nparallel {}")));
@@ -39,7 +39,7 @@ fn settings_are_read() {
     ));
     assert_eq!((spec.train.clip, spec.train.head_scratch_bytes), (None, 1_572_864));
     assert_eq!(
-        spec.train.schedule,
+        spec.train.schedule.unwrap(),
         Schedule { curve: Curve::Linear, warmup: 5, steps: Some(50), floor: 0.25 }
     );
     let (tp, sp, zero) = (Choice::Fixed(2), Choice::Fixed(true), Choice::Fixed(0));

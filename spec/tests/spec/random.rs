@@ -140,7 +140,15 @@ fn model(r: &mut Random) -> Model {
     let pattern = |r: &mut Random| {
         r.several(1, 5, |r| BlockId(r.next() as usize % names.len())).repeat(r.upto(4) as usize)
     };
+    let [embedding, attention, residual, value] = [(); 4].map(|()| r.pick(&[0.0, 0.0, 0.1]));
     Model {
+        pretrained: r.pick(&[
+            Pretrained::No,
+            Pretrained::Yes,
+            Pretrained::of("owner/name"),
+            Pretrained::of("a\"b"),
+        ]),
+        dropout: Dropout { embedding, attention, residual, value },
         name: r.pick(&["m", "model", "", "Qwen/Qwen3-0.6B", "{ # ü"]).into(),
         family: r.maybe(|r| r.pick(&Family::ALL)),
         vocab: r.upto(200_000),
@@ -205,7 +213,7 @@ fn train(r: &mut Random, model: &Model) -> Train {
     let decaying =
         Schedule { curve, warmup, steps: r.maybe(|r| 10 + r.upto(999)), floor: r.pick(&[0.0, 0.1]) };
     let adamw = |r: &mut Random| AdamW {
-        lr: r.positive(),
+        lr: r.maybe(Random::positive),
         betas: (r.fraction(), 0.999),
         eps: r.positive(),
         weight_decay: r.positive(),
@@ -221,7 +229,7 @@ fn train(r: &mut Random, model: &Model) -> Train {
         global_batch: r.maybe(|r| 4 * r.upto(64)),
         optimizer: r.maybe(adamw).unwrap_or_default(),
         clip: r.maybe(Random::positive),
-        schedule: r.pick(&[decaying, Schedule { warmup, ..Schedule::default() }]),
+        schedule: r.pick(&[Some(decaying), Some(Schedule { warmup, ..Schedule::default() }), None]),
         recompute: r.maybe(|r| r.pick(&Recompute::ALL)),
         recompute_rules: r
             .several(0, 2, |r| (layers(r, model, model.layers.len() / 2), r.pick(&Recompute::ALL))),
@@ -238,6 +246,7 @@ fn lora(r: &mut Random, model: &Model) -> Lora {
         selector_of(r, model, &parameter)
     };
     Lora {
+        dropout: r.pick(&[0.0, 0.05]),
         rank: r.upto(64),
         alpha: r.positive(),
         targets: r.several(1, 2, target),

@@ -157,7 +157,7 @@ fn the_arena() {
         "column token: bytes 0..64 are not inside a region of batch",
     );
     check(|b| b.stages[0].columns[1].at = b.stages[0].columns[0].at, "column token overlaps column position");
-    check(|b| b.stages[0].max_norm = 0, "max_norm: bytes 0..4 are not inside a region of control");
+    check(|b| b.stages[0].max_norm = 0, "max_norm: bytes 0..8 are not inside a region of control");
     check(
         |b| {
             let Constant::RopeTable { positions, .. } = &mut b.stages[0].constants[0];

@@ -58,7 +58,16 @@ fn bad_columns_are_errors() {
             "`order` does not sort `ids`",
         ),
         (
-            Op::Attention(Attention { shape, positions: falling, q: x, k: x, v: x, out, stats }),
+            Op::Attention(Attention {
+                shape,
+                dropout: None,
+                positions: falling,
+                q: x,
+                k: x,
+                v: x,
+                out,
+                stats,
+            }),
             "`positions[0]` neither starts a document nor continues one",
         ),
     ] {

@@ -2,6 +2,7 @@
 //! Every run also shows that the op writes only its outputs, and gives the same bits on 1, 3 and 16 threads.
 
 mod attention;
+mod dropout;
 mod head;
 mod limits;
 mod optimizer;

@@ -9,7 +9,8 @@ fn the_norm_and_its_clipping_factor() {
     for ((dtype, clipped), rows) in cases().flat_map(|case| [(case, 1), (case, 700)]) {
         let mut rig = Rig::default();
         let (x, partials) = (rig.random(dtype, rows, 99), rig.blank(DType::F32, 1, SQUARE_PARTIALS as usize));
-        let max_norm = rig.dense(DType::F32, 1, 1, |_, _| if clipped { 2.0 } else { f64::INFINITY });
+        let max_norm =
+            rig.dense(DType::F32, 1, 2, |_, at| [if clipped { 2.0 } else { f64::INFINITY }, 1.0][at]);
         let (out, norm) = (rig.blank(DType::F32, 1, 2), inner(&rig.get(x), &rig.get(x)).sqrt());
         rig.run(Op::SumSquares { copies: 1, x, partials });
         rig.run(Op::ClipScale { partials, max_norm, out });

@@ -128,6 +128,7 @@ fn folded_queries_give_their_rows_and_their_terms_of_the_whole() {
             let [q, dy, out, dq] = [q, dy, out, dq].map(|tensor| tensor.row_range(0, rows));
             let gradient = AttentionGrad {
                 shape,
+                dropout: None,
                 positions,
                 remaining,
                 q,
@@ -142,7 +143,10 @@ fn folded_queries_give_their_rows_and_their_terms_of_the_whole() {
                 scratch,
                 terms: None,
             };
-            [Op::Attention(Attention { shape, positions, q, k, v, out, stats }), Op::AttentionGrad(gradient)]
+            [
+                Op::Attention(Attention { shape, dropout: None, positions, q, k, v, out, stats }),
+                Op::AttentionGrad(gradient),
+            ]
         };
         let (unfolded, ops) = (ops(Span::ONE), ops(folded));
         let whole = on_rank(&rig, 0, unfolded);
