@@ -17,6 +17,9 @@ pub struct DataArgs {
     /// What becomes of an example of more than seq + 1 tokens
     #[arg(long, default_value = "split", requires = "data")]
     pub overlong: OverlongArg,
+    /// Pass over records that cannot be read, and count them
+    #[arg(long, requires = "data")]
+    pub skip_bad_records: bool,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -31,7 +34,9 @@ pub enum OverlongArg {
 
 impl DataArgs {
     pub fn data_options(&self) -> DataOptions {
-        DataOptions::new().overlong(match self.overlong {
+        let options =
+            if self.skip_bad_records { DataOptions::new().skip_bad_records() } else { DataOptions::new() };
+        options.overlong(match self.overlong {
             OverlongArg::Split => Overlong::Split,
             OverlongArg::Cut => Overlong::Cut,
             OverlongArg::Refuse => Overlong::Refuse,
@@ -80,6 +85,9 @@ pub fn notice_counts(counts: DataCounts, plan: &Plan) {
             "cut {} to {longest} tokens, dropping {dropped}",
             examples(counts.cut)
         ));
+    }
+    if counts.skipped > 0 {
+        terminal::notice(format_args!("passed over {}", counted(counts.skipped, "bad record")));
     }
     if counts.empty > 0 {
         terminal::notice(format_args!(

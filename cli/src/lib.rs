@@ -14,10 +14,10 @@
 /// ```
 pub mod runtime {
     pub use shardwright_runtime::{
-        Batch, Batches, Checkpoint, Coverage, DataCounts, DataOptions, DataPosition, Dataset, Decay, Device,
-        DlTensor, Document, Error, Example, HeadCalls, HeadGradients, IGNORE, ModelFolder, Notice, Overlong,
-        ParameterInfo, Pass, Projection, RateSchedule, Rendezvous, Result, Scores, Step, Tokenizer,
-        TopTokens, Trainer, Update, Weight, WeightStream,
+        BadRecord, Batch, Batches, Checkpoint, Coverage, DataCounts, DataOptions, DataPosition, Dataset,
+        Decay, Device, DlTensor, Document, Error, Example, HeadCalls, HeadGradients, IGNORE, ModelFolder,
+        Notice, Overlong, ParameterInfo, Pass, Projection, RateSchedule, Rendezvous, Result, Scores, Step,
+        Steps, Survey, Tokenizer, TopTokens, Trainer, Update, Weight, WeightStream,
     };
 
     pub use crate::fused_head::{FusedHead, HeadOptions};

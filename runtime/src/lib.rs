@@ -40,8 +40,8 @@ mod weights;
 
 pub use checkpoint::Checkpoint;
 pub use data::{
-    Batch, Batches, Coverage, DataCounts, DataOptions, DataPosition, Dataset, Document, Overlong, Projection,
-    Tokenizer,
+    BadRecord, Batch, Batches, Coverage, DataCounts, DataOptions, DataPosition, Dataset, Document, Overlong,
+    Projection, Steps, Survey, Tokenizer,
 };
 pub use device::Device;
 pub use dlpack::DlTensor;

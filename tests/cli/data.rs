@@ -96,13 +96,16 @@ fn a_bad_line_is_named_before_any_step() {
 }
 
 #[test]
-fn a_line_that_is_refused_late_does_not_cost_the_steps_before_it() {
+fn a_fault_that_only_tokenizing_shows_is_found_before_any_step_or_passed_over() {
     let folder = Folder::with_plan();
     let texts = ["fifteen letters"; 9].into_iter().chain(["far more than seventeen letters"]);
     folder.write_lines("t.jsonl", texts.map(|text| json!({ "text": text })));
-    let train = "train m.plan --data t.jsonl --tokenizer tok --overlong refuse --no-shuffle --out run";
-    folder.refused(train, "t.jsonl:10: ");
-    assert_eq!(folder.entries("run"), ["step-00000002"]);
+    let train =
+        "train m.plan --data t.jsonl --tokenizer tok --overlong refuse --no-shuffle --out run --log log";
+    folder.exits(1, train).says("t.jsonl:10: ").says("1 of 10 records is bad").says("--skip-bad-records");
+    assert!(!folder.path("run").exists() && !folder.path("log").exists());
+    folder.ok(&format!("{train} --skip-bad-records --epochs 1")).says("1 bad record");
+    assert_eq!(folder.column("log", "targets"), [60.0, 60.0, 15.0]);
 }
 
 #[test]

@@ -24,5 +24,6 @@ mod saved_input;
 mod search;
 mod sources;
 mod support;
+mod survey;
 mod train;
 mod verify;

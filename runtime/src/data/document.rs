@@ -20,6 +20,8 @@ pub struct DataCounts {
     pub cut_tokens: u64,
     /// Examples of fewer than two tokens, which have no target.
     pub empty: u64,
+    /// Records that could not be read, and were passed over.
+    pub skipped: u64,
     /// Over-long examples that kept only their leading exchanges.
     pub shortened: u64,
     /// Over-long examples that were left out, since no whole exchange fits.
@@ -36,6 +38,7 @@ impl std::ops::AddAssign for DataCounts {
         self.cut += other.cut;
         self.cut_tokens += other.cut_tokens;
         self.empty += other.empty;
+        self.skipped += other.skipped;
         self.shortened += other.shortened;
         self.too_long += other.too_long;
         self.untrained += other.untrained;
@@ -44,7 +47,7 @@ impl std::ops::AddAssign for DataCounts {
 }
 
 /// One line of JSON Lines, or one passage of plain text, as examples that each fit a row.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Document {
     pub path: PathBuf,

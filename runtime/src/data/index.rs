@@ -1,23 +1,22 @@
-//! One pass over a data file finds its format, checks it, and notes where each document lies.
+//! One pass over a data file finds its format, and notes where each document lies and what it holds. No record is parsed.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, BufWriter, Seek};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use sha2::{Digest, Sha256};
-
+use super::digest::Digest;
 use super::entries::{Entries, Entry, EntryWriter, Shared};
+use super::passages::Passages;
 use super::{array, megatron, parquet};
 use crate::{Error, Result, text};
 
-/// Plain text is tokenized in passages of about this many bytes for each place in a row: some sixteen rows.
-const PASSAGE_BYTES_PER_PLACE: usize = 64;
 const NO_EXAMPLES: &str = "the file holds no examples";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Format {
-    /// Or one JSON array, whose objects then stand for the lines.
-    JsonLines,
+    /// JSON objects: lines, the elements of an array, or the rows of a table.
+    Records,
     Text,
     Ids(megatron::Ids),
 }
@@ -28,7 +27,7 @@ pub(super) struct Index {
     pub(super) format: Format,
     /// The SHA-256 of the file as UTF-8, or of an array's objects or a table's rows, in hexadecimal.
     pub(super) digest: String,
-    file: Shared,
+    file: Arc<Shared>,
     entries: Entries,
 }
 
@@ -36,134 +35,116 @@ impl Index {
     pub(super) fn new(
         path: &Path,
         format: Format,
-        digest: Sha256,
-        file: File,
+        digest: Digest,
+        file: Arc<Shared>,
         entries: EntryWriter,
     ) -> Result<Self> {
-        let (digest, entries) = (format!("{:x}", digest.finalize()), entries.finish()?);
+        let (digest, entries) = (digest.finish(), entries.finish()?);
         match entries.len {
             0 => Err(Error::file(path, NO_EXAMPLES)),
-            _ => Ok(Self { path: path.into(), format, digest, file: Shared::new(file), entries }),
+            _ => Ok(Self { path: path.into(), format, digest, file, entries }),
         }
     }
 
-    /// `check` sees each line of a JSON Lines file that is not blank, each object of an array, or each row.
-    pub(super) fn build(
-        path: &Path,
-        seq: usize,
-        mut check: impl FnMut(&str) -> Result<(), String>,
-    ) -> Result<Self> {
+    pub(super) fn build(path: &Path, seq: usize) -> Result<Self> {
         if let Some([bin, idx]) = megatron::pair(path) {
             return megatron::index(&bin, &idx);
         }
-        let mut reader = BufReader::with_capacity(1 << 20, open_utf8(path)?);
+        let mut reader = BufReader::new(open_utf8(path)?);
         let head = reader.fill_buf().map_err(Error::io(path))?;
         if parquet::is_parquet(head) {
-            return parquet::index(path, reader.into_inner(), check);
+            return parquet::index(path, reader.into_inner());
         }
         if let Some(cause) = foreign_format(head) {
             return Err(Error::file(path, cause));
         }
+        Self::of_text(path, Arc::new(Shared::File(reader.into_inner())), seq)
+    }
+
+    /// Of JSON or plain text, in UTF-8.
+    fn of_text(path: &Path, file: Arc<Shared>, seq: usize) -> Result<Self> {
+        let mut reader = BufReader::with_capacity(1 << 20, file.reader(0));
+        let head = reader.fill_buf().map_err(Error::io(path))?;
         let mut start = if head.starts_with("\u{feff}".as_bytes()) { 3 } else { 0 };
         let is_array = is_array(path, &head[start as usize..]);
         reader.consume(start as usize);
 
-        let (mut format, mut entries, mut digest) = (None, EntryWriter::new(), Sha256::new());
-        let mut passages = Passages::new(start, seq.saturating_mul(PASSAGE_BYTES_PER_PLACE));
+        let (mut entries, mut digest) = (EntryWriter::default(), Digest::default());
         if is_array {
-            array::objects(path, &mut reader, start, |start, line, object| {
+            array::objects(path, reader, start, |start, line, object| {
                 digest.update(object);
-                format = Some(Format::JsonLines);
-                entries.push(Entry { start, bytes: object.len(), line })?;
-                utf8(object).and_then(&mut check).map_err(|cause| Error::Data {
-                    path: path.into(),
-                    line,
-                    cause,
-                })
+                entries.push(Entry::new(start, line, object))
             })?;
+            return Self::new(path, Format::Records, digest, file, entries);
         }
-        // An array has been read to the end of the file, and leaves no lines.
-        let mut buffer = Vec::new();
+        let (mut format, mut passages, mut buffer) = (None, Passages::new(start, seq), Vec::new());
         for line in 1.. {
             buffer.clear();
-            let bytes = reader.read_until(b'\n', &mut buffer).map_err(Error::io(path))?;
-            if bytes == 0 {
+            if reader.read_until(b'\n', &mut buffer).map_err(Error::io(path))? == 0 {
                 break;
             }
             digest.update(&buffer);
-            let refuse = |cause| Error::Data { path: path.to_owned(), line, cause };
-            let text = utf8(&buffer).map_err(refuse)?;
-            if !text.trim().is_empty()
-                && *format.get_or_insert_with(|| detect(path, text)) == Format::JsonLines
-            {
-                check(text).map_err(refuse)?;
-                entries.push(Entry { start, bytes, line })?;
+            let is_blank = buffer[0] != b'{' && utf8(&buffer).is_ok_and(|text| text.trim().is_empty());
+            if !is_blank && *format.get_or_insert_with(|| detect(path, &buffer)) == Format::Records {
+                entries.push(Entry::new(start, line, &buffer))?;
             }
-            if format != Some(Format::JsonLines) {
+            if format != Some(Format::Records) {
+                let text = utf8(&buffer).map_err(|cause| Error::Data { path: path.into(), line, cause })?;
                 passages.push(text, line)?;
             }
-            start += bytes as u64;
+            start += buffer.len() as u64;
         }
         let format = format.ok_or_else(|| Error::file(path, NO_EXAMPLES))?;
         let entries = if format == Format::Text { passages.finish()? } else { entries };
-        Self::new(path, format, digest, reader.into_inner(), entries)
+        Self::new(path, format, digest, file, entries)
+    }
+
+    /// The passages of plain text depend on `seq`.
+    pub(super) fn for_seq(self: &Arc<Self>, seq: usize) -> Result<Arc<Self>> {
+        match self.format {
+            Format::Text => Self::of_text(&self.path, self.file.clone(), seq).map(Arc::new),
+            Format::Records | Format::Ids(_) => Ok(self.clone()),
+        }
     }
 
     pub(super) fn len(&self) -> usize {
         self.entries.len
     }
 
-    /// A document's first line, and its bytes.
+    /// Of all its documents.
+    pub(super) fn bytes(&self) -> u64 {
+        self.entries.bytes
+    }
+
+    /// A document's first line, and its bytes. A file that has changed is an [`Error::File`], and never a bad record.
     pub(super) fn read(&self, number: usize) -> Result<(u64, Vec<u8>)> {
-        let Entry { start, bytes, line } = self.entries.get(number)?;
-        self.file.read(start, bytes).map(|bytes| (line, bytes)).map_err(|cause| Error::Data {
-            path: self.path.clone(),
-            line,
-            cause: format!("the file has changed or cannot be read since it was opened ({cause})"),
-        })
-    }
-}
-
-/// Cuts plain text into passages: at the start of a line, or within a very long line, before a space.
-/// Lengths count a line break as one byte, so that CRLF gives the same passages.
-struct Passages {
-    entries: EntryWriter,
-    last: Entry,
-    target: usize,
-    length: usize,
-}
-
-impl Passages {
-    fn new(start: u64, target: usize) -> Self {
-        Self { entries: EntryWriter::new(), last: Entry { start, bytes: 0, line: 1 }, target, length: 0 }
-    }
-
-    fn finish(mut self) -> Result<EntryWriter> {
-        self.entries.push(self.last).map(|()| self.entries)
-    }
-
-    fn push(&mut self, mut text: &str, line: u64) -> Result<()> {
-        let mut cut = self.length >= self.target && !text.trim().is_empty();
-        while !text.is_empty() {
-            if cut {
-                self.entries.push(self.last)?;
-                self.last = Entry { start: self.last.start + self.last.bytes as u64, bytes: 0, line };
-                self.length = 0;
+        let Entry { start, bytes, line, checksum, is_fault } = self.entries.get(number)?;
+        let is_intact = |bytes: &[u8]| match self.format {
+            Format::Ids(ids) => ids.is_unchanged(&self.file),
+            Format::Records | Format::Text => crc32fast::hash(bytes) == checksum,
+        };
+        match self.file.read(start, bytes) {
+            Ok(bytes) if is_fault => Err(Error::Data {
+                path: self.path.clone(),
+                line,
+                cause: String::from_utf8_lossy(&bytes).into(),
+            }),
+            Ok(bytes) if is_intact(&bytes) => Ok((line, bytes)),
+            Err(cause) if cause.kind() != std::io::ErrorKind::UnexpectedEof => {
+                Err(Error::io(&self.path)(cause))
             }
-            let mut take = text.len();
-            if text.trim_end().len() / 2 > self.target {
-                let from = (self.target..).find(|&at| text.is_char_boundary(at)).unwrap_or(take);
-                take = from + text[from..].bytes().take(self.target / 2).position(|b| b == b' ').unwrap_or(0);
+            Ok(_) | Err(_) => {
+                let cause = format!(
+                    "the file has changed since it was opened, as line {line} shows; \
+                     put it back as it was to resume, or start a new run"
+                );
+                Err(Error::file(&self.path, cause))
             }
-            self.last.bytes += take;
-            self.length += take - usize::from(text[..take].ends_with("\r\n"));
-            (text, cut) = (&text[take..], true);
         }
-        Ok(())
     }
 }
 
-fn utf8(bytes: &[u8]) -> Result<&str, String> {
+pub(super) fn utf8(bytes: &[u8]) -> Result<&str, String> {
     str::from_utf8(bytes)
         .map_err(|error| format!("byte {} is not UTF-8; save the file as UTF-8", error.valid_up_to() + 1))
 }
@@ -224,9 +205,9 @@ fn is_array(path: &Path, head: &[u8]) -> bool {
 }
 
 /// By the name where it says JSON. Otherwise by the first line, so that JSON is never trained on as prose.
-fn detect(path: &Path, first_line: &str) -> Format {
-    if has_json_name(path) || starts_object(first_line.trim_start().as_bytes()) {
-        Format::JsonLines
+fn detect(path: &Path, first_line: &[u8]) -> Format {
+    if has_json_name(path) || starts_object(String::from_utf8_lossy(first_line).trim_start().as_bytes()) {
+        Format::Records
     } else {
         Format::Text
     }

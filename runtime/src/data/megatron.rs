@@ -3,10 +3,11 @@
 use std::fs::File;
 use std::io::{BufReader, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::SystemTime;
 
-use sha2::{Digest, Sha256};
-
-use super::entries::{Entry, EntryWriter};
+use super::digest::Digest;
+use super::entries::{Entry, EntryWriter, Shared};
 use super::index::{Format, Index};
 use crate::{Error, Result};
 
@@ -15,14 +16,24 @@ const HEADER_BYTES: usize = 34;
 /// A .bin can be too long to read before a run, so its digest covers this many samples of 4 KiB.
 const SAMPLES: u64 = 64;
 
-/// The integer type of a .bin.
+/// The integer type of a .bin, and when it was written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Ids {
     bytes: usize,
     signed: bool,
+    modified: Option<SystemTime>,
+}
+
+fn modified(file: &File) -> Option<SystemTime> {
+    file.metadata().and_then(|metadata| metadata.modified()).ok()
 }
 
 impl Ids {
+    /// A .bin is not read through on opening, so its documents have no checksums.
+    pub(super) fn is_unchanged(self, bin: &Shared) -> bool {
+        matches!(bin, Shared::File(file) if modified(file) == self.modified)
+    }
+
     pub(super) fn decode(self, bytes: &[u8]) -> Result<Vec<u32>, String> {
         let id = |(at, bytes): (usize, &[u8])| {
             let mut word = [if self.signed && bytes[self.bytes - 1] >= 0x80 { 0xff } else { 0 }; 8];
@@ -54,7 +65,7 @@ pub(super) fn index(bin: &Path, idx: &Path) -> Result<Index> {
         let file = File::open(path).and_then(|file| Ok((file.metadata()?.len(), file)));
         file.map_err(|cause| Error::file(path, format!("{cause}; Megatron's data is a .bin with its .idx")))
     };
-    let ((bin_bytes, mut tokens), (idx_bytes, mut file)) = (open(bin)?, open(idx)?);
+    let ((bin_bytes, tokens), (idx_bytes, mut file)) = (open(bin)?, open(idx)?);
     let damaged = |why: &str| Error::file(idx, format!("{why}; is it cut short, or of another .bin?"));
     let mut header = [0; HEADER_BYTES];
     let word = |header: &[u8], at: usize| u64::from_le(bytemuck::pod_read_unaligned(&header[at..at + 8]));
@@ -99,7 +110,7 @@ pub(super) fn index(bin: &Path, idx: &Path) -> Result<Index> {
     };
     let (mut length, mut offset, mut bound) =
         (array(0, 4)?, array(4 * sequences, 8)?, array(12 * sequences, 8)?);
-    let (mut entries, mut digest, mut sequence, mut end) = (EntryWriter::new(), Sha256::new(), 0, 0);
+    let (mut entries, mut digest, mut sequence, mut end) = (EntryWriter::default(), Digest::default(), 0, 0);
     for line in 0..bounds {
         let (start, next) = (end, bound()?);
         if next < sequence || next > sequences || (line == 0 && next > 0) {
@@ -118,18 +129,17 @@ pub(super) fn index(bin: &Path, idx: &Path) -> Result<Index> {
         }
         sequence = next;
         if line > 0 {
-            digest.update(end.to_le_bytes());
-            entries.push(Entry { start, bytes: (end - start) as usize, line })?;
+            digest.update(&end.to_le_bytes());
+            entries.push(Entry { bytes: (end - start) as usize, ..Entry::new(start, line, &[]) })?;
         }
     }
     if (sequence, end) != (sequences, bin_bytes) {
         return Err(damaged(&format!("its documents cover {end} bytes, and the .bin has {bin_bytes}")));
     }
+    let (ids, tokens) = (Ids { bytes, signed, modified: modified(&tokens) }, Shared::File(tokens));
     for sample in 0..SAMPLES {
-        let sampled = tokens.seek(SeekFrom::Start(bin_bytes / SAMPLES * sample));
-        sampled
-            .and_then(|_| std::io::copy(&mut (&tokens).take(4096), &mut digest))
-            .map_err(Error::io(bin))?;
+        let start = bin_bytes / SAMPLES * sample;
+        digest.update(&tokens.read(start, (bin_bytes - start).min(4096) as usize).map_err(Error::io(bin))?);
     }
-    Index::new(bin, Format::Ids(Ids { bytes, signed }), digest, tokens, entries)
+    Index::new(bin, Format::Ids(ids), digest, Arc::new(tokens), entries)
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use shardwright_plan::task::Task;
 
-use super::Tokenizer;
+use super::{DataPosition, Tokenizer};
 use crate::Plan;
 
 /// What becomes of an example with more than `seq + 1` tokens.
@@ -30,6 +30,12 @@ pub enum Overlong {
 pub struct DataOptions {
     pub(super) tokenizer: Option<Tokenizer>,
     pub(super) shuffle: Option<u64>,
+    /// Whether the files' order was asked for, and is not only the default.
+    pub(super) file_order: bool,
+    pub(super) skip_bad_records: bool,
+    pub(super) survey_limit: Option<u64>,
+    /// Where the run stood that this one goes on from.
+    pub(super) resumed: Option<DataPosition>,
     pub(super) epochs: Option<u64>,
     pub(super) tokens: Option<u64>,
     pub(super) overlong: Overlong,
@@ -55,7 +61,32 @@ impl DataOptions {
 
     /// Takes the examples in a new order each epoch.
     pub fn shuffle(mut self, seed: u64) -> Self {
-        self.shuffle = Some(seed);
+        (self.shuffle, self.file_order) = (Some(seed), false);
+        self
+    }
+
+    /// Takes the examples in the files' order, as a new run does by default.
+    pub fn file_order(mut self) -> Self {
+        (self.shuffle, self.file_order) = (None, true);
+        self
+    }
+
+    /// Passes over records that cannot be read, and counts them, unless they are most of the data.
+    pub fn skip_bad_records(mut self) -> Self {
+        self.skip_bad_records = true;
+        self
+    }
+
+    /// Data of more bytes than this is not tokenized on opening, but sampled. The default is 4 GiB.
+    pub fn survey_limit(mut self, bytes: u64) -> Self {
+        self.survey_limit = Some(bytes);
+        self
+    }
+
+    /// Reads the data as the run that stood at `position` did. It supplies the order, the choice for over-long examples,
+    /// the columns' names, the split and the skipping of bad records, where they are not set here.
+    pub fn resume(mut self, position: &DataPosition) -> Self {
+        self.resumed = Some(position.clone());
         self
     }
 

@@ -1,7 +1,6 @@
 //! Parquet. Its rows become JSON Lines in a temporary file, which can be read in any order as a compressed page cannot.
 
 use std::fs::File;
-use std::io::{BufWriter, Write};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
@@ -12,10 +11,9 @@ use parquet::record::reader::RowIter;
 use parquet::record::{Field, Row};
 use parquet::schema::types::Type;
 use serde_json::Value;
-use sha2::{Digest, Sha256};
 
-use super::entries::{Entry, EntryWriter, temporary};
-use super::index::{Format, Index};
+use super::index::Index;
+use super::table::Rows;
 use crate::{Error, Result};
 
 /// Rows decoded at once, of which each may be a whole book.
@@ -27,11 +25,7 @@ pub(super) fn is_parquet(head: &[u8]) -> bool {
 }
 
 /// A row's number, from 1, stands for its line.
-pub(super) fn index(
-    path: &Path,
-    file: File,
-    mut check: impl FnMut(&str) -> Result<(), String>,
-) -> Result<Index> {
+pub(super) fn index(path: &Path, file: File) -> Result<Index> {
     let mut rows = guarded(path, || {
         let reader = SerializedFileReader::new(file)?;
         let schema = reader.metadata().file_metadata().schema();
@@ -42,18 +36,12 @@ pub(super) fn index(
         let projection = Type::group_type_builder(schema.name()).with_fields(columns).build()?;
         Ok(RowIter::from_file_into(Box::new(reader)).project(Some(projection))?.with_batch_size(BATCH))
     })?;
-    let mut copy = BufWriter::new(tempfile::tempfile().map_err(temporary)?);
-    let (mut entries, mut digest, mut start, mut line) = (EntryWriter::new(), Sha256::new(), 0, 1);
+    let (mut copy, mut line) = (Rows::default(), 0);
     while let Some(row) = guarded(path, || rows.next().transpose())? {
-        let text = object(&row).to_string();
-        check(&text).map_err(|cause| Error::Data { path: path.into(), line, cause })?;
-        digest.update(&text);
-        copy.write_all(text.as_bytes()).map_err(temporary)?;
-        entries.push(Entry { start, bytes: text.len(), line })?;
-        (start, line) = (start + text.len() as u64, line + 1);
+        line += 1;
+        copy.push(line, Ok(object(&row)))?;
     }
-    let copy = copy.into_inner().map_err(|error| temporary(error.into_error()))?;
-    Index::new(path, Format::JsonLines, digest, copy, entries)
+    copy.finish(path)
 }
 
 /// The library panics on some damaged files.
