@@ -4,6 +4,7 @@
 mod assertion;
 mod check;
 mod diagnostic;
+mod difference;
 mod experts;
 mod format;
 pub mod hf;

@@ -86,6 +86,12 @@ pub fn tensor(family: Family, model: &Model, parameter: &Parameter) -> Option<Te
     } else {
         (format!("{prefix}{bare}"), vec![bare])
     };
+    // transformers 5 names Mixtral's experts as the other families' unless it converts them back on saving.
+    if let Some(place) =
+        expert_module(Family::Qwen3Moe, module).filter(|_| place.starts_with("block_sparse_moe."))
+    {
+        alternatives.extend(layer.map(|layer| format!("{prefix}{layers}.{layer}.{place}.{leaf}")));
+    }
     if module == "embedding" && model.lm_head.tied {
         alternatives.push("lm_head.weight".into());
     }
