@@ -41,7 +41,7 @@ def main() -> None:
         binary.run("export", "peft", run, "-o", adapter)
         gap = logprob_gap(PeftModel.from_pretrained(base, adapter), documents, scored)
         verdict.at_most("log-probabilities of the adapter in PEFT", gap, TOLERANCE)
-        binary.run("export", "hf", run, "-o", merged)
+        binary.run("export", "hf", run, "-o", merged, dtype="fp32")
         gap = logprob_gap(reference.load(merged), documents, scored)
         verdict.at_most("log-probabilities of the merged model in transformers", gap, TOLERANCE)
 

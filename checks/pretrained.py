@@ -97,7 +97,7 @@ def main() -> None:
         gap = harness.worst(abs(a - b) for a, b in zip(ours, theirs, strict=True))
         verdict.at_most(f"losses over {STEPS} steps", gap, TOLERANCE)
 
-        binary.run("export", "hf", run, "-o", exported)
+        binary.run("export", "hf", run, "-o", exported, dtype="fp32")
         gap = logprob_gap(reference.load(exported), scored, score(run))
         verdict.at_most("log-probabilities of the export in transformers", gap, TOLERANCE)
     verdict.exit()

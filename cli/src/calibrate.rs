@@ -42,6 +42,10 @@ pub fn run(args: Args) -> Result<()> {
         files::is_profile(&args.output),
         "{output}: --gpu knows a profile by its ending; name a .json file"
     );
+    files::keep_inputs(
+        &args.output,
+        args.like.as_deref().map(Path::new).filter(|like| files::is_profile(like)),
+    )?;
     files::keep_existing(&args.output, args.force)?;
     let like = args.like.as_deref().map(|name| match files::is_profile(Path::new(name)) {
         true => files::read_profile(Path::new(name)),

@@ -1,43 +1,46 @@
 //! `shardwright export`: a checkpoint or a plan in another tool's format.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
-use shardwright::runtime::Checkpoint;
-use shardwright_runtime::COMPANION_FILES;
+use anyhow::{Context, Result};
+use shardwright::runtime::{Checkpoint, ExportOptions, ExportType};
 
 use crate::{files, terminal};
+
+#[derive(clap::Args)]
+pub struct Weights {
+    /// A checkpoint, or the --out folder of a run
+    #[arg(value_name = "DIR")]
+    checkpoint: PathBuf,
+    /// A new or empty folder
+    #[arg(short, long, value_name = "DIR")]
+    output: PathBuf,
+    /// Take the run's checkpoint with the lowest held-out loss, and not its latest
+    #[arg(long)]
+    best: bool,
+    /// fp32, bf16 or fp16 [default: for a model, the type of the one that the run started from; else as trained]
+    #[arg(long, value_name = "TYPE")]
+    dtype: Option<ExportType>,
+    /// Where the base model of a LoRA run is now [default: where the run found it]
+    #[arg(long, value_name = "DIR|ID")]
+    base_model: Option<PathBuf>,
+    /// Replace an earlier export
+    #[arg(long)]
+    force: bool,
+}
 
 #[derive(clap::Subcommand)]
 pub enum Format {
     /// Write a folder that transformers loads, with any adapters merged
     Hf {
-        /// A checkpoint, or the --out folder of a run
-        #[arg(value_name = "DIR")]
-        checkpoint: PathBuf,
-        /// A new or empty folder
-        #[arg(short, long, value_name = "DIR")]
-        output: PathBuf,
-        /// Replace an earlier export
-        #[arg(long)]
-        force: bool,
+        #[command(flatten)]
+        weights: Weights,
+        /// Divide a larger model among files of this size, such as 500MB [default: 5GB]
+        #[arg(long, value_name = "SIZE", value_parser = size)]
+        max_shard_size: Option<u64>,
     },
     /// Write a run's LoRA adapters as a folder that PEFT loads
-    Peft {
-        /// A checkpoint, or the --out folder of a run
-        #[arg(value_name = "DIR")]
-        checkpoint: PathBuf,
-        /// A new or empty folder
-        #[arg(short, long, value_name = "DIR")]
-        output: PathBuf,
-        /// The hub id or folder of the weights that the run started from, for PEFT to find them
-        #[arg(long, value_name = "NAME")]
-        base_model: Option<String>,
-        /// Replace an earlier export
-        #[arg(long)]
-        force: bool,
-    },
+    Peft(Weights),
     /// Print the Megatron-LM arguments that train a plan's model in its layout
     Megatron {
         plan: PathBuf,
@@ -52,14 +55,11 @@ pub enum Format {
 
 pub fn run(format: Format) -> Result<()> {
     match format {
-        Format::Hf { checkpoint, output, force } => {
-            weights(&checkpoint, &output, force, |run, folder| Ok(run.export_hf(folder)?))
-        }
-        Format::Peft { checkpoint, output, base_model, force } => {
-            weights(&checkpoint, &output, force, |run, folder| {
-                Ok(run.export_peft(folder, base_model.as_deref())?)
-            })
-        }
+        Format::Hf { weights, max_shard_size } => export(
+            weights,
+            max_shard_size.into_iter().fold(ExportOptions::hf(), ExportOptions::max_shard_bytes),
+        ),
+        Format::Peft(weights) => export(weights, ExportOptions::peft()),
         Format::Megatron { plan, output, force } => megatron(&plan, output, force),
     }
 }
@@ -79,47 +79,41 @@ fn megatron(path: &Path, output: Option<PathBuf>, force: bool) -> Result<()> {
     files::write(&output, (arguments.line() + "\n").as_bytes(), force)
 }
 
-fn weights(
-    checkpoint: &Path,
-    output: &Path,
-    force: bool,
-    export: impl FnOnce(&Checkpoint, &Path) -> Result<()>,
-) -> Result<()> {
-    let checkpoint = Checkpoint::open(checkpoint)?;
-    write_folder(output, force, |folder| export(&checkpoint, folder))?;
-    terminal::status(format_args!("wrote {} from step {}", output.display(), checkpoint.step()));
+fn export(args: Weights, options: ExportOptions) -> Result<()> {
+    let options = args.dtype.into_iter().fold(options.force(args.force), ExportOptions::dtype);
+    let options = args.base_model.into_iter().fold(options, ExportOptions::base_model);
+    let (latest, folder) = (Checkpoint::open(&args.checkpoint)?, args.checkpoint.display());
+    let checkpoint = match args.best {
+        true => Checkpoint::best(&args.checkpoint)?.with_context(|| {
+            format!(
+                "{folder}: --best needs the --out folder of a run with --eval-data; leave it out for step {}",
+                latest.step()
+            )
+        })?,
+        false => latest,
+    };
+    checkpoint.export(&args.output, &options)?.into_iter().for_each(terminal::notice);
+    terminal::status(format_args!("wrote {} from step {}", args.output.display(), checkpoint.step()));
     Ok(())
 }
 
-/// An earlier export goes only once the new one is whole, and only if the folder holds nothing else.
-fn write_folder(output: &Path, force: bool, export: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
-    let names: Vec<_> =
-        output.read_dir().into_iter().flatten().flatten().map(|entry| entry.file_name()).collect();
-    if names.is_empty() {
-        return export(output);
-    }
-    let folder = output.display();
-    ensure!(
-        force,
-        "{folder}: the folder is not empty; export to a new one, or replace an earlier export with --force"
-    );
-    for name in names {
-        let mut exported =
-            ["config.json", "model.safetensors", "adapter_config.json", "adapter_model.safetensors"]
-                .iter()
-                .chain(&COMPANION_FILES);
-        ensure!(
-            exported.any(|own| name == **own),
-            "{folder} holds {}, which is no part of an export and would be lost; move it, or name another folder",
-            name.display()
-        );
-    }
-    let target = output.canonicalize()?;
-    let beside =
-        tempfile::Builder::new().prefix(".shardwright-export-").tempdir_in(files::make_parent(&target)?);
-    let beside = beside.with_context(|| format!("cannot write beside {folder}"))?;
-    let [new, old] = ["new", "old"].map(|name| beside.path().join(name));
-    export(&new)?;
-    let swap = || fs::rename(&new, &target).inspect_err(|_| drop(fs::rename(&old, &target)));
-    fs::rename(&target, &old).and_then(|()| swap()).with_context(|| format!("cannot replace {folder}"))
+/// As transformers writes sizes: `5GB` is in powers of ten, and `5GiB` in powers of two.
+fn size(text: &str) -> Result<u64, String> {
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let units = [
+        ("", 1),
+        ("b", 1),
+        ("kb", 1000),
+        ("mb", 1_000_000),
+        ("gb", 1_000_000_000),
+        ("kib", 1 << 10),
+        ("mib", 1 << 20),
+        ("gib", 1 << 30),
+    ];
+    let unit = units
+        .into_iter()
+        .find(|(name, _)| unit.eq_ignore_ascii_case(name))
+        .map(|(_, bytes)| f64::from(bytes));
+    let bytes = number.trim().parse::<f64>().ok().zip(unit).map(|(number, unit)| (number * unit) as u64);
+    bytes.filter(|&bytes| bytes > 0).ok_or("give a size such as 5GB or 500MB".into())
 }

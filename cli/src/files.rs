@@ -89,16 +89,9 @@ pub fn keep_different(output: &Path, bytes: &[u8], force: bool) -> Result<()> {
     keep_existing(output, force || (same_length && fs::read(output).is_ok_and(|held| held == bytes)))
 }
 
-/// Refuses an output that is one of the inputs, by whatever path.
+/// Refuses an output, file or folder, that is one of the inputs, holds one or lies inside one, by whatever path.
 pub fn keep_inputs<'a>(output: &Path, inputs: impl IntoIterator<Item = &'a Path>) -> Result<()> {
-    let Ok(target) = output.canonicalize() else { return Ok(()) };
-    let is_input = inputs.into_iter().any(|input| input.canonicalize().is_ok_and(|input| input == target));
-    ensure!(
-        !(is_input && target.is_file()),
-        "{}: this is an input, and would be overwritten; name another file",
-        output.display()
-    );
-    Ok(())
+    Ok(inputs.into_iter().try_for_each(|input| shardwright_runtime::keep_input(output, input))?)
 }
 
 /// Creates the folder that `path` is to be in, and returns it.

@@ -26,7 +26,7 @@ pub struct Args {
 pub fn run(Args { source, output, force }: Args) -> Result<()> {
     let text = shardwright_spec::print(&spec(&source)?);
     let Some(output) = output else { return terminal::print(text) };
-    files::keep_inputs(&output, [source.as_path(), &source.join("config.json")])?;
+    files::keep_inputs(&output, [source.as_path()])?;
     files::write(&output, text.as_bytes(), force)?;
     terminal::status(format_args!("wrote {}", output.display()));
     Ok(())

@@ -14,10 +14,11 @@
 /// ```
 pub mod runtime {
     pub use shardwright_runtime::{
-        BadRecord, Batch, Batches, Checkpoint, Coverage, DataCounts, DataOptions, DataPosition, Dataset,
-        Decay, Device, DlTensor, Document, Error, Example, HeadCalls, HeadGradients, IGNORE, ModelFolder,
-        Notice, Overlong, ParameterInfo, Pass, Projection, RateSchedule, Rendezvous, Result, Scores, Step,
-        Steps, Survey, Tokenizer, TopTokens, Trainer, Update, Weight, WeightStream,
+        AdapterConfig, BadRecord, BaseModel, Batch, Batches, Checkpoint, Coverage, DataCounts, DataOptions,
+        DataPosition, Dataset, Decay, Device, DlTensor, Document, Error, Example, ExportOptions, ExportType,
+        HeadCalls, HeadGradients, IGNORE, ModelFolder, Notice, OutputLock, Overlong, ParameterInfo, Pass,
+        Projection, RateSchedule, Rendezvous, Result, Scores, Step, Steps, Survey, Tokenizer, TopTokens,
+        Trainer, Update, Weight, WeightStream,
     };
 
     pub use crate::fused_head::{FusedHead, HeadOptions};

@@ -5,9 +5,30 @@ use std::io::Read;
 use std::path::Path;
 
 use shardwright_plan::{MAX_FILE_BYTES, Opened};
-use shardwright_runtime::{self as runtime, Error, Result};
+use shardwright_runtime::{self as runtime, Error, Language, Result};
+use shardwright_spec::{Model, hf};
 
 use crate::compiler;
+
+const LANGUAGE: Language = Language {
+    differences_from_spec: |own, other| differences(own, model(other)),
+    differences_from_config: |own, config| {
+        let imported = hf::import("model", &serde_json::Value::from(config.clone()).to_string());
+        let unknown = |cause| format!("its config.json is of a model that no spec computes: {cause}");
+        differences(own, imported.map(|imported| imported.spec.model).map_err(unknown))
+    },
+    carried_keys: hf::carried_keys,
+};
+
+fn model(spec: &str) -> Result<Model, String> {
+    let parsed = shardwright_spec::parse("the spec", spec);
+    parsed.map(|spec| spec.model).map_err(|cause| format!("the spec cannot be read: {cause}"))
+}
+
+/// A model that cannot be read is not known to be the same.
+fn differences(own: &str, other: Result<Model, String>) -> Vec<String> {
+    model(own).and_then(|own| Ok(own.differences(&other?))).unwrap_or_else(|cause| vec![cause])
+}
 
 /// A compiled training step. Clones share one copy.
 #[derive(Clone, Debug)]
@@ -50,13 +71,13 @@ impl Plan {
 
     #[doc(hidden)]
     pub fn from_compiled(plan: shardwright_plan::Plan) -> Result<Self> {
-        Ok(Self { plan: runtime::Plan::from_compiled(plan)?, migrated: false })
+        Ok(Self { plan: runtime::Plan::from_compiled(plan)?.with_language(LANGUAGE), migrated: false })
     }
 
     /// For plans that tests build by hand.
     #[doc(hidden)]
     pub fn unverified(plan: shardwright_plan::Plan) -> Self {
-        Self { plan: runtime::Plan::unverified(plan), migrated: false }
+        Self { plan: runtime::Plan::unverified(plan).with_language(LANGUAGE), migrated: false }
     }
 }
 

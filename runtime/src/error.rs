@@ -29,6 +29,13 @@ pub enum Error {
     /// The tensors of a model or checkpoint are not those of the plan.
     #[error("the tensors in {origin} do not fit the plan:{}", list(faults))]
     Weights { origin: String, faults: Vec<String> },
+    /// The tensors fit, but the model that they come from computes something else with them.
+    #[error(
+        "the plan's model is not that of {origin}:{}\nuse that model as it is, or say that the change is meant with \
+         --allow-model-change (`allow_model_change` in the library)",
+        list(differences)
+    )]
+    ModelChanged { origin: String, differences: Vec<String> },
     /// The plan is damaged, or is not for this version.
     #[error("{0}")]
     Plan(String),

@@ -89,7 +89,7 @@ impl HeadRunner {
             "{dtype} [{rows}, {cols}] of {vocab} tokens, {rule:?}, cap {soft_cap:?}, chunks of {chunk_rows}"
         );
         let device = gpu.map_or((Device::Cpu, 0), |gpu| (Device::Cuda, gpu));
-        let mut ranks = Ranks::join(body, device, job, ("head", subject))?;
+        let mut ranks = Ranks::join(body, device, job, vec![("head".into(), subject)])?;
         ranks.each("open the head", |executor| executor.device(|device| device.vacate(op.x.offset)))?;
         Ok(Self { ranks, op, gpu, calls: HeadCalls::default() })
     }

@@ -3,8 +3,10 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use rayon::prelude::*;
 use shardwright_plan::{HfMapping, HfTensor, is_adapter};
 
+use crate::Result;
 use crate::weights::file_shape;
 
 /// A parameter, or one expert's matrix of it, as rows of a tensor.
@@ -29,23 +31,47 @@ impl Assembled {
         file_shape(&self.parts[0].shape, &self.parts[0].mapped)
     }
 
-    pub(crate) fn is_transposed(&self) -> bool {
-        self.parts[0].mapped.transposed
-    }
-
-    /// A transposed tensor, from its parts' elements in order, each of which is `size` items.
-    pub(crate) fn transpose<T: Copy + Default>(&self, rows_first: &[T], size: usize) -> Vec<T> {
-        let (rows, cols) =
-            (self.parts[0].mapped.total_rows as usize, self.parts[0].shape[1..].iter().product::<usize>());
-        let mut all = vec![T::default(); rows_first.len()];
-        for (at, value) in rows_first.chunks_exact(size).enumerate() {
-            all[(at % cols * rows + at / cols) * size..][..size].copy_from_slice(value);
+    /// Row-major, with adapters merged in FP32. `read` gives elements of a parameter, of which `count` gives the number.
+    pub(crate) fn values(
+        &self,
+        mapping: &HfMapping,
+        names: &[&str],
+        count: impl Fn(&str) -> u64,
+        read: &mut impl FnMut(&str, Range<u64>) -> Result<Vec<f32>>,
+    ) -> Result<Vec<f32>> {
+        let (first, mut values) = (&self.parts[0], Vec::new());
+        let (rows, cols) = (first.mapped.total_rows as usize, first.shape[1..].iter().product::<usize>());
+        for part in &self.parts {
+            let mut own = read(names[part.parameter], part.elements.clone())?;
+            let adapter = mapping
+                .adapters
+                .as_ref()
+                .and_then(|all| Some((all.scale, all.pairs.get(names[part.parameter])?)));
+            if let Some((scale, [a, b])) = adapter {
+                add_adapter(&mut own, cols, scale, &read(a, 0..count(a))?, &read(b, 0..count(b))?);
+            }
+            if values.is_empty() { values = own } else { values.extend(own) }
         }
-        all
+        if first.mapped.transposed {
+            values =
+                (0..values.len()).into_par_iter().map(|at| values[at % rows * cols + at / rows]).collect();
+        }
+        Ok(values)
     }
 }
 
-/// The tensors by name, from each parameter's name and shape; or the name that the two do not agree about.
+/// Adds `scale B A` to a matrix with rows of `cols`.
+fn add_adapter(sum: &mut [f32], cols: usize, scale: f64, a: &[f32], b: &[f32]) {
+    sum.par_chunks_mut(cols).zip(b.par_chunks(a.len() / cols)).for_each(|(row, b)| {
+        let mut change = vec![0.0; cols];
+        for (a, b) in a.chunks(cols).zip(b) {
+            change.iter_mut().zip(a).for_each(|(change, a)| *change += a * b);
+        }
+        row.iter_mut().zip(change).for_each(|(x, change)| *x += scale as f32 * change);
+    });
+}
+
+/// The tensors in the order of their parameters, from each parameter's name and shape; or the name that the two do not agree about.
 pub(crate) fn assemble<'a>(
     mapping: &HfMapping,
     parameters: impl Iterator<Item = (&'a str, Option<Vec<usize>>)>,
@@ -79,5 +105,7 @@ pub(crate) fn assemble<'a>(
         });
         if rows == Some(parts[0].mapped.total_rows) { Ok(Assembled { name, parts }) } else { Err(name) }
     };
-    tensors.into_iter().map(whole).collect()
+    let mut tensors = tensors.into_iter().map(whole).collect::<Result<Vec<_>, _>>()?;
+    tensors.sort_by_key(|tensor| (tensor.parts[0].parameter, tensor.parts[0].elements.start));
+    Ok(tensors)
 }

@@ -14,6 +14,7 @@ mod dlpack;
 mod error;
 mod example;
 mod executor;
+mod export;
 mod folder;
 mod fused_head;
 mod hf_tensors;
@@ -21,6 +22,7 @@ mod hf_tensors;
 pub mod link;
 mod optimizer;
 mod pack;
+mod paths;
 mod peft;
 mod plan;
 #[doc(hidden)]
@@ -35,10 +37,11 @@ pub mod synthetic;
 #[doc(hidden)]
 pub mod text;
 mod trainer;
+mod vocabulary;
 mod watch;
 mod weights;
 
-pub use checkpoint::Checkpoint;
+pub use checkpoint::{BaseModel, Checkpoint, OutputLock};
 pub use data::{
     BadRecord, Batch, Batches, Coverage, DataCounts, DataOptions, DataPosition, Dataset, Document, Overlong,
     Projection, Steps, Survey, Tokenizer,
@@ -47,11 +50,12 @@ pub use device::Device;
 pub use dlpack::DlTensor;
 pub use error::{Error, Result};
 pub use example::{Example, IGNORE, TopTokens};
-#[doc(hidden)]
-pub use folder::COMPANION_FILES;
+pub use export::{ExportOptions, ExportType};
 pub use folder::ModelFolder;
 pub use fused_head::{HeadCalls, HeadGradients, HeadRunner, HeadWeight};
-pub use plan::{ParameterInfo, Plan};
+pub use paths::keep_input;
+pub use peft::AdapterConfig;
+pub use plan::{Language, ParameterInfo, Plan};
 pub use rendezvous::Rendezvous;
 pub use shardwright_plan::{Decay, RateSchedule};
 pub use trainer::{Notice, Pass, Scores, Step, Trainer, Update, Weight, WeightStream};

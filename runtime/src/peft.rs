@@ -7,27 +7,73 @@ use crate::folder::read_json;
 use crate::folder::tensors::{StoredTensor, TensorFiles};
 use crate::ranks::Ranks;
 use crate::state::{Uploader, WEIGHT};
+use crate::weights::agree_on;
 use crate::{Error, ModelFolder, Result};
 
 pub(crate) const CONFIG: &str = "adapter_config.json";
 pub(crate) const TENSORS: &str = "adapter_model.safetensors";
 
 /// The settings under which the same tensors compute something other than `W + scale B A`.
-const VARIANTS: [&str; 7] = [
+const VARIANTS: [&str; 11] = [
     "alora_invocation_tokens",
     "alpha_pattern",
     "arrow_config",
+    "kasa_config",
     "layer_replication",
+    "lora_bias",
+    "rank_pattern",
     "target_parameters",
+    "trainable_token_indices",
     "use_dora",
     "use_qalora",
 ];
 /// Under any other named `init_lora_weights`, such as PiSSA, PEFT changes the base model as it loads.
 const PLAIN_STARTS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
 
+const MERGE: &str = "PEFT's merge_and_unload makes a model that loads";
+
+/// What a LoRA in PEFT's format says of itself: all that is needed to compile a plan for it.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct AdapterConfig {
+    /// A folder or a hub id, with `@revision` if it names one.
+    pub base_model: Option<String>,
+    pub rank: u64,
+    /// As a spec would give it: under rsLoRA, times the square root of the rank.
+    pub alpha: f64,
+    pub dropout: f64,
+    /// Whether it is for a token classifier, as a critic is.
+    pub is_critic: bool,
+    /// The names of its tensors. They show its targets and whole modules exactly, where the config may have a pattern.
+    pub tensors: Vec<String>,
+}
+
+impl AdapterConfig {
+    /// `None` if the folder holds no adapter. A variant that cannot be loaded is refused.
+    pub fn read(folder: &ModelFolder) -> Result<Option<Self>> {
+        let Some(path) = folder.file(CONFIG)? else { return Ok(None) };
+        let config: Map<String, Value> = read_json(&path)?;
+        let (rank, alpha) = rank_and_alpha(&config).map_err(|cause| Error::file(&path, cause))?;
+        let text = |key: &str| config.get(key).and_then(Value::as_str).filter(|text| !text.is_empty());
+        let pinned = |name: &str| match text("revision").filter(|_| !std::path::Path::new(name).exists()) {
+            Some(revision) => format!("{name}@{revision}"),
+            None => name.into(),
+        };
+        Ok(Some(Self {
+            base_model: text("base_model_name_or_path").map(pinned),
+            rank: rank as u64,
+            alpha,
+            dropout: config.get("lora_dropout").and_then(Value::as_f64).unwrap_or(0.0),
+            is_critic: text("task_type") == Some("TOKEN_CLS"),
+            tensors: TensorFiles::open([folder.required(TENSORS)?])?.names().map(String::from).collect(),
+        }))
+    }
+}
+
 /// Returns the names of the parameters that it wrote.
 pub(crate) fn load(ranks: &mut Ranks, body: &Body, folder: &ModelFolder) -> Result<Vec<String>> {
     let (peft, files) = ranks.agree("open the adapter", || 0, open(body, folder))?;
+    agree_on(ranks, "adapters", folder, &files.fingerprint())?;
     let sources = resolve(&body.state.parameters, peft, &files)
         .map_err(|faults| Error::Weights { origin: folder.to_string(), faults });
     let sources = ranks.agree("check the adapter", || 0, sources)?;
@@ -71,10 +117,7 @@ fn rank_and_alpha(config: &Map<String, Value>) -> Result<(f64, f64), String> {
     let others = [("peft_type", *get("peft_type") != "LORA"), ("init_lora_weights", changes_base)];
     if let Some((key, _)) = others.into_iter().chain(VARIANTS.map(|key| (key, is_set(key)))).find(|one| one.1)
     {
-        return Err(format!(
-            "`{key}` is {}, and only a plain LoRA loads; PEFT's merge_and_unload makes a model that does",
-            get(key)
-        ));
+        return Err(format!("`{key}` is {}, and only a plain LoRA loads; {MERGE}", get(key)));
     }
     let [rank, alpha] = ["r", "lora_alpha"].map(|key| {
         get(key)
@@ -107,9 +150,35 @@ fn resolve<'a>(
         }
     }
     let extra = files.names().filter(|name| peft.tensors.iter().all(|(_, known)| known != name));
-    faults.extend(extra.map(|name| {
-        let list = if name.contains(".lora_") { "targets" } else { "train" };
-        format!("`{name}` has no place in the plan; add its module to `{list}`")
-    }));
+    faults.extend(extra.map(|name| format!("`{name}` has no place in the plan; {}", advice(name))));
     if faults.is_empty() { Ok(sources) } else { Err(faults) }
+}
+
+/// What would give a place to one of an adapter's tensors.
+fn advice(tensor: &str) -> String {
+    let has = |parts: &[&str]| tensor.split('.').any(|part| parts.contains(&part));
+    // The embeddings, the heads, routers, routed experts, and GPT-2's joined QKV.
+    let unadaptable = [
+        "embed_tokens",
+        "wte",
+        "wpe",
+        "lm_head",
+        "score",
+        "classifier",
+        "gate",
+        "shared_expert_gate",
+        "experts",
+        "c_attn",
+    ];
+    if has(&["base_layer"])
+        || (tensor.contains(".lora_") && (has(&unadaptable) || !tensor.ends_with(".weight")))
+    {
+        format!("no spec can adapt its module in this way, but {MERGE}")
+    } else if tensor.contains(".lora_") {
+        "add its module to `targets`".into()
+    } else if has(&["gate", "experts"]) {
+        format!("an adapter cannot bring a router or experts, but {MERGE}")
+    } else {
+        format!("add its module to `train`, or if that is refused, {MERGE}")
+    }
 }

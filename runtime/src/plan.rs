@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use serde_json::{Map, Value};
 use shardwright_plan::{Body, Envelope, Parameter};
 
 use crate::{Error, Result};
@@ -11,6 +12,20 @@ use crate::{Error, Result};
 pub struct Plan {
     envelope: Arc<Envelope>,
     body: Arc<Body>,
+    language: Option<Language>,
+}
+
+type Config = Map<String, Value>;
+
+/// The questions that only the spec language can answer, which the runtime does not know. The root library lends these.
+#[derive(Clone, Copy)]
+pub struct Language {
+    /// How the maths of the first spec's model differ from the second's.
+    pub differences_from_spec: fn(&str, &str) -> Vec<String>,
+    /// The same, from a `config.json`.
+    pub differences_from_config: fn(&str, &Config) -> Vec<String>,
+    /// The keys of the second config that the first lacks, and that still hold for its model.
+    pub carried_keys: fn(&Config, &Config) -> Config,
 }
 
 /// One entry of a plan's table of parameters.
@@ -35,7 +50,26 @@ impl Plan {
     /// For plans that tests build by hand.
     #[doc(hidden)]
     pub fn unverified(plan: shardwright_plan::Plan) -> Self {
-        Self { envelope: Arc::new(plan.envelope), body: Arc::new(plan.body) }
+        Self { envelope: Arc::new(plan.envelope), body: Arc::new(plan.body), language: None }
+    }
+
+    #[doc(hidden)]
+    pub fn with_language(self, language: Language) -> Self {
+        Self { language: Some(language), ..self }
+    }
+
+    pub(crate) fn differences_from_spec(&self, spec: &str) -> Vec<String> {
+        self.language
+            .map_or(Vec::new(), |language| (language.differences_from_spec)(&self.envelope.spec, spec))
+    }
+
+    pub(crate) fn differences_from_config(&self, config: &Config) -> Vec<String> {
+        self.language
+            .map_or(Vec::new(), |language| (language.differences_from_config)(&self.envelope.spec, config))
+    }
+
+    pub(crate) fn carried_keys(&self, own: &Config, source: &Config) -> Config {
+        self.language.map_or(Config::new(), |language| (language.carried_keys)(own, source))
     }
 
     /// How many ranks run it together.

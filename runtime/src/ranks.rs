@@ -41,12 +41,12 @@ impl Ranks {
     }
 
     /// One rank of a job, on the GPU of number `gpu` if the device has such. It returns once all have joined with the same
-    /// `subject`, which is a name and what that must be on each.
+    /// `subject`, which is names and what each must be on all.
     pub(crate) fn join(
         body: &Arc<Body>,
         (device, gpu): (Device, u32),
         rendezvous: Option<Rendezvous>,
-        subject: (&str, String),
+        subject: Vec<(String, String)>,
     ) -> Result<Self> {
         let timeout = rendezvous.as_ref().map(|rendezvous| rendezvous.timeout);
         if let Some(timeout) = timeout
@@ -58,10 +58,9 @@ impl Ranks {
         }
         let setting = [
             ("Shardwright", env!("CARGO_PKG_VERSION").to_owned()),
-            subject,
             ("device", format!("{device:?}").to_lowercase()),
         ];
-        let setting = setting.map(|(name, value)| (name.into(), value)).into();
+        let setting = setting.map(|(name, value)| (name.into(), value)).into_iter().chain(subject).collect();
         let link = rendezvous.filter(|at| at.world_size > 1).map(|at| Link::join(at, setting)).transpose()?;
         let mut ranks = Ranks { job: link.clone(), ..Self::of(Vec::new()) };
         let backend: Box<dyn Backend> = match device {

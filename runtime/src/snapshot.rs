@@ -21,8 +21,9 @@ struct Held {
 }
 
 impl Snapshot {
-    /// The rank's own, which always has the same size.
+    /// The rank's own, which is made anew only if the size changes.
     pub(crate) fn of(executor: &mut Executor, size: usize) -> Result<Self> {
+        executor.snapshot.take_if(|snapshot| snapshot.bytes().len() != size.max(1));
         if let Some(snapshot) = &executor.snapshot {
             return Ok(snapshot.clone());
         }

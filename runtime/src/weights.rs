@@ -2,15 +2,20 @@
 //! The files are mapped, and each rank touches only its own shards.
 
 use std::collections::BTreeSet;
+use std::fmt::Display;
+use std::path::PathBuf;
 
 use rayon::prelude::*;
-use shardwright_plan::{Body, HfMapping, HfTensor, Parameter, is_adapter};
+use shardwright_plan::{Body, HfMapping, HfTensor, is_adapter};
 
+use crate::checkpoint::{BaseModel, Origin};
 use crate::folder::scaled::Weight;
 use crate::folder::tensors::TensorFiles;
+use crate::plan::shape;
 use crate::ranks::Ranks;
-use crate::state::{Uploader, WEIGHT};
-use crate::{Error, ModelFolder, Result};
+use crate::state::{Source, Uploader, WEIGHT};
+use crate::vocabulary::NewTokens;
+use crate::{Error, ModelFolder, Plan, Result};
 
 pub(crate) const ADAPTERS: &str = "adapters";
 
@@ -33,46 +38,97 @@ pub(crate) fn new_parts(body: &Body, stored: impl Fn(usize) -> bool) -> Vec<&'st
     heads.into_iter().collect()
 }
 
-/// Returns the new parts, which it leaves as they are.
-pub(crate) fn load(ranks: &mut Ranks, body: &Body, folder: &ModelFolder) -> Result<Vec<&'static str>> {
+/// What the caller has said about the weights that are to be loaded or resumed.
+#[derive(Default)]
+pub(crate) struct Loading {
+    pub(crate) allow_change: bool,
+    pub(crate) new_tokens: NewTokens,
+    /// Where a LoRA checkpoint's base model is now.
+    pub(crate) base: Option<PathBuf>,
+}
+
+/// Refuses weights whose model has `differences` from the plan's, or whose tensors have `faults`. No consent would
+/// mend a fault, so a difference is then told only as its cause.
+pub(crate) fn verdict(origin: impl Display, differences: Vec<String>, faults: Vec<String>) -> Result<()> {
+    const CAUSES: usize = 6;
+    let origin = origin.to_string();
+    match (differences.is_empty(), faults.is_empty()) {
+        (true, true) => Ok(()),
+        (false, true) => Err(Error::ModelChanged { origin, differences }),
+        (_, false) => Err(Error::Weights {
+            origin,
+            faults: differences.into_iter().take(CAUSES).chain(faults).collect(),
+        }),
+    }
+}
+
+/// Returns the new parts, which it leaves as they are, and the origin of the weights. `differences` are those of the
+/// folder's model that the caller has not allowed.
+pub(crate) fn load(
+    ranks: &mut Ranks,
+    plan: &Plan,
+    folder: &ModelFolder,
+    new_tokens: &NewTokens,
+    differences: Vec<String>,
+) -> Result<(Vec<&'static str>, Origin)> {
+    let (body, parameters) = (plan.body(), &plan.body().state.parameters);
     let mapping = body.hugging_face.as_ref().map_err(|cause| {
         folder.error(format!("Hugging Face weights cannot be loaded into this plan: {cause}"))
     })?;
-    let files = ranks.agree("open the weights", || 0, TensorFiles::of_model(folder))?;
-    let parameters = &body.state.parameters;
-    let new = new_parts(body, |at| {
-        let shape = crate::plan::shape(&parameters[at]);
-        mapping.tensors[at]
-            .matrices(&shape)
-            .0
-            .any(|mapped| mapped.names.iter().any(|name| files.get(name).is_some()))
-    });
-    let sources = resolve(parameters, mapping, &files, &new, ranks.leads())
-        .map_err(|faults| Error::Weights { origin: folder.to_string(), faults });
-    let sources = ranks.agree("check the weights", || 0, sources)?;
+    let open = TensorFiles::of_model(folder).and_then(|files| Ok((BaseModel::of(folder, &files)?, files)));
+    let (base, files) = ranks.agree("open the weights", || 0, open)?;
+    agree_on(ranks, "weights", folder, &base.fingerprint)?;
+    let stored = |at: usize| {
+        let (shape, mapped) = (shape(&parameters[at]), &mapping.tensors[at]);
+        mapped.matrices(&shape).0.find_map(|mapped| mapped.names.iter().find_map(|name| files.get(name)))
+    };
+    let new = new_parts(body, |at| stored(at).is_some());
 
-    let upload = ranks.each("load the weights", |executor| {
-        let mut uploader = Uploader::default();
-        for ((parameter, mapped), stored) in
-            parameters.iter().zip(&mapping.tensors).zip(&sources).filter(|(_, stored)| !stored.is_empty())
-        {
-            let (cols, each) = (
-                crate::plan::shape(parameter)[1..].last().copied().unwrap_or(1),
-                parameter.elements() as usize / stored.len(),
-            );
-            let source = |mut first: usize, mut out: &mut [f32]| {
-                while let Some(part) =
-                    out.split_off_mut(..out.len().min(each - first % each)).filter(|part| !part.is_empty())
-                {
-                    read(&stored[first / each], mapped, cols, first % each, part);
-                    first += part.len();
-                }
-            };
-            uploader.tensor(executor, parameter, WEIGHT, source)?;
+    let (mut finder, mut found) = (Finder::new(&files, mapping, ranks.leads()), Vec::new());
+    for (at, (parameter, mapped)) in parameters.iter().zip(&mapping.tensors).enumerate() {
+        if !optional_part(&parameter.name).is_some_and(|head| new.contains(&head)) {
+            let rows = stored(at).and_then(|tensor| tensor.shape.first().copied());
+            let (shape, mut mapped) = (new_tokens.stored_shape(parameter, rows), mapped.clone());
+            if new_tokens.change(&parameter.name) {
+                mapped.total_rows = shape[0] as u64;
+            }
+            found.push((parameter, finder.find(&parameter.name, mapped, &shape), shape));
         }
-        Ok(())
-    });
-    upload.map(|_| new)
+    }
+    ranks.agree("check the weights", || 0, verdict(folder, differences, finder.finish()))?;
+
+    // Without a name, the base model could not be found again.
+    let inherited = found.iter().filter(|_| base.name().is_some());
+    let inherited = inherited.map(|(parameter, _, shape)| (parameter.name.clone(), shape.clone())).collect();
+    let sources = found
+        .into_iter()
+        .map(|(parameter, source, shape)| (parameter, new_tokens.over(parameter, shape[0], source)));
+    let sources: Vec<_> = sources.collect();
+    ranks.each("load the weights", |executor| {
+        let mut uploader = Uploader::default();
+        sources
+            .iter()
+            .try_for_each(|(parameter, source)| uploader.tensor(executor, parameter, WEIGHT, source))
+    })?;
+    let mut origin = Origin { base: Some(base), inherited, longest_seq: 0 };
+    origin.narrow(body, |name| new_tokens.change(name));
+    Ok((new, origin))
+}
+
+/// Refuses a job whose processes have opened different tensors, whatever their folders are called.
+pub(crate) fn agree_on(ranks: &Ranks, what: &str, folder: &ModelFolder, fingerprint: &str) -> Result<()> {
+    let parts = vec![format!("{fingerprint} {folder}").into_bytes(); ranks.local.len()];
+    let refusal = ranks.combine(&format!("compare the {what}"), parts, |parts| {
+        let parts: Vec<_> = parts.iter().map(|part| String::from_utf8_lossy(part)).collect();
+        let parts: Vec<_> = parts.iter().map(|part| part.split_once(' ').unwrap_or_default()).collect();
+        let Some(odd) = parts.iter().position(|part| part.0 != parts[0].0) else { return Vec::new() };
+        let (theirs, ours) = (parts[odd].1, parts[0].1);
+        format!(
+            "rank {odd} ({theirs}) and rank 0 ({ours}) have different {what}; give every rank the same files"
+        )
+        .into()
+    })?;
+    if refusal.is_empty() { Ok(()) } else { Err(Error::Job(String::from_utf8_lossy(&refusal).into())) }
 }
 
 /// Fills `out` with the elements from `first` on of a parameter with rows of `cols`.
@@ -100,58 +156,79 @@ pub(crate) fn file_shape(shape: &[usize], mapped: &HfTensor) -> Vec<usize> {
     shape
 }
 
-/// The stored tensors for each parameter, or all that is wrong with the files. To `compare` tied copies reads them
-/// whole, which one rank does for all.
-fn resolve<'a>(
-    parameters: &[Parameter],
-    mapping: &HfMapping,
+/// Looks parameters up in a model's files, and gathers all that is wrong with those.
+pub(crate) struct Finder<'a> {
     files: &'a TensorFiles,
-    new_parts: &[&str],
+    mapping: &'a HfMapping,
+    /// To compare tied copies reads them whole, which one rank does for all.
     compare: bool,
-) -> Result<Vec<Vec<Weight<'a>>>, Vec<String>> {
-    let (mut sources, mut faults, mut used) = (Vec::new(), Vec::new(), BTreeSet::new());
-    for (parameter, mapped) in parameters.iter().zip(&mapping.tensors) {
-        if optional_part(&parameter.name).is_some_and(|head| new_parts.contains(&head)) {
-            sources.push(Vec::new());
-            continue;
-        }
-        let (shape, mut found) = (crate::plan::shape(parameter), Vec::new());
-        let (matrices, shape) = mapped.matrices(&shape);
-        for mapped in matrices {
-            let tied = mapping.tied.iter().filter(|(_, of)| *of == parameter.name).map(|(name, _)| name);
-            let mut copies =
-                mapped.names.iter().chain(tied).filter_map(|name| Some((name, Weight::find(files, name)?)));
-            let Some((name, stored)) = copies.next() else {
-                faults.push(format!("`{}` is missing", mapped.names.first().unwrap_or(&parameter.name)));
-                continue;
-            };
-            let shape = file_shape(shape, &mapped);
-            let fault = stored.fault(name, &shape);
-            for (other, copy) in copies {
-                faults.extend(copy.fault(other, &shape).or_else(|| {
-                    (compare && fault.is_none() && !equal(stored, copy)).then(|| {
-                        format!(
-                            "`{other}` differs from `{name}`, but the plan ties them; untie them in the spec"
-                        )
-                    })
-                }));
-                used.extend(copy.names(other));
-            }
-            faults.extend(fault);
-            used.extend(stored.names(name));
-            found.push(stored);
-        }
-        sources.push(found);
+    used: BTreeSet<String>,
+    pub(crate) faults: Vec<String>,
+}
+
+impl<'a> Finder<'a> {
+    pub(crate) fn new(files: &'a TensorFiles, mapping: &'a HfMapping, compare: bool) -> Self {
+        Self { files, mapping, compare, used: BTreeSet::new(), faults: Vec::new() }
     }
-    // Parameters that share a tensor report the same fault.
-    faults.dedup();
-    let ignored = |name: &str| {
-        mapping.ignored_suffixes.iter().any(|suffix| name.ends_with(suffix))
-            || mapping.unused_prefixes.iter().any(|prefix| name.starts_with(prefix))
-    };
-    let extra = files.names().filter(|name| !used.contains(*name) && !ignored(name));
-    faults.extend(extra.map(|name| format!("`{name}` has no place in the plan")));
-    if faults.is_empty() { Ok(sources) } else { Err(faults) }
+
+    /// The parameter's values, which may be read only if no fault was found.
+    pub(crate) fn find(
+        &mut self,
+        parameter: &str,
+        mapped: HfTensor,
+        shape: &[usize],
+    ) -> Box<dyn Source + 'a> {
+        let (matrices, matrix) = mapped.matrices(shape);
+        let stored: Vec<_> = matrices.filter_map(|mapped| self.matrix(parameter, &mapped, matrix)).collect();
+        let (cols, each) =
+            (shape.iter().skip(1).next_back().copied().unwrap_or(1), matrix.iter().product::<usize>());
+        Box::new(move |mut first: usize, mut out: &mut [f32]| {
+            while let Some(part) =
+                out.split_off_mut(..out.len().min(each - first % each)).filter(|part| !part.is_empty())
+            {
+                read(&stored[first / each], &mapped, cols, first % each, part);
+                first += part.len();
+            }
+        })
+    }
+
+    fn matrix(&mut self, parameter: &str, mapped: &HfTensor, shape: &[usize]) -> Option<Weight<'a>> {
+        let tied = self.mapping.tied.iter().filter(|(_, of)| of == parameter).map(|(name, _)| name);
+        let mut copies =
+            mapped.names.iter().chain(tied).filter_map(|name| Some((name, Weight::find(self.files, name)?)));
+        let Some((name, stored)) = copies.next() else {
+            self.faults
+                .push(format!("`{}` is missing", mapped.names.first().map_or(parameter, String::as_str)));
+            return None;
+        };
+        let shape = file_shape(shape, mapped);
+        let fault = stored.fault(name, &shape);
+        for (other, copy) in copies {
+            self.faults.extend(copy.fault(other, &shape).or_else(|| {
+                (self.compare && fault.is_none() && !equal(stored, copy)).then(|| {
+                    format!("`{other}` differs from `{name}`, but the plan ties them; untie them in the spec")
+                })
+            }));
+            self.used.extend(copy.names(other));
+        }
+        self.faults.extend(fault);
+        self.used.extend(stored.names(name));
+        Some(stored)
+    }
+
+    /// The faults, with the tensors that no parameter asked for.
+    fn finish(self) -> Vec<String> {
+        let Self { files, mapping, used, mut faults, .. } = self;
+        // Parameters that share a tensor report the same fault.
+        faults.dedup();
+        let ignored = |name: &str| {
+            mapping.ignored_suffixes.iter().any(|suffix| name.ends_with(suffix))
+                || mapping.unused_prefixes.iter().any(|prefix| name.starts_with(prefix))
+        };
+        let extra = files.names().filter(|name| !used.contains(*name) && !ignored(name));
+        faults.extend(extra.map(|name| format!("`{name}` has no place in the plan")));
+        faults
+    }
 }
 
 /// Whether two tensors of one shape hold the same numbers, whatever their types.

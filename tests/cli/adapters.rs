@@ -78,13 +78,30 @@ fn an_adapter_in_pefts_format_loads_where_the_spec_fits_it() {
         folder.refused(&line("other.sw"), message);
     }
 
+    let saved = folder.bytes("adapter/adapter_model.safetensors");
+    for module in
+        ["lm_head.lora_A.weight", "model.embed_tokens.lora_embedding_A", "lm_head.base_layer.weight"]
+    {
+        let mut tensors = safetensors::SafeTensors::deserialize(&saved).unwrap().tensors();
+        tensors.push((format!("base_model.model.{module}"), tensors[0].1.clone()));
+        folder.write("adapter/adapter_model.safetensors", safetensors::serialize(tensors, None).unwrap());
+        folder.refused(&line("lora.plan"), "no spec can adapt its module in this way");
+    }
+    folder.write("adapter/adapter_model.safetensors", saved);
+
     let config: Value = serde_json::from_str(&folder.text("adapter/adapter_config.json")).unwrap();
     let edit = |changes: Value| {
         let mut config = config.clone();
         config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
         folder.write("adapter/adapter_config.json", config.to_string());
     };
-    for (key, value) in [("use_dora", json!(true)), ("init_lora_weights", json!("pissa")), ("r", json!(0))] {
+    for (key, value) in [
+        ("use_dora", json!(true)),
+        ("init_lora_weights", json!("pissa")),
+        ("r", json!(0)),
+        ("lora_bias", json!(true)),
+        ("rank_pattern", json!({ "q_proj": 2 })),
+    ] {
         edit(json!({ key: value }));
         folder.refused(&line("lora.plan"), &format!("`{key}`"));
     }

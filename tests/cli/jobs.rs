@@ -19,11 +19,11 @@ fn folder(layout: &str) -> Folder {
 }
 
 /// Its processes are killed when it is dropped.
-struct Job(Vec<(Child, BufReader<ChildStderr>)>);
+pub struct Job(Vec<(Child, BufReader<ChildStderr>)>);
 
 impl Job {
     /// Starts those of `size` ranks that have a command.
-    fn of(size: u32, command: impl Fn(u32) -> Option<Command>) -> Self {
+    pub fn of(size: u32, command: impl Fn(u32) -> Option<Command>) -> Self {
         let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
         let start = |rank: u32| {
             let mut command = command(rank)?;
@@ -65,7 +65,7 @@ impl Job {
 
     /// Returns what rank 0 printed, and checks that the others printed nothing.
     #[track_caller]
-    fn ok(mut self) -> Outcome {
+    pub fn ok(mut self) -> Outcome {
         let first = self.exits(0, 0);
         for rank in 1..self.0.len() {
             let outcome = self.exits(rank, 0);
@@ -75,7 +75,7 @@ impl Job {
     }
 
     #[track_caller]
-    fn fails(mut self, ranks: &[usize], message: &str) {
+    pub fn fails(mut self, ranks: &[usize], message: &str) {
         for &rank in ranks {
             self.exits(rank, 1).says(message);
         }
@@ -147,7 +147,7 @@ fn a_job_that_cannot_start_says_why() {
     let job = |odd: u32, line: &str| {
         Job::of(3, |rank| Some(folder.command(if rank == odd { line } else { TRAIN })))
     };
-    job(0, "train other.plan --data d.jsonl").fails(&[0, 1, 2], "the plan of rank 0 (digest");
+    job(0, "train other.plan --data d.jsonl").fails(&[0, 1, 2], "the layout's `zero` of rank 0 (1)");
     job(2, &format!("{TRAIN} --no-shuffle")).fails(&[0, 1, 2], "rank 2 and rank 0 differ");
     job(1, "train p.plan --data none.jsonl").fails(&[0, 2], "rank 1 failed: none.jsonl");
     let without =

@@ -1,6 +1,8 @@
 //! The `shardwright` binary from end to end, on tiny models and with no network.
 
 mod adapters;
+mod bases;
+mod checkpoints;
 mod compile;
 mod critics;
 mod data;
@@ -8,6 +10,7 @@ mod distillation;
 mod documents;
 mod dropout;
 mod editing;
+mod exports;
 mod fp8;
 mod fuzz;
 mod interruptions;

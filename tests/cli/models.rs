@@ -66,7 +66,10 @@ fn a_model_that_no_family_computes_loads_weights_but_is_not_exported() {
 
     folder.write("capped.sw", QWEN.replace("tied = true", "tied = true, soft_cap = 2"));
     folder.ok("compile capped.sw");
-    folder.ok("train capped.plan --weights hf --data d.jsonl --steps 1 --out capped");
+    let mut trainer = folder.trainer("capped.plan");
+    trainer.allow_model_change();
+    trainer.load_weights(&shardwright::runtime::ModelFolder::open(folder.path("hf")).unwrap()).unwrap();
+    trainer.save(folder.path("capped"), None).unwrap();
     folder.refused("export hf capped -o capped-hf", "cannot be exported");
     assert!(!folder.path("capped-hf").exists());
 }

@@ -42,7 +42,7 @@ fn its_weights_are_exported_with_their_copies_and_loaded_again() {
         ));
     }
     folder.ok("train both.plan --weights glm --data d.jsonl --steps 1 --out run").says("no mtp head");
-    folder.ok("export hf run -o hf");
+    folder.ok("export hf run -o hf --dtype fp32");
     let (tensors, layer) = (folder.tensors("hf/model.safetensors"), &config["num_hidden_layers"]);
     assert_eq!(
         tensors[&format!("model.layers.{layer}.embed_tokens.weight")],

@@ -66,7 +66,7 @@ fn a_skip_is_logged_and_several_in_a_row_name_the_op() {
         .into_iter()
         .map(|line| format!("{}{}", line["step"], if line["skipped"] == true { "!" } else { "" }));
     assert_eq!(lines.collect::<Vec<_>>(), ["1", "2!", "2", "3!", "3!"]);
-    assert!(folder.entries("run").is_empty());
+    assert!(!folder.path("run").exists());
 }
 
 #[test]
@@ -94,6 +94,7 @@ fn no_command_replaces_a_file_unasked() {
     folder.ok("compile m.sw --precision fp32");
 
     folder.ok("train m.plan --data d.jsonl --steps 1 --out run");
+    folder.ok("export hf run -o hf");
     folder.write("hf/chat_template.jinja", "stale");
     folder.refused("export hf run -o hf", "--force");
     folder.ok("export hf run -o hf --force");

@@ -196,3 +196,10 @@ pub fn assert_close<T: Copy + Into<f64>>(actual: &[T], expected: &[T], tolerance
     let error = difference / pairs().map(|(_, e)| e * e).sum::<f64>().sqrt();
     assert!(error <= tolerance, "the error is {error:e}");
 }
+
+/// Asserts that a call of the library fails with this in its message.
+#[track_caller]
+pub fn refused<T>(result: shardwright::runtime::Result<T>, message: &str) {
+    let error = result.err().expect("the call succeeded").to_string();
+    assert!(error.contains(message), "no `{message}` in:\n{error}");
+}

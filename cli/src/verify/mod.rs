@@ -44,13 +44,11 @@ pub fn run(args: Args) -> Result<()> {
     let inputs = &args.inputs;
     let ((plan, rendezvous), folders) = (inputs.start()?, inputs.folders()?);
     if let Some(path) = &args.gradients {
-        let weights = inputs.weights().into_iter().flat_map(|folder| folder.read_dir()).flatten().flatten();
-        let weights = weights.map(|entry| entry.path());
-        let is_model =
-            |path: &PathBuf| path.file_name().is_some_and(|name| name.to_string_lossy().starts_with("model"));
-        let read: Vec<_> =
-            weights.filter(is_model).chain(args.data.clone()).chain([inputs.plan.clone()]).collect();
-        files::keep_inputs(path, read.iter().map(PathBuf::as_path))?;
+        let others = [&args.data, &inputs.adapter, &inputs.reading.tokenizer]
+            .into_iter()
+            .flatten()
+            .map(PathBuf::as_path);
+        files::keep_inputs(path, others.chain(inputs.weights()).chain([inputs.plan.as_path()]))?;
         files::keep_existing(path, args.force || !job::leads())?;
         gradients::mapping(&plan)?;
     }

@@ -18,11 +18,14 @@ const SEAL_KEY: &str = ",\n  \"crc32\": ";
 pub(crate) struct Checksum {
     bytes: u64,
     crc32: u32,
+    /// The file is of weights, and one is a NaN or an infinity.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) non_finite: bool,
 }
 
 impl Checksum {
     pub(crate) fn new(bytes: u64, crc32: u32) -> Self {
-        Self { bytes, crc32 }
+        Self { bytes, crc32, non_finite: false }
     }
 
     pub(super) fn of(bytes: &[u8]) -> Self {

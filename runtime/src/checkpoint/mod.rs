@@ -1,53 +1,83 @@
 //! Checkpoints: a versioned manifest, the state's logical tensors as safetensors, and the tokenizer's files.
 //! Nothing in one depends on offsets, so any plan of the same model can load it.
 //!
-//! One rank writes its tensors whole, which is version 1. Several write a file each, and version 2 of the manifest says
-//! how each tensor is cut among them.
+//! One rank writes its tensors whole. Several write a file each, and the manifest says how each tensor is cut among them.
 
-mod adapters;
+mod base;
 mod checksum;
 pub(crate) mod chore;
 mod cut;
 mod export;
+mod history;
 mod load;
+pub(crate) mod lock;
 mod save;
 pub(crate) mod store;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use shardwright_plan::{BaseRole, Body, Envelope, HfMapping, Parameter};
 
-pub(crate) use self::adapters::add_adapter;
+pub use self::base::BaseModel;
+pub(crate) use self::base::Origin;
 pub(crate) use self::checksum::Checksum;
 use self::checksum::damaged;
 use self::cut::Cut;
-pub(crate) use self::save::{Files, Writing, share, write_rest, write_tensors};
-use crate::folder::{COMPANION_FILES, read_json};
+use self::history::History;
+pub(crate) use self::history::Lineage;
+pub use self::lock::OutputLock;
+pub(crate) use self::save::{Files, Record, Writing, publish, share, write_tensors};
+use crate::folder::companions::{CONFIG, is_companion};
+use crate::folder::read_json;
 use crate::optimizer::Overrides;
 use crate::state::WEIGHT;
 use crate::trainer::Amaxes;
 use crate::{DataPosition, Error, Result};
 
 const FORMAT: &str = "shardwright-checkpoint";
-const VERSION: u32 = 2;
+const VERSION: u32 = 3;
 const MANIFEST: &str = "checkpoint.json";
-const CONFIG: &str = "config.json";
 
-/// The part of a manifest that every version shares.
-#[derive(Debug, Serialize, Deserialize)]
+/// The part of a manifest that places a checkpoint among the others in its folder. Versions 1 and 2 have the first four.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 struct Header {
     format: String,
     version: u32,
     /// Counts the saves into one folder. The highest is the latest, whatever its step.
     serial: u64,
-    /// How many of the checkpoints just before it were kept. A later save may remove those, and no older one.
-    #[serde(default)]
+    /// Before version 3: how many of the checkpoints just before it were kept.
+    #[serde(default, skip_serializing)]
     earlier: u64,
+    /// The id of its run, which resuming carries on.
+    run: Option<String>,
+    /// Of the folder that it was saved as. Under any other name it is a user's copy.
+    name: Option<String>,
+    /// The serial of the checkpoint in this folder that its run had last saved or resumed.
+    parent: Option<u64>,
+    /// The runs whose checkpoints it was allowed to replace.
+    #[serde(default)]
+    replaces: BTreeSet<Option<String>>,
+    /// The checkpoints that were there before it, which are thus known to be older even if they become unreadable.
+    #[serde(default)]
+    beside: BTreeSet<String>,
+    eval_loss: Option<f64>,
+    /// Some weight is a NaN or an infinity.
+    #[serde(default)]
+    non_finite: bool,
+    /// While it is being saved: the folder's latest checkpoint has finite weights.
+    #[serde(skip)]
+    follows_finite: bool,
 }
 
 impl Header {
+    fn parent(&self) -> Option<u64> {
+        let before = self.serial.checked_sub(1).filter(|_| self.earlier > 0);
+        self.parent.filter(|&parent| parent < self.serial).or(before)
+    }
+
     fn read(folder: &Path) -> Result<Self> {
         let path = folder.join(MANIFEST);
         let bytes = std::fs::read(&path).map_err(Error::io(&path))?;
@@ -83,6 +113,10 @@ struct Manifest {
     #[serde(flatten)]
     header: Header,
     progress: Progress,
+    #[serde(default)]
+    origin: Origin,
+    /// The caller's own record of the run.
+    settings: Option<Value>,
     /// Every other file of the checkpoint. Names are only looked up here, never opened from here.
     files: BTreeMap<String, Checksum>,
     envelope: Envelope,
@@ -117,8 +151,33 @@ impl Checkpoint {
 
     /// As [`Self::open`], but `None` where there is no checkpoint, or no such folder.
     pub fn find(folder: impl AsRef<Path>) -> Result<Option<Self>> {
-        let Some(path) = store::find(folder.as_ref())? else { return Ok(None) };
-        Ok(Some(Self { manifest: read_json(&path.join(MANIFEST))?, path }))
+        let folder = folder.as_ref();
+        if store::is_checkpoint(folder) {
+            return Header::read(folder).and_then(|_| Self::read(folder)).map(Some);
+        }
+        History::read(folder)?.latest()?.map(|latest| Self::read(&latest.path)).transpose()
+    }
+
+    /// The checkpoints in `folder` that are whole, the latest first. It reads every file of each.
+    pub fn list(folder: impl AsRef<Path>) -> Result<Vec<Self>> {
+        let all =
+            History::read(folder.as_ref())?.kept.into_iter().filter_map(|one| Self::read(&one.path).ok());
+        Ok(all
+            .filter(|one| {
+                one.manifest.files.keys().all(|name| store::is_saved_file(name) && one.verified(name).is_ok())
+            })
+            .collect())
+    }
+
+    /// Of the latest run in `folder`, the checkpoint with the lowest [held-out loss](Self::eval_loss), if any has one.
+    pub fn best(folder: impl AsRef<Path>) -> Result<Option<Self>> {
+        let mut history = History::read(folder.as_ref())?;
+        let run = history.latest()?.and_then(|latest| latest.header.run.clone());
+        history.best(&run).map(|best| Self::read(&best.path)).transpose()
+    }
+
+    fn read(folder: &Path) -> Result<Self> {
+        Ok(Self { manifest: read_json(&folder.join(MANIFEST))?, path: folder.into() })
     }
 
     /// The folder that holds this checkpoint's files.
@@ -140,6 +199,42 @@ impl Checkpoint {
         self.progress().data.as_ref()
     }
 
+    /// What [`Trainer::set_eval_loss`](crate::Trainer::set_eval_loss) gave for this step.
+    pub fn eval_loss(&self) -> Option<f64> {
+        self.manifest.header.eval_loss
+    }
+
+    /// What [`Trainer::set_run_settings`](crate::Trainer::set_run_settings) gave.
+    pub fn run_settings(&self) -> Option<&Value> {
+        self.manifest.settings.as_ref()
+    }
+
+    /// `None` if the weights started as random, or the checkpoint is of version 1 or 2.
+    pub fn base_model(&self) -> Option<&BaseModel> {
+        self.manifest.origin.base.as_ref()
+    }
+
+    /// Whether it holds only what LoRA changed, and so needs its [base model](Self::base_model).
+    pub fn needs_base_model(&self) -> bool {
+        !self.manifest.origin.inherited.is_empty()
+    }
+
+    /// The text of the spec that its plan was compiled from.
+    pub fn spec(&self) -> &str {
+        &self.manifest.envelope.spec
+    }
+
+    /// Every choice of its plan's layout, sizes and precision, as the plan's file has them.
+    pub fn layout(&self) -> Value {
+        serde_json::to_value(&self.manifest.envelope.layout).expect("a layout is plain data")
+    }
+
+    /// Has a run go on from here. `path` is this checkpoint's own, made canonical.
+    pub(crate) fn hand_on(&self, path: &Path, lineage: &mut Lineage) {
+        lineage.abandon();
+        lineage.go_on_from(path, &self.manifest.header);
+    }
+
     #[doc(hidden)]
     pub fn envelope(&self) -> &Envelope {
         &self.manifest.envelope
@@ -153,13 +248,17 @@ impl Checkpoint {
     fn verified(&self, name: &str) -> Result<PathBuf> {
         let path = self.path.join(name);
         let unlisted = || damaged(&path, "the manifest has no checksum for this file");
-        self.manifest.files.get(name).ok_or_else(unlisted)?.verify(&path)?;
+        let name_older = |error| match self.path.parent().map(History::read) {
+            Some(Ok(history)) => history.naming_older(self.manifest.header.serial)(error),
+            _ => error,
+        };
+        self.manifest.files.get(name).ok_or_else(unlisted)?.verify(&path).map_err(name_older)?;
         Ok(path)
     }
 
     /// Checks the config and the tokenizer's files. The tensors are checked when they are loaded.
     pub(crate) fn verify_companions(&self) -> Result<()> {
-        let saved = COMPANION_FILES.into_iter().filter(|name| self.manifest.files.contains_key(*name));
+        let saved = self.manifest.files.keys().map(String::as_str).filter(|name| is_companion(name));
         saved.chain([CONFIG]).try_for_each(|name| self.verified(name).map(drop))
     }
 }
@@ -197,6 +296,11 @@ impl Kind {
     fn is_file(self, name: &str) -> bool {
         let rank = name.strip_suffix(".safetensors").and_then(|rest| rest.rsplit_once('-')?.1.parse().ok());
         name == self.file(rank)
+    }
+
+    /// Without the parameters that the base model holds.
+    fn own_entries<'a>(self, body: &'a Body, origin: &Origin) -> impl Iterator<Item = Entry<'a>> {
+        self.entries(body).into_iter().filter(|entry| !origin.inherited.contains_key(&entry.name))
     }
 
     fn entries(self, body: &Body) -> Vec<Entry<'_>> {

@@ -13,9 +13,9 @@ use shardwright_plan::{Body, Parameter};
 use super::chore::Chore;
 use super::cut::Cut;
 use super::store::{self, Pending};
-use super::{CONFIG, Checksum, Entry, FORMAT, Header, Kind, MANIFEST, Manifest, Progress, checksum};
+use super::{CONFIG, Checksum, Entry, Header, Kind, Lineage, MANIFEST, Manifest, Origin, Progress, checksum};
 use crate::executor::Executor;
-use crate::folder::Companions;
+use crate::folder::companions::Companions;
 use crate::folder::tensors::TensorWriter;
 use crate::plan::shape;
 use crate::ranks::Ranks;
@@ -47,6 +47,7 @@ type TensorHeader = Vec<(String, Dtype, Vec<usize>)>;
 
 /// One rank's file of one kind.
 struct Shard<'a> {
+    kind: Kind,
     name: String,
     header: TensorHeader,
     holdings: Vec<(&'a Parameter, Holding)>,
@@ -54,10 +55,10 @@ struct Shard<'a> {
 
 impl<'a> Shard<'a> {
     /// A rank that owns nothing has no file, but for rank 0, whose weights mark the folder as a checkpoint.
-    fn all(body: &'a Body, rank: u32) -> impl Iterator<Item = Self> {
+    fn all(body: &'a Body, origin: &Origin, rank: u32) -> impl Iterator<Item = Self> {
         let sharded = body.mesh.ranks() > 1;
         Kind::ALL.into_iter().filter_map(move |kind| {
-            let owned = kind.entries(body).into_iter().filter_map(|Entry { name, parameter, roles }| {
+            let owned = kind.own_entries(body, origin).filter_map(|Entry { name, parameter, roles }| {
                 let holding = Holding::owned(body, parameter, roles[0], rank)?;
                 let count: u64 =
                     parameter.slice.runs(rank, holding.within.clone()).map(|run| run.count).sum();
@@ -66,27 +67,48 @@ impl<'a> Shard<'a> {
             });
             let (header, holdings): (Vec<_>, _) = owned.unzip();
             let name = kind.file(sharded.then_some(rank));
-            (rank == 0 || !header.is_empty()).then_some(Shard { name, header, holdings })
+            (rank == 0 || !header.is_empty()).then_some(Shard { kind, name, header, holdings })
         })
     }
 
-    fn download(&self, executor: &mut Executor, mut sink: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
-        self.holdings
+    fn write(self, executor: &mut Executor, folder: &Path) -> Result<(String, Checksum)> {
+        let (mut writer, mut non_finite) =
+            (TensorWriter::create(folder.join(&self.name), self.header)?, false);
+        for (parameter, holding) in &self.holdings {
+            download(executor, parameter, holding, |bytes| {
+                non_finite |= self.kind == Kind::Weights && has_non_finite(file_dtype(holding.dtype), bytes);
+                writer.write(bytes)
+            })?;
+        }
+        finish(self.name, writer, non_finite)
+    }
+}
+
+fn finish(name: String, writer: TensorWriter, non_finite: bool) -> Result<(String, Checksum)> {
+    let mut checksum = writer.finish()?;
+    checksum.non_finite = non_finite;
+    Ok((name, checksum))
+}
+
+/// FP32 and BF16 have their exponent in the same place, and all its bits are set in a NaN or an infinity.
+fn has_non_finite(dtype: Dtype, bytes: &[u8]) -> bool {
+    let is_full = |top: u16| top & 0x7f80 == 0x7f80;
+    match dtype {
+        Dtype::BF16 => {
+            bytes.as_chunks().0.iter().fold(false, |any, &half| any | is_full(u16::from_le_bytes(half)))
+        }
+        _ => bytes
+            .as_chunks()
+            .0
             .iter()
-            .try_for_each(|(parameter, holding)| download(executor, parameter, holding, &mut sink))
+            .fold(false, |any, &word| any | is_full((u32::from_le_bytes(word) >> 16) as u16)),
     }
 }
 
 /// Returns all ranks' files, in the leader.
-pub(crate) fn write_tensors(ranks: &mut Ranks, body: &Body, folder: &Path) -> Result<Files> {
+pub(crate) fn write_tensors(ranks: &mut Ranks, body: &Body, origin: &Origin, folder: &Path) -> Result<Files> {
     let written = ranks.each(WRITE, |executor| {
-        let shards: Vec<_> = Shard::all(body, executor.rank).collect();
-        let write = |shard: Shard| {
-            let mut writer = TensorWriter::create(folder.join(&shard.name), shard.header.clone())?;
-            shard.download(executor, |bytes| writer.write(bytes))?;
-            Ok((shard.name, writer.finish()?))
-        };
-        shards.into_iter().map(write).collect()
+        Shard::all(body, origin, executor.rank).map(|shard| shard.write(executor, folder)).collect()
     })?;
     list(ranks, written)
 }
@@ -109,35 +131,35 @@ fn list(ranks: &Ranks, written: Vec<Files>) -> Result<Files> {
 
 /// A rank's files, and the host memory that holds their tensors end to end.
 struct Staged {
-    /// Each with the bytes of its tensors.
-    files: Vec<(String, TensorHeader, usize)>,
+    files: Vec<(Kind, String, TensorHeader)>,
     ranges: Vec<Range<u64>>,
     snapshot: Snapshot,
 }
 
 impl Staged {
-    fn reserve(executor: &mut Executor, body: &Body) -> Result<Self> {
+    fn reserve(executor: &mut Executor, body: &Body, origin: &Origin) -> Result<Self> {
         let (rank, mut files, mut ranges) = (executor.rank, Vec::new(), Vec::new());
-        for Shard { name, header, holdings } in Shard::all(body, rank) {
-            let first = ranges.len();
+        for Shard { kind, name, header, holdings } in Shard::all(body, origin, rank) {
             ranges.extend(holdings.iter().flat_map(|(parameter, holding)| holding.ranges(parameter, rank)));
-            files.push((
-                name,
-                header,
-                ranges[first..].iter().map(|range| (range.end - range.start) as usize).sum(),
-            ));
+            files.push((kind, name, header));
         }
-        let snapshot = Snapshot::of(executor, files.iter().map(|file| file.2).sum())?;
-        Ok(Staged { files, ranges, snapshot })
+        let size = ranges.iter().map(|range| (range.end - range.start) as usize).sum();
+        Ok(Staged { files, ranges, snapshot: Snapshot::of(executor, size)? })
     }
 
     fn write(self, folder: &Path) -> Result<Files> {
-        let (bytes, mut end) = (self.snapshot.bytes(), 0);
-        let write = |(name, header, size): (String, _, usize)| {
-            let mut writer = TensorWriter::create(folder.join(&name), header)?;
-            end += size;
-            writer.write(&bytes[end - size..end])?;
-            Ok((name, writer.finish()?))
+        let copy = self.snapshot.bytes();
+        let mut rest = &copy[..];
+        let write = |(kind, name, header): (Kind, String, TensorHeader)| {
+            let (mut writer, mut non_finite) =
+                (TensorWriter::create(folder.join(&name), header.clone())?, false);
+            for (_, dtype, shape) in header {
+                let (bytes, later) = rest.split_at(shape.iter().product::<usize>() * dtype.bitsize() / 8);
+                non_finite |= kind == Kind::Weights && has_non_finite(dtype, bytes);
+                writer.write(bytes)?;
+                rest = later;
+            }
+            finish(name, writer, non_finite)
         };
         self.files.into_iter().map(write).collect()
     }
@@ -148,14 +170,14 @@ pub(crate) struct Writing(Chore<Vec<Files>>);
 
 impl Writing {
     /// Gets the host memory that `start` needs.
-    pub(crate) fn reserve(ranks: &mut Ranks, body: &Body) -> Result<()> {
-        ranks.each("reserve memory for saving", |executor| Staged::reserve(executor, body)).map(drop)
+    pub(crate) fn reserve(ranks: &mut Ranks, body: &Body, origin: &Origin) -> Result<()> {
+        ranks.each("reserve memory for saving", |executor| Staged::reserve(executor, body, origin)).map(drop)
     }
 
     /// Returns once the tensors are in host memory.
-    pub(crate) fn start(ranks: &mut Ranks, body: &Body, folder: PathBuf) -> Result<Self> {
+    pub(crate) fn start(ranks: &mut Ranks, body: &Body, origin: &Origin, folder: PathBuf) -> Result<Self> {
         let copies = ranks.each("copy the checkpoint", |executor| {
-            let staged = Staged::reserve(executor, body)?;
+            let staged = Staged::reserve(executor, body, origin)?;
             staged.snapshot.take(executor, &staged.ranges).map(|()| staged)
         })?;
         let write_all = move || copies.into_iter().map(|staged| staged.write(&folder)).collect();
@@ -172,30 +194,44 @@ impl Writing {
     }
 }
 
-pub(crate) fn write_rest(
-    pending: &Pending,
+/// What a manifest says of the run, as it stood when its tensors were copied.
+pub(crate) struct Record {
+    pub(crate) progress: Progress,
+    pub(crate) origin: Origin,
+    pub(crate) settings: Option<Value>,
+    pub(crate) eval_loss: Option<f64>,
+}
+
+/// Adds the companions and the manifest to the ranks' `files`, and makes the checkpoint the folder's latest.
+pub(crate) fn publish(
+    pending: Pending,
     mut files: Files,
     plan: &Plan,
-    progress: Progress,
-    companions: &Companions,
+    Record { progress, mut origin, settings, eval_loss }: Record,
+    companions: Companions,
+    lineage: &mut Lineage,
 ) -> Result<()> {
     let (folder, body) = (pending.path(), plan.body());
-    for (name, bytes) in &companions.files {
-        files.insert(name.to_string(), store::write_file(&folder.join(name), bytes)?);
+    let non_finite = files.values().any(|file| file.non_finite);
+    if non_finite && pending.header.follows_finite {
+        let cause =
+            "some weights are not finite, so they are not saved, and the last checkpoint stays the latest";
+        return Err(Error::Request(cause.into()));
     }
-    let config =
-        body.hugging_face.as_ref().ok().and_then(|mapping| mapping.config.as_ref().ok()?.as_object());
-    let mut config = config.cloned().unwrap_or_default();
-    config.extend(companions.token_ids.clone());
-    files.insert(CONFIG.into(), store::write_json(&folder.join(CONFIG), &Value::Object(config))?);
+    let (written, config) = companions.write(folder, false)?;
+    files.extend(written);
+    files.insert(CONFIG.into(), store::write_json(&folder.join(CONFIG), &config)?);
 
     let cut = |Entry { name, parameter, roles }| Some((name, Cut::of(body, parameter, roles[0])?));
-    let cuts = |kind: Kind| (kind, kind.entries(body).into_iter().filter_map(cut).collect());
+    let cuts = |kind: Kind| (kind, kind.own_entries(body, &origin).filter_map(cut).collect());
     let shards = (plan.ranks() > 1).then(|| Kind::ALL.map(cuts).into());
-    let version = if shards.is_some() { 2 } else { 1 };
+    origin.base.iter_mut().for_each(|base| base.seen_from(folder));
+    let name = pending.name(progress.step);
     let manifest = Manifest {
-        header: Header { format: FORMAT.into(), version, serial: pending.serial, earlier: pending.earlier },
+        header: Header { name: Some(name.clone()), eval_loss, non_finite, ..pending.header.clone() },
         progress,
+        origin,
+        settings,
         files,
         envelope: plan.envelope().clone(),
         parameters: body.state.parameters.iter().map(|parameter| parameter.name.clone()).collect(),
@@ -204,5 +240,6 @@ pub(crate) fn write_rest(
     };
     let path = folder.join(MANIFEST);
     let text = serde_json::to_string_pretty(&manifest).map_err(|cause| Error::file(&path, cause))?;
-    store::write_file(&path, checksum::seal(&text).as_bytes()).map(drop)
+    store::write_file(&path, checksum::seal(&text).as_bytes())?;
+    pending.publish(&name).map(|path| lineage.published(&path, &manifest.header))
 }

@@ -1,37 +1,16 @@
 //! Hugging Face model folders, on disk or on the hub. A file is fetched only when it is asked for.
 
+pub(crate) mod companions;
+mod fingerprint;
 pub(crate) mod hub;
 pub(crate) mod scaled;
 pub(crate) mod tensors;
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use serde_json::{Map, Value};
-
+use crate::checkpoint::store;
 use crate::{Checkpoint, Error, Result, text};
-
-/// What travels with the weights, into checkpoints and exports.
-#[derive(Default)]
-pub(crate) struct Companions {
-    /// Those of [`COMPANION_FILES`] that the model has.
-    pub(crate) files: BTreeMap<&'static str, Vec<u8>>,
-    /// The keys of `config.json` that belong to the tokenizer, of which a spec knows nothing.
-    pub(crate) token_ids: Map<String, Value>,
-}
-
-pub const COMPANION_FILES: [&str; 9] = [
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "vocab.json",
-    "merges.txt",
-    "tokenizer.model",
-    "generation_config.json",
-];
 
 /// A model's files: a local folder, a checkpoint, or a repository on the Hugging Face hub.
 #[derive(Debug)]
@@ -90,17 +69,23 @@ impl ModelFolder {
         self.file(name)?.ok_or_else(|| self.error(format!("the model has no {name}")))
     }
 
-    pub(crate) fn companions(&self) -> Result<Companions> {
-        let config = self.file("config.json")?;
-        let mut token_ids: Map<String, Value> = config.as_deref().map_or(Ok(Map::new()), read_json)?;
-        token_ids.retain(|key, _| ["bos_token_id", "eos_token_id", "pad_token_id"].contains(&key.as_str()));
-        let mut files = BTreeMap::new();
-        for name in COMPANION_FILES {
-            if let Some(path) = self.file(name)? {
-                files.insert(name, std::fs::read(&path).map_err(Error::io(&path))?);
-            }
+    /// The files in one of the model's subfolders, by their paths from its top.
+    pub(crate) fn list(&self, subfolder: &str) -> Result<Vec<String>> {
+        match &self.0 {
+            Place::Local(folder) => Ok(store::children(&folder.join(subfolder))?
+                .into_iter()
+                .map(|(name, _)| format!("{subfolder}/{name}"))
+                .collect()),
+            Place::Hub(repository) => repository.names_in(subfolder),
         }
-        Ok(Companions { files, token_ids })
+    }
+
+    /// `None` unless the model is on the hub.
+    pub(crate) fn id_and_commit(&self) -> Result<Option<(String, String)>> {
+        match &self.0 {
+            Place::Local(_) => Ok(None),
+            Place::Hub(repository) => Ok(Some((repository.id.clone(), repository.commit()?))),
+        }
     }
 
     pub(crate) fn error(&self, cause: impl ToString) -> Error {

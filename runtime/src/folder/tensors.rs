@@ -15,8 +15,8 @@ use super::{ModelFolder, read_json};
 use crate::checkpoint::Checksum;
 use crate::{Error, Result};
 
-const SINGLE: &str = "model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";
+pub(crate) const SINGLE: &str = "model.safetensors";
+pub(crate) const INDEX: &str = "model.safetensors.index.json";
 
 #[derive(Default)]
 pub(crate) struct TensorFiles {
@@ -42,7 +42,7 @@ impl TensorFiles {
         }
 
         if let Some(path) = folder.file(SINGLE)? {
-            return Self::open([path]);
+            return Self::open([path]).map(Self::split_experts);
         }
         let Some(index) = folder.file(INDEX)? else {
             if folder.file(crate::peft::CONFIG)?.is_some() {
@@ -65,8 +65,34 @@ impl TensorFiles {
             Some((name, shard)) => {
                 Err(Error::file(&index, format!("`{name}` is listed, but not in {shard}")))
             }
-            None => Ok(files),
+            None => Ok(files.split_experts()),
         }
+    }
+
+    /// transformers 5 holds a layer's experts in two tensors, and may save them so: `[experts, gate and up, in]` and
+    /// `[experts, out, in]`. Each matrix in them gets the name that it has in other files.
+    fn split_experts(mut self) -> Self {
+        for (name, (file, info)) in self.tensors.clone() {
+            let (Some((stem, leaf)), &[experts, rows, cols]) =
+                (name.rsplit_once(".experts."), &info.shape[..])
+            else {
+                continue;
+            };
+            let sides: &[_] = match leaf {
+                "gate_up_proj" if rows % 2 == 0 => &["gate_proj", "up_proj"],
+                "down_proj" => &["down_proj"],
+                _ => continue,
+            };
+            let bytes = rows / sides.len() * cols * info.dtype.bitsize() / 8;
+            let matrices = (0..experts).flat_map(|expert| sides.iter().map(move |side| (expert, side)));
+            for (at, (expert, side)) in matrices.enumerate().take_while(|_| bytes > 0) {
+                let (start, shape) = (info.data_offsets.0 + at * bytes, vec![rows / sides.len(), cols]);
+                let matrix = TensorInfo { dtype: info.dtype, shape, data_offsets: (start, start + bytes) };
+                self.tensors.insert(format!("{stem}.experts.{expert}.{side}.weight"), (file, matrix));
+            }
+            self.tensors.remove(&name);
+        }
+        self
     }
 
     pub(crate) fn open(paths: impl IntoIterator<Item = PathBuf>) -> Result<Self> {
@@ -146,16 +172,26 @@ impl TensorWriter {
         path: PathBuf,
         tensors: impl IntoIterator<Item = (String, Dtype, Vec<usize>)>,
     ) -> Result<Self> {
+        Self::with_metadata(path, tensors, &[])
+    }
+
+    pub(crate) fn with_metadata(
+        path: PathBuf,
+        tensors: impl IntoIterator<Item = (String, Dtype, Vec<usize>)>,
+        metadata: &[(&str, &str)],
+    ) -> Result<Self> {
         let mut end = 0;
         let infos = tensors.into_iter().map(|(name, dtype, shape)| {
             let start = end;
             end += shape.iter().product::<usize>() * dtype.bitsize() / 8;
             (name, TensorInfo { dtype, shape, data_offsets: (start, end) })
         });
-        // transformers looks for this entry.
-        let format = [("format".to_owned(), "pt".to_owned())].into();
-        let header = Metadata::new(Some(format), infos.collect()).map_err(|e| Error::file(&path, e))?;
-        let mut header = serde_json::to_vec(&header).map_err(|cause| Error::file(&path, cause))?;
+        let header =
+            Metadata::new(Some(Default::default()), infos.collect()).map_err(|e| Error::file(&path, e))?;
+        let mut header = serde_json::to_value(&header).map_err(|cause| Error::file(&path, cause))?;
+        // transformers looks for the first entry. The library's own map would give them in a random order.
+        header["__metadata__"] = [("format", "pt")].iter().chain(metadata).copied().collect();
+        let mut header = header.to_string().into_bytes();
         header.resize(header.len().next_multiple_of(8), b' ');
 
         let file = BufWriter::new(File::create_new(&path).map_err(Error::io(&path))?);

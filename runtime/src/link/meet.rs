@@ -126,10 +126,13 @@ fn host(at: &Rendezvous, setting: Setting, deadline: Instant) -> Result<BTreeMap
 
 /// Names the ranks that differ from most.
 fn difference(settings: &BTreeMap<u32, Setting>) -> Option<String> {
-    settings[&0].iter().enumerate().find_map(|(at, (name, _))| {
+    settings[&0].iter().find_map(|(name, _)| {
         let mut holders = BTreeMap::<_, Vec<u32>>::new();
         for (&rank, setting) in settings {
-            holders.entry(setting.get(at).map_or("none", |(_, value)| value)).or_default().push(rank);
+            holders
+                .entry(setting.iter().find(|(key, _)| key == name).map_or("none", |(_, value)| value))
+                .or_default()
+                .push(rank);
         }
         let mut holders: Vec<_> = holders.into_iter().collect();
         holders.sort_by_key(|(_, ranks)| (std::cmp::Reverse(ranks.len()), ranks[0]));

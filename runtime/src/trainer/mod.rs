@@ -14,8 +14,6 @@ mod scales;
 mod state;
 mod stream;
 
-use std::path::PathBuf;
-
 use shardwright_plan::RateSchedule;
 
 pub use report::{Notice, Pass, Scores, Step, Update};
@@ -24,10 +22,12 @@ pub use stream::{Weight, WeightStream};
 use self::accumulate::Accumulation;
 pub(crate) use self::scales::Amaxes;
 use crate::backend::Backend;
+use crate::checkpoint::Origin;
 use crate::executor::Executor;
-use crate::folder::Companions;
+use crate::folder::companions::Companions;
 use crate::optimizer::Overrides;
 use crate::ranks::Ranks;
+use crate::weights::Loading;
 use crate::{Error, Plan, Result};
 
 /// A plan's state on a device. Give it weights, then step, score or save.
@@ -47,9 +47,12 @@ pub struct Trainer {
     tallies: Vec<routers::Tally>,
     amaxes: Amaxes,
     companions: Companions,
-    /// The checkpoints that `save` may replace, by canonical path.
-    replaceable: Vec<PathBuf>,
+    tokenizer_changes: Companions,
+    loading: Loading,
+    origin: Origin,
+    /// Fields drop in order, so work on files ends before their folder is unlocked.
     background: Option<saves::Background>,
+    output: saves::Output,
 }
 
 /// Work that each rank queues on its device.

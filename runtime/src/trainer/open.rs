@@ -1,11 +1,12 @@
 //! The ways to make a trainer: for one rank, for all ranks in this process, or for one rank of a job.
 
+use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use super::{Gradients, Trainer};
 use crate::backend::Backend;
 use crate::executor::Executor;
-use crate::folder::Companions;
+use crate::folder::companions::Companions;
 use crate::link::Link;
 use crate::optimizer::Overrides;
 use crate::ranks::Ranks;
@@ -13,6 +14,25 @@ use crate::{Device, Error, Plan, Rendezvous, Result};
 
 /// Each has a thread and an arena, and sends to each of its groups' members.
 const MOST_SIMULATED: u32 = 1024;
+
+/// What the processes' plans must share, each under the name that a refusal gives it. The body decides all that a plan
+/// does, and has no name of the model; the rest is there to say how two bodies differ.
+fn subject(plan: &Plan) -> Vec<(String, String)> {
+    let (body, mut hasher) = (&**plan.body(), Sha256::new());
+    serde_json::to_writer(&mut hasher, body).expect("a plan is plain data");
+    let mapping = body.hugging_face.as_ref().ok();
+    let parts = [
+        ("layout", json!(plan.envelope().layout)),
+        ("optimizer", json!(body.optimizer)),
+        ("model", json!(mapping.and_then(|mapping| mapping.config.as_ref().ok()))),
+    ];
+    let is_brief = |value: &Value| value.to_string().len() <= 200;
+    let named = parts.iter().flat_map(|(part, values)| {
+        let values = values.as_object().into_iter().flatten().filter(|(_, value)| is_brief(value));
+        values.map(move |(key, value)| (format!("{part}'s `{key}`"), value.to_string()))
+    });
+    named.chain([("plan".into(), format!("digest {:.16x}", hasher.finalize()))]).collect()
+}
 
 impl Trainer {
     /// Allocates the arena of a plan for one rank on `device`.
@@ -63,10 +83,7 @@ impl Trainer {
                 plan.ranks()
             )));
         }
-        let mut hasher = Sha256::new();
-        serde_json::to_writer(&mut hasher, &(plan.envelope(), &**plan.body())).expect("a plan is plain data");
-        let subject = ("plan", format!("digest {:.16x}", hasher.finalize()));
-        let ranks = Ranks::join(plan.body(), (device, local_rank), Some(rendezvous), subject)?;
+        let ranks = Ranks::join(plan.body(), (device, local_rank), Some(rendezvous), subject(plan))?;
         Ok(Self::over(plan, ranks))
     }
 
@@ -105,7 +122,10 @@ impl Trainer {
             tallies: Vec::new(),
             amaxes: Default::default(),
             companions: Companions::default(),
-            replaceable: Vec::new(),
+            tokenizer_changes: Companions::default(),
+            loading: Default::default(),
+            origin: Default::default(),
+            output: Default::default(),
             background: None,
         }
     }

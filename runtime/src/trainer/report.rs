@@ -71,6 +71,8 @@ pub enum Notice {
     NewHead(&'static str),
     /// The weights had none of the plan's adapters.
     NewAdapters,
+    /// Something that a tool which loads the export will do otherwise than was trained, or will need.
+    Export(String),
 }
 
 impl fmt::Display for Notice {
@@ -82,6 +84,7 @@ impl fmt::Display for Notice {
             Notice::NewAdapters => {
                 f.write_str("the weights have no adapters, so new ones start, which change nothing yet")
             }
+            Notice::Export(text) => f.write_str(text),
             Notice::NewHead(head) => {
                 write!(f, "the weights have no {head} head, so a new one starts from random weights")
             }

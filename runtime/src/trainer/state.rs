@@ -1,15 +1,47 @@
 //! The trainer's state from outside: loading, initialising and reading it.
 
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
 use shardwright_plan::{BaseRole, Category};
 
 use super::{Gradients, Notice, Trainer};
-use crate::checkpoint::Contents;
+use crate::checkpoint::{Contents, Origin};
+use crate::folder::companions::{Companions, is_companion};
 use crate::state::{Assembly, Normals, Uploader, WEIGHT, assemble, initial_values};
+use crate::vocabulary::NewTokens;
 use crate::{Checkpoint, Error, ModelFolder, Result, peft, weights};
 
 impl Trainer {
+    /// Lets [`Self::load_weights`] and [`Self::resume`] take weights of the right shapes whose model has other maths than
+    /// the plan's, such as another RoPE base. Otherwise they refuse, and name the differences.
+    pub fn allow_model_change(&mut self) {
+        self.loading.allow_change = true;
+    }
+
+    /// The folder or hub id that now has the base model of a LoRA checkpoint, for [`Self::load_weights`] and
+    /// [`Self::resume`]. It must have the weights that the run started from.
+    pub fn set_base_model(&mut self, place: impl Into<PathBuf>) {
+        self.loading.base = Some(place.into());
+    }
+
+    /// Tokens that the weights of the next [`Self::load_weights`] do not know. The plan's vocabulary may then be larger
+    /// than theirs. In the embedding and the output layer, these rows and any added ones start as the mean of the others.
+    pub fn set_new_tokens(&mut self, ids: &[u32]) -> Result<()> {
+        self.require_in_vocabulary(ids).map(|()| self.loading.new_tokens = NewTokens(ids.into()))
+    }
+
+    fn require_in_vocabulary(&self, ids: &[u32]) -> Result<()> {
+        let vocab = self.plan.vocab();
+        let outside = |id| {
+            Error::Request(format!("token {id} is outside the plan's vocabulary of {vocab}; raise `vocab`"))
+        };
+        ids.iter().find(|&&id| id as usize >= vocab).map_or(Ok(()), |id| Err(outside(id)))
+    }
+
     /// Starts a run from the weights of a Hugging Face model or a checkpoint, with a fresh optimizer.
     /// The model's tokenizer files go into later checkpoints. If the weights are refused, nothing changes.
+    /// Their config or spec must have the plan's maths, unless [`Self::allow_model_change`] was called.
     ///
     /// They may be another role's. Heads that the plan lacks are passed over, and a value head, an MTP head or adapters that
     /// they lack start as in [`Self::init_weights`], with a notice.
@@ -17,15 +49,22 @@ impl Trainer {
         self.finish_save()?;
         let open = || Ok((folder.companions()?, folder.local().map(Checkpoint::find).transpose()?.flatten()));
         let (companions, checkpoint) = self.ranks.agree("load_weights", || 0, open())?;
-        let new = match checkpoint {
-            Some(checkpoint) => checkpoint.restore(&mut self.ranks, self.plan.body(), Contents::Weights)?,
-            None => weights::load(&mut self.ranks, self.plan.body(), folder)?,
+        let (plan, loading) = (&self.plan, &self.loading);
+        let (new, origin) = match checkpoint {
+            Some(checkpoint) => checkpoint.restore(&mut self.ranks, plan, Contents::Weights, loading)?,
+            None => {
+                let unchecked = loading.allow_change || companions.config.is_empty();
+                let differences =
+                    if unchecked { Vec::new() } else { plan.differences_from_config(&companions.config) };
+                weights::load(&mut self.ranks, plan, folder, &loading.new_tokens, differences)?
+            }
         };
+        self.output.inputs = folder.local().and_then(|path| path.canonicalize().ok()).into_iter().collect();
         if !new.is_empty() {
             let is_new = |name: &str| weights::optional_part(name).is_some_and(|head| new.contains(&head));
             self.initialise(is_new, None)?;
         }
-        self.companions = companions;
+        (self.companions, self.origin, self.loading.new_tokens) = (companions, origin, NewTokens::default());
         self.overrides.pretrained = true;
         let notice =
             |part| if part == weights::ADAPTERS { Notice::NewAdapters } else { Notice::NewHead(part) };
@@ -40,6 +79,8 @@ impl Trainer {
         self.require_weights()?;
         self.finish_save()?;
         let loaded = peft::load(&mut self.ranks, self.plan.body(), folder)?;
+        self.origin.inherited.retain(|name, _| !loaded.contains(name));
+        self.output.inputs.extend(folder.local().and_then(|path| path.canonicalize().ok()));
         self.start_run().map(|()| loaded)
     }
 
@@ -73,6 +114,9 @@ impl Trainer {
     fn initialise(&mut self, chosen: impl Fn(&str) -> bool + Sync, drawn: Option<&Normals>) -> Result<()> {
         self.finish_save()?;
         self.ranks.agree("init_weights", || crc32fast::hash(&self.seed.to_le_bytes()), Ok(()))?;
+        if self.plan.body().state.parameters.iter().all(|parameter| chosen(&parameter.name)) {
+            (self.origin, self.output.inputs) = (Origin::default(), Vec::new());
+        }
         self.ranks.each("make the weights", |executor| {
             let mut uploader = Uploader::default();
             self.plan.body().state.parameters.iter().filter(|parameter| chosen(&parameter.name)).try_for_each(
@@ -86,8 +130,32 @@ impl Trainer {
 
     /// Has later checkpoints carry this model's tokenizer files, in place of any that came with the weights.
     pub fn set_tokenizer_files(&mut self, folder: &ModelFolder) -> Result<()> {
-        self.companions = folder.companions()?;
+        self.companions.take_tokenizer(folder.companions()?);
         Ok(())
+    }
+
+    /// Has later checkpoints and exports carry `files` in place of the tokenizer's files of those names, and add
+    /// `stop_ids` to `eos_token_id` in `config.json` and `generation_config.json`. It holds whatever is loaded later.
+    pub fn set_tokenizer_changes(
+        &mut self,
+        files: BTreeMap<String, Vec<u8>>,
+        stop_ids: &[u32],
+    ) -> Result<()> {
+        if let Some(name) = files.keys().find(|name| !is_companion(name)) {
+            return Err(Error::Request(format!(
+                "`{name}` is not one of a tokenizer's files, such as tokenizer.json"
+            )));
+        }
+        self.require_in_vocabulary(stop_ids)?;
+        self.tokenizer_changes = Companions { files, stop_ids: stop_ids.into(), ..Companions::default() };
+        Ok(())
+    }
+
+    /// What goes with the weights into a checkpoint or an export.
+    pub(super) fn carried(&self) -> Companions {
+        let (mut companions, changes) = (self.companions.clone(), self.tokenizer_changes.clone());
+        companions.files.extend(changes.files);
+        Companions { stop_ids: changes.stop_ids, ..companions }.for_plan(&self.plan)
     }
 
     fn start_run(&mut self) -> Result<()> {
@@ -98,7 +166,7 @@ impl Trainer {
             executor.finish()
         })?;
         if self.has_weights {
-            self.replaceable.clear();
+            self.output.start_another_run();
             self.amaxes = Default::default();
         }
         self.overrides.ends_at_zero = false;
@@ -137,6 +205,7 @@ impl Trainer {
         if self.gradients == Gradients::Cleared {
             self.gradients = Gradients::Stale;
         }
+        self.origin.inherited.remove(name);
         let source = |first: usize, out: &mut [f32]| out.copy_from_slice(&values[first..][..out.len()]);
         self.ranks
             .each("set_parameter", |executor| Uploader::default().tensor(executor, parameter, WEIGHT, source))

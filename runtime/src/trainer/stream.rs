@@ -1,15 +1,17 @@
-//! The live weights under their Hugging Face names, a bucket at a time, for a rollout engine.
+//! The live weights under their Hugging Face names, a bucket at a time for a rollout engine, or all as an export.
 
-use std::cmp::Reverse;
+use std::ops::Range;
+use std::path::Path;
 
 use half::bf16;
-use shardwright_plan::{BaseRole, DType, HfMapping, Parameter};
+use shardwright_plan::{BaseRole, DType, Parameter};
 
 use super::Trainer;
-use crate::checkpoint::add_adapter;
-use crate::hf_tensors::{Assembled, Part, assemble};
-use crate::state::locate;
-use crate::{Error, Result};
+use crate::export::{Export, Staging, Trained};
+use crate::hf_tensors::{Assembled, assemble};
+use crate::plan::shape;
+use crate::state::{file_dtype, locate};
+use crate::{Error, ExportOptions, Notice, Result, keep_input};
 
 /// A tensor of the model as transformers names and shapes it.
 #[derive(Clone, Debug, PartialEq)]
@@ -28,9 +30,11 @@ pub struct WeightStream {
     step: Option<u64>,
     /// The tensors that are left, the next one last.
     left: Vec<Assembled>,
-    /// The parameter that was read last, since one of experts gives many tensors.
-    read: Option<(usize, Vec<f32>)>,
+    read: LastRead,
 }
+
+/// The parameter that was read last, since one of experts gives many tensors.
+type LastRead = Option<(String, Vec<f32>)>;
 
 impl WeightStream {
     /// A bucket's values take at most `bucket_bytes`, unless it is a single tensor.
@@ -40,7 +44,7 @@ impl WeightStream {
 }
 
 impl Trainer {
-    /// The next bucket of the tensors that [`Checkpoint::export_hf`](crate::Checkpoint::export_hf) would write, with
+    /// The next bucket of the tensors that [`Self::export`] would write in the type that they are trained in, with
     /// adapters merged; an empty one at the end. Every rank calls it, and gets the same. Beside the bucket, the host holds
     /// the parameter that is being read. A stream is refused after an optimizer step, which would mix two models.
     pub fn next_weights(&mut self, stream: &mut WeightStream) -> Result<Vec<Weight>> {
@@ -56,50 +60,83 @@ impl Trainer {
             mapping.map_err(|cause| Error::Request(format!("transformers has no such model: {cause}")))?;
         let parameters = &body.state.parameters;
         if stream.step.is_none() {
-            let shapes = parameters
-                .iter()
-                .map(|parameter| (parameter.name.as_str(), Some(crate::plan::shape(parameter))));
+            let shapes = parameters.iter().map(|parameter| (parameter.name.as_str(), Some(shape(parameter))));
             stream.left = assemble(mapping, shapes)
                 .map_err(|name| Error::Plan(format!("the plan maps `{name}` wrongly; compile it again")))?;
-            stream
-                .left
-                .sort_by_key(|tensor| Reverse((tensor.parts[0].parameter, tensor.parts[0].elements.start)));
+            stream.left.reverse();
             stream.step = Some(self.steps);
         }
+        let names: Vec<_> = parameters.iter().map(|parameter| parameter.name.as_str()).collect();
+        let plan = self.plan.clone();
+        let count = |name: &str| plan.parameter(name).map_or(0, Parameter::elements);
         let (mut bucket, mut bytes) = (Vec::new(), 0);
         for tensor in stream.left.iter().rev() {
-            let (shape, mut values) = (tensor.shape(), Vec::new());
+            let shape = tensor.shape();
             bytes += size_of::<f32>() * shape.iter().product::<usize>();
             if bytes > stream.bucket_bytes && !bucket.is_empty() {
                 break;
             }
-            for Part { parameter, elements, .. } in &tensor.parts {
-                let whole = match stream.read.take().filter(|(read, _)| read == parameter) {
-                    Some((_, whole)) => whole,
-                    None => self.merged(mapping, &parameters[*parameter])?,
-                };
-                values.extend(&whole[elements.start as usize..elements.end as usize]);
-                stream.read = Some((*parameter, whole));
+            let mut read = |name: &str, range| self.elements(&mut stream.read, name, range);
+            let mut values = tensor.values(mapping, &names, count, &mut read)?;
+            if self.state_type(&parameters[tensor.parts[0].parameter]) == Some(DType::Bf16) {
+                values.iter_mut().for_each(|value| *value = bf16::from_f32(*value).to_f32());
             }
-            let values = if tensor.is_transposed() { tensor.transpose(&values, 1) } else { values };
             bucket.push(Weight { name: tensor.name.clone(), shape, values });
         }
         stream.left.truncate(stream.left.len() - bucket.len());
         Ok(bucket)
     }
 
-    fn merged(&mut self, mapping: &HfMapping, parameter: &Parameter) -> Result<Vec<f32>> {
-        let mut values = self.parameter(&parameter.name)?;
-        let adapter =
-            mapping.adapters.as_ref().and_then(|all| Some((all.scale, all.pairs.get(&parameter.name)?)));
-        if let Some((scale, [a, b])) = adapter {
-            let cols = crate::plan::shape(parameter).pop().unwrap_or(1);
-            add_adapter(&mut values, cols, scale, &self.parameter(a)?, &self.parameter(b)?);
-            let place = locate(self.plan.body(), &parameter.homes[0], BaseRole::Weights);
-            if place.is_some_and(|(_, place)| place.dtype == DType::Bf16) {
-                values.iter_mut().for_each(|value| *value = bf16::from_f32(*value).to_f32());
-            }
+    /// As [`Checkpoint::export`](crate::Checkpoint::export), from the live weights. Every rank calls it, and rank 0 writes.
+    pub fn export(&mut self, folder: impl AsRef<Path>, options: &ExportOptions) -> Result<Vec<Notice>> {
+        self.require_weights()?;
+        let (folder, plan, origin) = (folder.as_ref(), self.plan.clone(), self.origin.clone());
+        let parameters = &plan.body().state.parameters;
+        let shapes = parameters.iter().map(|parameter| {
+            let dtype =
+                self.state_type(parameter).filter(|_| !origin.inherited.contains_key(&parameter.name));
+            (parameter.name.as_str(), (shape(parameter), dtype.map(file_dtype)))
+        });
+        let run = Trained {
+            mapping: &plan.body().hugging_face,
+            names: parameters.iter().map(|parameter| parameter.name.as_str()).collect(),
+            shapes: shapes.collect(),
+            origin: &origin,
+            seq: plan.seq() as u64,
+            companions: self.carried(),
+        };
+        let export = Export::new(run, options).map_err(Error::Request)?;
+        let begin = || {
+            self.output.inputs.iter().try_for_each(|input| keep_input(folder, input))?;
+            export.keep_base(folder, options)?;
+            Staging::begin(folder, options.force)
+        };
+        let staging =
+            self.ranks.agree("begin the export", || 0, self.ranks.leads().then(begin).transpose())?;
+
+        let (mut last, mut failed) = (None, false);
+        let mut read = |name: &str, range| self.elements(&mut last, name, range);
+        let mut values = export.tensors.iter().map_while(|tensor| {
+            (!failed).then(|| export.values(tensor, &mut read).inspect_err(|_| failed = true))
+        });
+        let written = staging.map_or(Ok(()), |staging| export.write(staging, &mut values));
+        // The ranks gather each tensor together, even after rank 0 has failed to write one.
+        let gathered = values.try_for_each(|tensor| tensor.map(drop));
+        self.ranks.agree("write the export", || 0, written.and(gathered)).map(|()| export.notices)
+    }
+
+    fn state_type(&self, parameter: &Parameter) -> Option<DType> {
+        Some(locate(self.plan.body(), parameter.homes.first()?, BaseRole::Weights)?.1.dtype)
+    }
+
+    fn elements(&mut self, last: &mut LastRead, name: &str, range: Range<u64>) -> Result<Vec<f32>> {
+        let whole = match last.take().filter(|(read, _)| read == name) {
+            Some((_, whole)) => whole,
+            None => self.parameter(name)?,
+        };
+        if range == (0..whole.len() as u64) {
+            return Ok(whole);
         }
-        Ok(values)
+        Ok(last.insert((name.into(), whole)).1[range.start as usize..range.end as usize].into())
     }
 }

@@ -5,7 +5,9 @@ use std::path::Path;
 
 use safetensors::SafeTensors;
 use serde_json::{Value, json};
-use shardwright_runtime::{Checkpoint, DataOptions, Dataset, Example, ModelFolder};
+use shardwright_runtime::{
+    Checkpoint, DataOptions, Dataset, Example, ExportOptions, ExportType, ModelFolder,
+};
 use tempfile::tempdir;
 
 use crate::support::*;
@@ -53,8 +55,11 @@ fn a_resumed_run_has_the_bits_of_an_unbroken_one() {
     {
         assert_eq!(first.machine().arena[range.clone()], second.machine().arena[range]);
     }
+    let steps = resumed.steps();
     resumed.save(out.path(), None).unwrap();
-    assert_eq!(names(out.path()), format!("data.jsonl step-{:08}", resumed.steps()));
+    assert!(resumed.prove_checkpoint(&[]).unwrap());
+    drop((unbroken, resumed));
+    assert_eq!(names(out.path()), format!("data.jsonl step-{:08}", steps));
 }
 
 #[test]
@@ -67,7 +72,8 @@ fn only_this_runs_checkpoint_is_replaced() {
     fs::write(out.path().join("step-00000000/notes.txt"), "mine").unwrap();
     trainer.step(&[]).unwrap();
     trainer.save(out.path(), None).unwrap();
-    assert_eq!(names(out.path()), "step-00000000 step-00000001 step-00000001.1");
+    assert!(trainer.prove_checkpoint(&[]).unwrap());
+    assert_eq!(names(out.path()), ".shardwright-lock step-00000000 step-00000001 step-00000001.1");
     assert_eq!(names(&out.path().join("step-00000000")), "notes.txt");
     refused(trainer.save(out.path().join("step-00000001.1"), None), "a checkpoint itself");
 
@@ -93,6 +99,7 @@ fn a_save_that_fails_leaves_the_last_checkpoint() {
     refused(trainer.save(out.path(), None), "unplugged");
     recorder.machine().fetches_left = None;
     refused(trainer.save(out.path(), None), "the device failed earlier");
+    drop(trainer);
     assert_eq!(names(out.path()), "step-00000000");
     bare(body(2)).0.resume(&Checkpoint::open(out.path()).unwrap()).unwrap();
 }
@@ -108,7 +115,7 @@ fn a_checkpoint_that_is_newer_damaged_or_of_another_model_is_refused() {
     fs::write(checkpoint.path().join("optimizer.safetensors"), "").unwrap();
     refused(bare(body(2)).0.resume(&checkpoint), "optimizer.safetensors: the checkpoint is damaged");
     let manifest = checkpoint.path().join("checkpoint.json");
-    fs::write(&manifest, fs::read_to_string(&manifest).unwrap().replace("\"version\": 1", "\"version\": 3"))
+    fs::write(&manifest, fs::read_to_string(&manifest).unwrap().replace("\"version\": 3", "\"version\": 4"))
         .unwrap();
     refused(Checkpoint::open(out.path()), "a newer Shardwright");
 }
@@ -130,13 +137,13 @@ fn an_export_is_the_folder_that_was_loaded() {
     trainer.save(out.path().join("second"), None).unwrap();
     let (checkpoint, export) =
         (Checkpoint::open(out.path().join("second")).unwrap(), out.path().join("a/hf"));
-    checkpoint.export_hf(&export).unwrap();
+    checkpoint.export(&export, &ExportOptions::hf().dtype(ExportType::Fp32)).unwrap();
 
     assert_eq!(names(&export), "chat_template.jinja config.json model.safetensors tokenizer.json");
     assert_eq!(fs::read_to_string(export.join("chat_template.jinja")).unwrap(), "template");
     let config: Value = serde_json::from_slice(&fs::read(export.join("config.json")).unwrap()).unwrap();
-    let expected =
-        json!({"model_type": "tiny", "eos_token_id": [3, 4], "torch_dtype": "float32", "dtype": "float32"});
+    let expected = json!({"model_type": "tiny", "eos_token_id": [3, 4], "torch_dtype": "float32", "dtype": "float32",
+        "transformers_version": "5.0.0", "max_position_embeddings": body(2).batch.seq});
     assert_eq!(config, expected);
     let bytes = fs::read(export.join("model.safetensors")).unwrap();
     let tensors = SafeTensors::deserialize(&bytes).unwrap();

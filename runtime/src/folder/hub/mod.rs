@@ -107,7 +107,6 @@ impl Repository {
     }
 
     /// The commit that all files come from. Once one has been fetched, this needs no network.
-    #[allow(dead_code)]
     pub(crate) fn commit(&self) -> Result<String> {
         match self.pinned() {
             Some(commit) => Ok(commit),
@@ -257,7 +256,6 @@ impl Repository {
 
     /// The paths, from the repository's top, of the files under `subfolder`. As in transformers, they are those of the
     /// cache where the hub cannot list them.
-    #[allow(dead_code)]
     pub(crate) fn names_in(&self, subfolder: &str) -> Result<Vec<String>> {
         let cached = |error| self.snapshot().map_or(Err(error), |snapshot| names_under(&snapshot));
         let mut names = self.names().or_else(cached)?;
