@@ -11,6 +11,7 @@ mod documents;
 mod dropout;
 mod editing;
 mod exports;
+mod formats;
 mod fp8;
 mod fuzz;
 mod interruptions;

@@ -12,7 +12,7 @@ fn plan(folder: &Folder, seq: usize, rows: usize) -> Plan {
     Plan::load(folder.path(&format!("{seq}-{rows}.plan"))).unwrap()
 }
 
-fn options(folder: &Folder) -> DataOptions {
+pub fn options(folder: &Folder) -> DataOptions {
     DataOptions::new()
         .tokenizer(Tokenizer::load(&ModelFolder::open(folder.path("tok")).unwrap()).unwrap().unwrap())
 }

@@ -1,4 +1,5 @@
-//! Cuts a file that is one JSON array into its objects, holding one at a time. Parsing them is left to the caller.
+//! Cuts a file that is one JSON array, or a series of indented objects, into its objects, holding one at a time. Parsing
+//! them is left to the caller.
 
 use std::io::BufRead;
 use std::path::Path;
@@ -8,6 +9,7 @@ use crate::{Error, Result};
 
 #[derive(Clone, Copy)]
 enum State {
+    /// Outside any array.
     Before,
     /// After the opening bracket or a comma.
     Open,
@@ -26,7 +28,7 @@ pub(super) fn objects(
 ) -> Result<()> {
     let refuse = |line, cause: &str| Err(Error::Data { path: path.to_owned(), line, cause: cause.into() });
     let (mut state, mut strings, mut object) = (State::Before, Strings::default(), Vec::new());
-    let (mut line, mut start, mut first_line) = (1, 0, 1);
+    let (mut line, mut start, mut first_line, mut is_array) = (1, 0, 1, false);
     for (at, byte) in (offset..).zip(reader.bytes()) {
         let byte = byte.map_err(Error::io(path))?;
         let is_structure = strings.is_structure(byte);
@@ -40,20 +42,26 @@ pub(super) fn objects(
             (State::Object(_), _) if !is_structure => state,
             (State::Object(1), b'}') => {
                 each(start, first_line, &object)?;
-                State::AfterObject
+                if is_array { State::AfterObject } else { State::Before }
             }
             (State::Object(depth), b'}') => State::Object(depth - 1),
             (State::Object(depth), b'{') => State::Object(depth + 1),
             (State::Object(_), _) | (_, b' ' | b'\t' | b'\r' | b'\n') => state,
-            (State::Before, b'[') | (State::AfterObject, b',') => State::Open,
+            (State::Before, b'[') | (State::AfterObject, b',') => {
+                is_array = true;
+                State::Open
+            }
             (State::Open | State::AfterObject, b']') => State::Closed,
-            (State::Open, b'{') => {
+            (State::Before | State::Open, b'{') => {
                 (start, first_line) = (at, line);
                 object.clear();
                 object.push(byte);
                 State::Object(1)
             }
-            (State::Before | State::Open, _) => {
+            (State::Before, _) => {
+                return refuse(line, "not valid JSON: expected `{`, or the end of the file");
+            }
+            (State::Open, _) => {
                 return refuse(line, "each element of the array must be an object");
             }
             (State::AfterObject, _) => {
@@ -69,12 +77,10 @@ pub(super) fn objects(
         line += u64::from(byte == b'\n');
     }
     match state {
-        State::Closed => Ok(()),
+        State::Before | State::Closed => Ok(()),
         State::Object(_) => {
             refuse(first_line, "the object that starts here is never closed; is the file cut short?")
         }
-        State::Before | State::Open | State::AfterObject => {
-            refuse(line, "the array is never closed; is the file cut short?")
-        }
+        State::Open | State::AfterObject => refuse(line, "the array is never closed; is the file cut short?"),
     }
 }

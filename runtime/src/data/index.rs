@@ -1,15 +1,14 @@
 //! One pass over a data file finds its format, and notes where each document lies and what it holds. No record is parsed.
 
-use std::fs::File;
-use std::io::{BufRead, BufReader, BufWriter, Seek};
+use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::digest::Digest;
-use super::entries::{Entries, Entry, EntryWriter, Shared};
+use super::entries::{Entries, Entry, EntryWriter, Reader, Shared};
 use super::passages::Passages;
-use super::{array, megatron, parquet};
-use crate::{Error, Result, text};
+use super::{DataOptions, array, arrow, csv, files, frame, megatron, parquet, unpack};
+use crate::{Error, Result};
 
 const NO_EXAMPLES: &str = "the file holds no examples";
 
@@ -46,37 +45,55 @@ impl Index {
         }
     }
 
-    pub(super) fn build(path: &Path, seq: usize) -> Result<Self> {
+    pub(super) fn build(path: &Path, seq: usize, options: &DataOptions) -> Result<Self> {
         if let Some([bin, idx]) = megatron::pair(path) {
             return megatron::index(&bin, &idx);
         }
-        let mut reader = BufReader::new(open_utf8(path)?);
-        let head = reader.fill_buf().map_err(Error::io(path))?;
-        if parquet::is_parquet(head) {
-            return parquet::index(path, reader.into_inner());
+        let file = unpack::open(path)?;
+        let head = unpack::head(&file).map_err(Error::io(path))?;
+        if parquet::is_parquet(&head) {
+            return parquet::index(path, file, options);
         }
-        if let Some(cause) = foreign_format(head) {
+        if arrow::is_arrow(&head) {
+            return arrow::index(path, file, &head, options);
+        }
+        if let Some(cause) = unpack::foreign_format(&head) {
             return Err(Error::file(path, cause));
         }
-        Self::of_text(path, Arc::new(Shared::File(reader.into_inner())), seq)
-    }
-
-    /// Of JSON or plain text, in UTF-8.
-    fn of_text(path: &Path, file: Arc<Shared>, seq: usize) -> Result<Self> {
-        let mut reader = BufReader::with_capacity(1 << 20, file.reader(0));
+        if matches!(&*files::ending(path), "parquet" | "arrow")
+            && !starts_object(&head)
+            && !options.is_old_run()
+        {
+            return Err(Error::file(
+                path,
+                "this is not what its name says; if Git LFS holds it, run `git lfs pull`",
+            ));
+        }
+        let file = Arc::new(Shared::File(file));
+        let (mut reader, start) = text_of(path, &file)?;
         let head = reader.fill_buf().map_err(Error::io(path))?;
-        let mut start = if head.starts_with("\u{feff}".as_bytes()) { 3 } else { 0 };
-        let is_array = is_array(path, &head[start as usize..]);
-        reader.consume(start as usize);
-
-        let (mut entries, mut digest) = (EntryWriter::default(), Digest::default());
-        if is_array {
+        let index = if is_array(path, head) || (spans_lines(path, head) && !options.is_old_run()) {
+            let (mut entries, mut digest) = (EntryWriter::default(), Digest::default());
             array::objects(path, reader, start, |start, line, object| {
                 digest.update(object);
                 entries.push(Entry::new(start, line, object))
             })?;
-            return Self::new(path, Format::Records, digest, file, entries);
-        }
+            Self::new(path, Format::Records, digest, file, entries)?
+        } else if !starts_object(head)
+            && !options.is_old_run()
+            && let Some(dialect) = csv::dialect(path, head, options)
+        {
+            return csv::index(path, &file, start, dialect, options);
+        } else {
+            Self::of_lines(path, file.clone(), seq)?
+        };
+        if index.format == Format::Records { frame::unfold(index, options) } else { Ok(index) }
+    }
+
+    /// Of JSON Lines or plain text.
+    fn of_lines(path: &Path, file: Arc<Shared>, seq: usize) -> Result<Self> {
+        let (mut reader, mut start) = text_of(path, &file)?;
+        let (mut entries, mut digest) = (EntryWriter::default(), Digest::default());
         let (mut format, mut passages, mut buffer) = (None, Passages::new(start, seq), Vec::new());
         for line in 1.. {
             buffer.clear();
@@ -102,7 +119,7 @@ impl Index {
     /// The passages of plain text depend on `seq`.
     pub(super) fn for_seq(self: &Arc<Self>, seq: usize) -> Result<Arc<Self>> {
         match self.format {
-            Format::Text => Self::of_text(&self.path, self.file.clone(), seq).map(Arc::new),
+            Format::Text => Self::of_lines(&self.path, self.file.clone(), seq).map(Arc::new),
             Format::Records | Format::Ids(_) => Ok(self.clone()),
         }
     }
@@ -149,51 +166,23 @@ pub(super) fn utf8(bytes: &[u8]) -> Result<&str, String> {
         .map_err(|error| format!("byte {} is not UTF-8; save the file as UTF-8", error.valid_up_to() + 1))
 }
 
-/// UTF-16 is converted once, into a temporary file.
-fn open_utf8(path: &Path) -> Result<File> {
-    let io = Error::io(path);
-    let mut reader = BufReader::new(open_seekable(path).map_err(&io)?);
-    let mut file = if text::is_utf16(reader.fill_buf().map_err(&io)?) {
-        let mut copy = BufWriter::new(tempfile::tempfile().map_err(Error::io(&std::env::temp_dir()))?);
-        text::utf16_to_utf8(path, reader, &mut copy)?;
-        copy.into_inner().map_err(|error| Error::io(&std::env::temp_dir())(error.into_error()))?
-    } else {
-        reader.into_inner()
-    };
-    file.rewind().map_err(&io)?;
-    Ok(file)
-}
-
-/// A pipe is copied to a temporary file, since documents are read again and out of order.
-fn open_seekable(path: &Path) -> std::io::Result<File> {
-    let mut file = File::open(path)?;
-    if file.metadata()?.is_file() {
-        return Ok(file);
-    }
-    let mut copy = tempfile::tempfile()?;
-    std::io::copy(&mut file, &mut copy)?;
-    copy.rewind()?;
-    Ok(copy)
-}
-
-fn foreign_format(head: &[u8]) -> Option<&'static str> {
-    match head {
-        [0x1f, 0x8b, ..] | [0x28, 0xb5, 0x2f, 0xfd, ..] => {
-            Some("the file is compressed; decompress it first")
-        }
-        [b'A', b'R', b'R', b'O', b'W', b'1', 0, ..] | [0xff, 0xff, 0xff, 0xff, ..] => {
-            Some("the file is Arrow; save the data set with `to_parquet` or `to_json`")
-        }
-        _ if head.iter().take(256).any(|&byte| byte == 0) => Some(
-            "the file has a NUL byte near its start: it is binary, UTF-32 or unmarked UTF-16; save it as UTF-8",
-        ),
-        _ => None,
-    }
+/// A reader of what follows any byte-order mark, and where that starts.
+fn text_of<'a>(path: &Path, file: &'a Shared) -> Result<(BufReader<Reader<'a>>, u64)> {
+    let mut reader = BufReader::with_capacity(1 << 20, file.reader(0));
+    let has_mark = reader.fill_buf().map_err(Error::io(path))?.starts_with("\u{feff}".as_bytes());
+    let start = if has_mark { 3 } else { 0 };
+    reader.consume(start);
+    Ok((reader, start as u64))
 }
 
 fn has_json_name(path: &Path) -> bool {
-    let extension = path.extension().and_then(|extension| extension.to_str()).unwrap_or("").to_lowercase();
-    matches!(extension.as_str(), "jsonl" | "ndjson" | "json")
+    matches!(&*files::ending(path), "jsonl" | "ndjson" | "json")
+}
+
+/// Whether the first object is indented over several lines.
+fn spans_lines(path: &Path, head: &[u8]) -> bool {
+    let first = head.trim_ascii_start().split(|&byte| byte == b'\n').next().unwrap_or_default();
+    first.trim_ascii() == b"{" && (has_json_name(path) || starts_object(head))
 }
 
 fn starts_object(text: &[u8]) -> bool {

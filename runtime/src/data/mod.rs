@@ -2,15 +2,20 @@
 //! with the number of documents.
 
 mod array;
+mod arrow;
 mod batches;
+mod card;
 mod chat;
 mod columns;
+mod csv;
 mod cursor;
 mod digest;
 mod document;
 mod entries;
 mod files;
 mod fit;
+mod frame;
+mod headings;
 mod index;
 mod megatron;
 mod options;
@@ -23,6 +28,7 @@ mod projection;
 mod python;
 mod record;
 mod shapes;
+mod splits;
 mod steps;
 mod survey;
 mod table;
@@ -31,6 +37,7 @@ mod template;
 #[cfg(test)]
 mod tests;
 mod tokenizer;
+mod unpack;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -80,7 +87,8 @@ pub struct Dataset {
 }
 
 impl Dataset {
-    /// Reads a file, or a folder's data files, through once, to index it and to [survey](Self::survey) it for `plan`.
+    /// Reads a file, a folder or a data set on the hub through once, to index it and to [survey](Self::survey) it for `plan`.
+    /// `:SPLIT`, `:SUBSET` or `:SUBSET:SPLIT` may follow the name of a folder or a data set.
     pub fn open(path: impl AsRef<Path>, plan: &impl AsRef<Plan>, options: DataOptions) -> Result<Self> {
         Self::open_all(&[path], plan, options)
     }
@@ -123,7 +131,8 @@ impl Dataset {
         let options = options.settled();
         let now = || chrono::Local::now().naive_local().and_utc().timestamp();
         let clock = options.resumed.as_ref().and_then(|stored| stored.clock).unwrap_or_else(now);
-        let open = |(weight, paths): &(Option<f64>, Vec<&Path>)| Part::open(paths, *weight, limits.seq);
+        let open =
+            |(weight, paths): &(Option<f64>, Vec<&Path>)| Part::open(paths, *weight, limits.seq, &options);
         let parts = parts.iter().map(open).collect::<Result<_>>()?;
         let data = Self { parts, findings: Arc::default(), limits, options, clock };
         if let Some(stored) = data.options.resumed.as_ref().filter(|stored| stored.seq() == limits.seq) {

@@ -33,6 +33,7 @@ pub struct DataOptions {
     /// Whether the files' order was asked for, and is not only the default.
     pub(super) file_order: bool,
     pub(super) skip_bad_records: bool,
+    pub(super) held_out: bool,
     pub(super) survey_limit: Option<u64>,
     /// Where the run stood that this one goes on from.
     pub(super) resumed: Option<DataPosition>,
@@ -77,14 +78,21 @@ impl DataOptions {
         self
     }
 
-    /// Data of more bytes than this is not tokenized on opening, but sampled. The default is 4 GiB.
+    /// Of a data set with several splits, reads `validation` or else `test` in place of `train`, unless one is named.
+    pub fn held_out(mut self) -> Self {
+        self.held_out = true;
+        self
+    }
+
+    /// Data of more bytes than this is not tokenized on opening, but sampled. The default is 4 GiB, and 64 MiB for
+    /// text or ids without prompts.
     pub fn survey_limit(mut self, bytes: u64) -> Self {
         self.survey_limit = Some(bytes);
         self
     }
 
     /// Reads the data as the run that stood at `position` did. It supplies the order, the choice for over-long examples,
-    /// the columns' names, the split and the skipping of bad records, where they are not set here.
+    /// the columns' names and the skipping of bad records, where they are not set here.
     pub fn resume(mut self, position: &DataPosition) -> Self {
         self.resumed = Some(position.clone());
         self

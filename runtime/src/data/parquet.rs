@@ -1,19 +1,18 @@
 //! Parquet. Its rows become JSON Lines in a temporary file, which can be read in any order as a compressed page cannot.
 
 use std::fs::File;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
 use parquet::basic::{ConvertedType, Type as Physical};
-use parquet::errors::ParquetError;
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::record::reader::RowIter;
 use parquet::record::{Field, Row};
 use parquet::schema::types::Type;
 use serde_json::Value;
 
+use super::DataOptions;
 use super::index::Index;
-use super::table::Rows;
+use super::table::{Rows, guarded, json_cell};
 use crate::{Error, Result};
 
 /// Rows decoded at once, of which each may be a whole book.
@@ -25,33 +24,29 @@ pub(super) fn is_parquet(head: &[u8]) -> bool {
 }
 
 /// A row's number, from 1, stands for its line.
-pub(super) fn index(path: &Path, file: File) -> Result<Index> {
-    let mut rows = guarded(path, || {
-        let reader = SerializedFileReader::new(file)?;
-        let schema = reader.metadata().file_metadata().schema();
-        let columns: Vec<_> = schema.get_fields().iter().filter(|column| is_plain(column)).cloned().collect();
-        if columns.is_empty() {
-            return Err(ParquetError::General("no column holds strings or numbers".into()));
-        }
-        let projection = Type::group_type_builder(schema.name()).with_fields(columns).build()?;
-        Ok(RowIter::from_file_into(Box::new(reader)).project(Some(projection))?.with_batch_size(BATCH))
-    })?;
-    let (mut copy, mut line) = (Rows::default(), 0);
-    while let Some(row) = guarded(path, || rows.next().transpose())? {
-        line += 1;
-        copy.push(line, Ok(object(&row)))?;
-    }
-    copy.finish(path)
-}
-
-/// The library panics on some damaged files.
-fn guarded<T>(path: &Path, read: impl FnOnce() -> Result<T, ParquetError>) -> Result<T> {
-    let outcome =
-        catch_unwind(AssertUnwindSafe(read)).unwrap_or(Err(ParquetError::General("it is damaged".into())));
-    outcome.map_err(|cause| {
+pub(super) fn index(path: &Path, file: File, options: &DataOptions) -> Result<Index> {
+    let refuse = |cause| {
         let advice = "it must be whole, and compressed with Snappy, Zstandard or gzip if at all";
         Error::file(path, format!("cannot read this as Parquet ({cause}); {advice}"))
-    })
+    };
+    let reader = guarded(|| SerializedFileReader::new(file)).map_err(refuse)?;
+    let whole = reader.metadata().file_metadata().schema();
+    let (plain, others): (Vec<_>, Vec<_>) =
+        whole.get_fields().iter().cloned().partition(|column| is_plain(column));
+    let (mut copy, mut line) = (Rows::default(), 0);
+    others.iter().try_for_each(|column| copy.pass_over(path, column.name(), options))?;
+    if plain.is_empty() {
+        return Err(Error::file(path, "no column holds strings or numbers"));
+    }
+    let schema =
+        guarded(|| Type::group_type_builder(whole.name()).with_fields(plain).build()).map_err(refuse)?;
+    let rows = guarded(|| RowIter::from_file_into(Box::new(reader)).project(Some(schema.clone())));
+    let mut rows = rows.map_err(refuse)?.with_batch_size(BATCH);
+    while let Some(row) = guarded(|| rows.next().transpose()).map_err(refuse)? {
+        line += 1;
+        copy.push(line, object(&row, Some(&schema).filter(|_| !options.is_old_run())))?;
+    }
+    copy.finish(path)
 }
 
 /// Whether JSON can hold the column. Images, dates and their like are never read.
@@ -71,12 +66,31 @@ fn is_plain(column: &Type) -> bool {
     }
 }
 
-fn object(row: &Row) -> Value {
-    row.get_column_iter().map(|(name, field)| (name.clone(), value(field))).collect()
+fn child(kind: Option<&Type>, at: usize) -> Option<&Type> {
+    kind.filter(|kind| kind.is_group())?.get_fields().get(at).map(AsRef::as_ref)
 }
 
-fn value(field: &Field) -> Value {
-    match *field {
+/// The type of a list's elements. Old writers leave out the inner of the two groups around it, or both.
+fn element(list: Option<&Type>) -> Option<&Type> {
+    if list?.get_basic_info().converted_type() != ConvertedType::LIST {
+        return list;
+    }
+    let repeated = child(list, 0)?;
+    let is_wrapper = repeated.is_group()
+        && repeated.get_fields().len() == 1
+        && repeated.name() != "array"
+        && !repeated.name().ends_with("_tuple");
+    if is_wrapper { child(Some(repeated), 0) } else { Some(repeated) }
+}
+
+/// Without its type, JSON stays the text that it is stored as.
+fn object(row: &Row, kind: Option<&Type>) -> Result<Value, String> {
+    let columns = row.get_column_iter().enumerate();
+    columns.map(|(at, (name, field))| Ok((name, value(field, child(kind, at))?))).collect()
+}
+
+fn value(field: &Field, kind: Option<&Type>) -> Result<Value, String> {
+    Ok(match *field {
         Field::Bool(x) => x.into(),
         Field::Byte(x) => x.into(),
         Field::Short(x) => x.into(),
@@ -88,14 +102,24 @@ fn value(field: &Field) -> Value {
         Field::ULong(x) => x.into(),
         Field::Float(x) => x.into(),
         Field::Double(x) => x.into(),
-        Field::Str(ref text) => text.as_str().into(),
-        Field::Group(ref row) => object(row),
-        Field::ListInternal(ref list) => list.elements().iter().map(value).collect(),
+        Field::Str(ref text) => match kind {
+            Some(kind) if kind.get_basic_info().converted_type() == ConvertedType::JSON => {
+                json_cell(kind.name(), text)?
+            }
+            _ => text.as_str().into(),
+        },
+        Field::Group(ref row) => object(row, kind)?,
+        Field::ListInternal(ref list) => {
+            return list.elements().iter().map(|field| value(field, element(kind))).collect();
+        }
         Field::MapInternal(ref map) => {
             let name = |key: Value| key.as_str().map_or_else(|| key.to_string(), String::from);
-            map.entries().iter().map(|(key, field)| (name(value(key)), value(field))).collect()
+            let entry = |(key, field): &(Field, Field)| {
+                Ok((name(value(key, None)?), value(field, child(child(kind, 0), 1))?))
+            };
+            return map.entries().iter().map(entry).collect();
         }
         // A null. The other kinds are in no plain column.
         _ => Value::Null,
-    }
+    })
 }

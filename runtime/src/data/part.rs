@@ -6,13 +6,15 @@ use std::sync::Arc;
 use rayon::prelude::*;
 
 use super::index::Index;
-use super::{digest, files};
+use super::{DataOptions, digest, files};
 use crate::Result;
 
 #[derive(Clone, Debug)]
 pub(super) struct Part {
     /// What the user named.
     pub(super) names: Vec<PathBuf>,
+    /// Those of the names that stand for one split of several, each with that split.
+    pub(super) splits: Vec<String>,
     /// Its share of a blend's tokens.
     pub(super) weight: Option<f64>,
     /// Each with the number of its first document.
@@ -21,11 +23,20 @@ pub(super) struct Part {
 }
 
 impl Part {
-    pub(super) fn open(names: &[&Path], weight: Option<f64>, seq: usize) -> Result<Self> {
-        let files = names.iter().map(|name| files::expand(name)).collect::<Result<Vec<_>>>()?.concat();
-        let part =
-            Self { names: names.iter().map(PathBuf::from).collect(), weight, files: Vec::new(), len: 0 };
-        part.with_indices(files.par_iter().map(|path| Index::build(path, seq).map(Arc::new)).collect())
+    pub(super) fn open(
+        names: &[&Path],
+        weight: Option<f64>,
+        seq: usize,
+        options: &DataOptions,
+    ) -> Result<Self> {
+        let found = names.iter().map(|name| files::expand(name, options)).collect::<Result<Vec<_>>>()?;
+        let splits = found.iter().filter_map(|files| files.split.clone()).collect();
+        let paths: Vec<_> = found.into_iter().flat_map(|files| files.paths).collect();
+        let names = names.iter().map(PathBuf::from).collect();
+        let part = Self { names, splits, weight, files: Vec::new(), len: 0 };
+        part.with_indices(
+            paths.par_iter().map(|path| Index::build(path, seq, options).map(Arc::new)).collect(),
+        )
     }
 
     pub(super) fn for_seq(&self, seq: usize) -> Result<Self> {

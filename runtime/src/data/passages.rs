@@ -48,3 +48,17 @@ impl Passages {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Looking for the end of the text at each of its 60,000 cuts would pass over all the spaces each time.
+    #[test]
+    fn a_lines_trailing_spaces_go_with_its_last_passage() {
+        let (mut passages, spaces) = (Passages::new(0, 1), 4 << 20);
+        passages.push(&("x".repeat(64 * 60_000) + &" ".repeat(spaces)), 1).unwrap();
+        let entries = passages.finish().unwrap().finish().unwrap();
+        assert_eq!((entries.len, entries.get(59_998).unwrap().bytes), (59_999, 128 + spaces));
+    }
+}

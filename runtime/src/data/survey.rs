@@ -12,11 +12,15 @@ use super::index::Format;
 use super::part::Part;
 use super::shapes::{Shape, ShapeWriter, Shapes};
 use super::tally::Tally;
-use super::{DataCounts, Dataset, Document};
+use super::{DataCounts, Dataset, Document, Overlong};
 use crate::random::Key;
 use crate::{Error, Result};
 
 const LIMIT_BYTES: u64 = 4 << 30;
+/// For data without prompts: it is split to fit and has no template, so tokenizing it tells little that a sample does not.
+const TEXT_LIMIT_BYTES: u64 = 64 << 20;
+/// This many documents tell whether data has prompts.
+const PROBES: usize = 32;
 /// A sample of one part has about this many documents, or fewer if they would have more bytes than this.
 const SAMPLE: usize = 4096;
 const SAMPLE_BYTES: u64 = 8 << 20;
@@ -88,6 +92,8 @@ pub struct Survey {
     pub bad_records: Vec<BadRecord>,
     /// The records' keys that nothing reads, in order; no more than 64.
     pub unused_keys: Vec<String>,
+    /// For each name that stands for only one of its splits or subsets, which: `owner/name:train`.
+    pub splits: Vec<String>,
 }
 
 #[derive(Debug, Default)]
@@ -134,13 +140,17 @@ impl Dataset {
             };
             checked.map_err(|cause| Error::file(&index.path, cause))?;
         }
-        let is_exact = self.parts.iter().map(Part::bytes).sum::<u64>()
-            <= self.options.survey_limit.unwrap_or(LIMIT_BYTES);
+        let bytes: u64 = self.parts.iter().map(Part::bytes).sum();
+        let is_exact = match self.options.survey_limit {
+            Some(limit) => bytes <= limit,
+            None => bytes <= TEXT_LIMIT_BYTES || (bytes <= LIMIT_BYTES && !self.is_corpus()),
+        };
         let survey_part = |(at, part): (usize, &Part)| {
             let earlier = earlier.filter(|_| part.indices().all(|index| index.format != Format::Text));
             let stride = (part.len / SAMPLE).max((part.bytes() / SAMPLE_BYTES) as usize).clamp(1, part.len);
+            let stride = if is_exact { 1 } else { stride };
             let earlier = earlier.map(|data| (&data.findings.parts[at], data.limits.seq));
-            self.survey_part(part, if is_exact { 1 } else { stride }, earlier)
+            self.survey_part(part, stride, earlier.filter(|(found, _)| found.stride == stride))
         };
         let parts: Vec<_> = self.parts.iter().enumerate().map(survey_part).collect::<Result<_>>()?;
         parts.iter().try_for_each(|part| self.judge(part, is_exact))?;
@@ -164,9 +174,21 @@ impl Dataset {
                 .cloned()
                 .collect(),
             unused_keys: keys.into_iter().take(KEYS_SHOWN).cloned().collect(),
+            splits: self.parts.iter().flat_map(|part| part.splits.clone()).collect(),
         };
         self.findings = Arc::new(Findings { survey, parts });
         Ok(self)
+    }
+
+    /// Whether it is all text or bare ids, as far as a few documents show.
+    fn is_corpus(&self) -> bool {
+        let has_no_prompt = |part: &Part, number| {
+            part.find(number).0.format != Format::Records
+                || matches!(self.read(part, number), Ok(Ok(Document { has_prompt: false, .. }) | Err(_)))
+        };
+        let is_text =
+            |part: &Part| (0..PROBES).into_par_iter().all(|at| has_no_prompt(part, at * part.len / PROBES));
+        self.options.overlong != Overlong::Refuse && self.parts.iter().all(is_text)
     }
 
     /// `earlier` has the findings at another `seq`.

@@ -34,7 +34,7 @@ pub(crate) fn is_id(text: &str) -> bool {
 }
 
 /// Whether a relative path cannot lead out of its folder.
-fn is_inside(name: &str) -> bool {
+pub(crate) fn is_inside(name: &str) -> bool {
     name.split('/').all(|part| !["", ".", ".."].contains(&part) && !part.contains(['\\', '\0']))
 }
 

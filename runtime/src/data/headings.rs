@@ -1,0 +1,63 @@
+//! The columns that records are read from, by which a table's header is known and its cells get their types.
+
+use super::DataOptions;
+
+/// These hold text, or else a list of messages.
+const TEXT: [&str; 11] = [
+    "text",
+    "prompt",
+    "completion",
+    "chosen",
+    "rejected",
+    "instruction",
+    "input",
+    "output",
+    "response",
+    "system",
+    "reasoning",
+];
+/// These hold lists, objects, numbers or truth values.
+const STRUCTURED: [&str; 16] = [
+    "messages",
+    "conversations",
+    "history",
+    "tools",
+    "chat_template_kwargs",
+    "input_ids",
+    "labels",
+    "label",
+    "attention_mask",
+    "completion_mask",
+    "assistant_masks",
+    "loss_mask",
+    "weights",
+    "weight",
+    "mtp_labels",
+    "ref_logprobs",
+];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Holds {
+    Text,
+    Structure,
+}
+
+impl DataOptions {
+    /// The name under which a file's column is read.
+    pub(super) fn our_name<'a>(&'a self, theirs: &'a str) -> &'a str {
+        self.columns
+            .iter()
+            .find(|(_, name)| *name == theirs && !theirs.is_empty())
+            .map_or(theirs, |(ours, _)| ours)
+    }
+
+    /// `None` for a column that no format reads by name, or that is hidden.
+    pub(super) fn holds(&self, theirs: &str) -> Option<Holds> {
+        match self.our_name(theirs) {
+            ours if self.columns.get(ours).is_some_and(|name| name != theirs) => None,
+            ours if TEXT.contains(&ours) => Some(Holds::Text),
+            ours if STRUCTURED.contains(&ours) => Some(Holds::Structure),
+            _ => None,
+        }
+    }
+}
