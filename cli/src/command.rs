@@ -9,8 +9,8 @@ use clap::{ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::overrides::OverrideArgs;
 use crate::{
-    calibrate, check, compile, compiler, doctor, export, files, format, import, job, score, search, terminal,
-    train, verify,
+    calibrate, check, compile, compiler, data, doctor, export, files, format, import, job, score, search,
+    terminal, train, verify,
 };
 
 /// Compiles a language model's training step into a static plan, and runs it
@@ -37,6 +37,8 @@ enum Command {
     Explain(compile::ExplainArgs),
     /// Train with a plan, a spec or a model
     Train(Box<train::Args>),
+    /// Show examples as the model will see them, with the trained tokens marked
+    Data(data::Args),
     /// Print each example's log-probabilities
     Score(score::Args),
     /// Check a plan's gradients against the plain FP32 plan of the same model
@@ -65,6 +67,7 @@ pub fn run(words: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Search(args) => search::run(args),
         Command::Explain(args) => compile::explain(args),
         Command::Train(args) => train::run(*args, started),
+        Command::Data(args) => data::run(args),
         Command::Score(args) => score::run(args),
         Command::Verify(args) => verify::run(args),
         Command::Export(format) => export::run(format),

@@ -2,9 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::ValueEnum;
-use shardwright::runtime::{DataCounts, DataOptions, Dataset, Overlong, Plan, Tokenizer};
+use shardwright::runtime::{DataCounts, DataOptions, Dataset, Overlong, Plan, Tokenizer, TokenizerChanges};
 
 use crate::inputs::Folders;
 use crate::terminal::{self, counted};
@@ -14,9 +14,18 @@ pub struct DataArgs {
     /// Where the tokenizer and chat template come from [default: the weights]
     #[arg(long, value_name = "DIR|ID", requires = "data")]
     pub tokenizer: Option<PathBuf>,
-    /// What becomes of an example of more than seq + 1 tokens
-    #[arg(long, default_value = "split", requires = "data")]
-    pub overlong: OverlongArg,
+    /// Use this chat template: a file, or another model's, which brings the tokens that it writes
+    #[arg(long, value_name = "FILE|MODEL", requires = "data")]
+    pub chat_template: Option<PathBuf>,
+    /// Add these special tokens to the tokenizer
+    #[arg(long, value_name = "TOKEN,...", value_delimiter = ',', requires = "data")]
+    pub add_tokens: Vec<String>,
+    /// Read columns under other names, as in instruction=question,output=answer; NAME= hides one
+    #[arg(long, value_name = "NAME=COLUMN,...", value_delimiter = ',', value_parser = column, requires = "data")]
+    pub columns: Vec<(String, String)>,
+    /// What becomes of an example of more than seq + 1 tokens [default: auto; split for `score`]
+    #[arg(long, requires = "data")]
+    pub overlong: Option<OverlongArg>,
     /// Pass over records that cannot be read, and count them
     #[arg(long, requires = "data")]
     pub skip_bad_records: bool,
@@ -24,6 +33,8 @@ pub struct DataArgs {
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum OverlongArg {
+    /// Split text; keep the whole exchanges of a chat that fit, or else leave it out
+    Auto,
     /// Make several examples of it; no target is lost
     Split,
     /// Keep its start
@@ -36,15 +47,56 @@ impl DataArgs {
     pub fn data_options(&self) -> DataOptions {
         let options =
             if self.skip_bad_records { DataOptions::new().skip_bad_records() } else { DataOptions::new() };
+        let options =
+            self.columns.iter().fold(options, |options, (ours, theirs)| options.column(ours, theirs));
         options.overlong(match self.overlong {
-            OverlongArg::Split => Overlong::Split,
-            OverlongArg::Cut => Overlong::Cut,
-            OverlongArg::Refuse => Overlong::Refuse,
+            None | Some(OverlongArg::Auto) => Overlong::Auto,
+            Some(OverlongArg::Split) => Overlong::Split,
+            Some(OverlongArg::Cut) => Overlong::Cut,
+            Some(OverlongArg::Refuse) => Overlong::Refuse,
         })
+    }
+
+    pub fn tokenizer_changes(&self) -> Result<TokenizerChanges> {
+        let mut changes = TokenizerChanges::new();
+        if let Some(source) = &self.chat_template {
+            changes = changes.chat_template_from(source).context("--chat-template")?;
+        }
+        Ok(changes.add_tokens(self.add_tokens.iter().map(|token| token.trim())))
+    }
+}
+
+fn column(text: &str) -> Result<(String, String), String> {
+    let (ours, theirs) = text.split_once('=').ok_or("write NAME=COLUMN, as in output=answer")?;
+    match (DataOptions::is_column(ours.trim()), DataOptions::is_column(theirs)) {
+        (true, _) => Ok((ours.trim().into(), theirs.into())),
+        (false, true) => Err(format!("the name that Shardwright reads comes first: write {theirs}={ours}")),
+        (false, false) => Err(format!(
+            "no format has a column `{ours}`; NAME is one such as text, messages, prompt, completion, instruction, \
+             input, output, system, chosen or rejected"
+        )),
     }
 }
 
 impl Folders {
+    /// That of `--tokenizer`, or else of the weights, with the template and the tokens that the flags give it.
+    pub fn load_tokenizer(&self) -> Result<Option<Tokenizer>> {
+        let Some(folder) = self.tokenizer.as_ref().or(self.weights.as_ref()) else {
+            ensure!(
+                self.changes.is_empty(),
+                "--chat-template and --add-tokens change a tokenizer, and there is none; name it with --tokenizer"
+            );
+            return Ok(None);
+        };
+        let tokenizer = Tokenizer::load_with(folder, &self.changes)?;
+        ensure!(tokenizer.is_some() || !self.needs_tokenizer(), "{folder}: the model has no tokenizer.json");
+        Ok(tokenizer)
+    }
+
+    fn needs_tokenizer(&self) -> bool {
+        self.tokenizer.is_some() || !self.changes.is_empty()
+    }
+
     pub fn dataset(&self, path: &Path, plan: &Plan, options: DataOptions) -> Result<Dataset> {
         self.with_tokenizer(options, |options| Dataset::open(path, plan, options))
     }
@@ -55,18 +107,12 @@ impl Folders {
         options: DataOptions,
         open: impl Fn(DataOptions) -> shardwright::runtime::Result<Dataset>,
     ) -> Result<Dataset> {
-        let tokenizer = match &self.tokenizer {
-            Some(folder) => Tokenizer::load(folder)?
-                .with_context(|| format!("{folder}: the model has no tokenizer.json"))?,
-            None => {
-                let refusal = match open(options.clone()) {
-                    Ok(dataset) => return Ok(dataset),
-                    Err(refusal) => refusal,
-                };
-                self.weights.as_ref().map(Tokenizer::load).transpose()?.flatten().ok_or(refusal)?
-            }
+        let refusal = match (!self.needs_tokenizer()).then(|| open(options.clone())) {
+            Some(Ok(dataset)) => return Ok(dataset),
+            Some(Err(refusal)) => refusal.into(),
+            None => anyhow!("there is no tokenizer"),
         };
-        Ok(open(options.tokenizer(tokenizer))?)
+        Ok(open(options.tokenizer(self.load_tokenizer()?.ok_or(refusal)?))?)
     }
 }
 
@@ -89,10 +135,37 @@ pub fn notice_counts(counts: DataCounts, plan: &Plan) {
     if counts.skipped > 0 {
         terminal::notice(format_args!("passed over {}", counted(counts.skipped, "bad record")));
     }
+    if counts.shortened > 0 {
+        terminal::notice(format_args!(
+            "kept only the leading exchanges of {} of more than {longest} tokens; raise --seq to train the rest",
+            examples(counts.shortened)
+        ));
+    }
+    if counts.too_long > 0 {
+        terminal::notice(format_args!(
+            "left out {} of which no whole answer fits in {longest} tokens with its prompt; raise --seq",
+            examples(counts.too_long)
+        ));
+    }
+    if counts.untrained > 0 {
+        terminal::notice(format_args!("left out {} with every token masked", examples(counts.untrained)));
+    }
+    if counts.hidden_reasoning > 0 {
+        terminal::notice(format_args!(
+            "the chat template hides the reasoning of {}, as it does at inference; to train it, end a record there",
+            counted(counts.hidden_reasoning, "earlier turn")
+        ));
+    }
     if counts.empty > 0 {
         terminal::notice(format_args!(
             "{} had fewer than two tokens, and so no target",
             examples(counts.empty)
         ));
+    }
+}
+
+pub fn notice_unused(keys: &[String]) {
+    if !keys.is_empty() {
+        terminal::notice(format_args!("nothing reads these keys: `{}`", keys.join("`, `")));
     }
 }

@@ -62,6 +62,7 @@ pub struct Folders {
     pub weights: Option<ModelFolder>,
     pub adapter: Option<ModelFolder>,
     pub tokenizer: Option<ModelFolder>,
+    pub changes: shardwright::runtime::TokenizerChanges,
 }
 
 impl Inputs {
@@ -98,6 +99,7 @@ impl Inputs {
             weights: open(self.weights())?,
             adapter: open(self.adapter.as_deref())?,
             tokenizer: open(self.reading.tokenizer.as_deref())?,
+            changes: self.reading.tokenizer_changes()?,
         })
     }
 

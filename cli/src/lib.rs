@@ -17,8 +17,8 @@ pub mod runtime {
         AdapterConfig, BadRecord, BaseModel, Batch, Batches, Checkpoint, Coverage, DataCounts, DataOptions,
         DataPosition, Dataset, Decay, Device, DlTensor, Document, Error, Example, ExportOptions, ExportType,
         HeadCalls, HeadGradients, IGNORE, ModelFolder, Notice, OutputLock, Overlong, ParameterInfo, Pass,
-        Projection, RateSchedule, Rendezvous, Result, Scores, Step, Steps, Survey, Tokenizer, TopTokens,
-        Trainer, Update, Weight, WeightStream,
+        Projection, RateSchedule, RecordReader, Rendezvous, Result, Scores, Step, Steps, Survey, Tokenizer,
+        TokenizerChanges, TopTokens, Trainer, Update, Weight, WeightStream,
     };
 
     pub use crate::fused_head::{FusedHead, HeadOptions};
@@ -45,6 +45,7 @@ mod check;
 #[doc(hidden)]
 pub mod command;
 mod compile;
+mod data;
 mod data_args;
 mod doctor;
 mod export;

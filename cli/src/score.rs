@@ -4,9 +4,9 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
-use shardwright::runtime::{DataCounts, Document, Scores, Trainer};
+use shardwright::runtime::{DataCounts, Document, Overlong, Scores, Trainer};
 
-use crate::data_args::notice_counts;
+use crate::data_args::{notice_counts, notice_unused};
 use crate::inputs::Inputs;
 use crate::teacher::{self, Student};
 use crate::terminal;
@@ -65,9 +65,14 @@ pub fn run(Args { inputs, data, no_shuffle: _, top_k, student }: Args) -> Result
     // Data for training ends its texts as `train` would.
     let top_k =
         plan.body().task.rule.top_k() > 0 && plan.body().task.seed == shardwright_plan::task::Seed::None;
-    let options = inputs.reading.data_options().append_eos(top_k).only_scored();
+    let mut options = inputs.reading.data_options().append_eos(top_k).only_scored();
+    if inputs.reading.overlong.is_none() {
+        // Every token gets a score.
+        options = options.overlong(Overlong::Split);
+    }
     let (mut trainer, dataset) =
         inputs.open_device_during(&plan, rendezvous, || folders.dataset(&data, &plan, options))?;
+    notice_unused(&dataset.survey().unused_keys);
     let seed = inputs.seed.unwrap_or(0);
     folders.notice_random_weights(seed);
     folders.give_weights(&mut trainer, seed)?;

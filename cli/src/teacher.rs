@@ -53,9 +53,8 @@ impl Student {
         let load = |folder: &ModelFolder| {
             Tokenizer::load(folder)?.with_context(|| format!("{folder}: the model has no tokenizer.json"))
         };
-        let teacher = folders.tokenizer.as_ref().or(folders.weights.as_ref());
-        let teacher =
-            load(teacher.context("--student needs the teacher's tokenizer; name it with --tokenizer")?)?;
+        let teacher = folders.load_tokenizer()?;
+        let teacher = teacher.context("--student needs the teacher's tokenizer; name it with --tokenizer")?;
         Ok(Student {
             projection: Projection::new(&teacher, &load(&ModelFolder::open(student)?)?),
             coverage: Coverage::default(),

@@ -161,27 +161,27 @@ impl Example {
         }
     }
 
-    /// Refuses whatever would index out of bounds in a kernel, or spoil the gradients.
-    pub(crate) fn check(&self, vocab: usize) -> Result<(), String> {
-        let count = self.tokens.len();
-        if let Some(at) = self.tokens.iter().position(|&id| id as usize >= vocab) {
-            let id = self.tokens[at];
-            return Err(format!("token {at} has id {id}, but the model's ids are 0 to {}", vocab - 1));
-        }
-        for (what, labels) in [("label", &self.labels), ("MTP label", &self.mtp_labels)] {
-            let Some(labels) = labels else { continue };
-            if labels.len() != count {
-                return Err(format!(
-                    "{} {what}s for {count} tokens; give one a token, unshifted",
-                    labels.len()
-                ));
+    /// With a factor on the loss of each token after the first, by its index. A factor of 0 masks it.
+    pub(crate) fn weighted(mut self, factor: impl Fn(usize) -> f32) -> Self {
+        let mut labels =
+            self.labels.take().unwrap_or_else(|| self.tokens.iter().map(|&id| id as i32).collect());
+        let mut weights = self.weights.take().unwrap_or_else(|| vec![1.0; self.places()]);
+        for (at, (label, weight)) in (1..).zip(labels.iter_mut().skip(1).zip(&mut weights)) {
+            match factor(at) {
+                0.0 => *label = IGNORE,
+                factor => *weight *= factor,
             }
-            let known = |id: i32| id == IGNORE || usize::try_from(id).is_ok_and(|id| id < vocab);
-            if let Some(at) = labels.iter().position(|&id| !known(id)) {
-                let (id, last) = (labels[at], vocab - 1);
-                return Err(format!(
-                    "{what} {at} is {id}, but the model's ids are 0 to {last}, and -100 masks"
-                ));
+        }
+        labels.iter_mut().take(1).for_each(|first| *first = IGNORE);
+        Self { labels: Some(labels), weights: weights.iter().any(|&w| w != 1.0).then_some(weights), ..self }
+    }
+
+    /// Refuses labels and columns that do not line up with the tokens.
+    pub(crate) fn check_lengths(&self) -> Result<(), String> {
+        let count = self.tokens.len();
+        for (what, labels) in [("label", &self.labels), ("MTP label", &self.mtp_labels)] {
+            if let Some(given) = labels.as_ref().map(Vec::len).filter(|&given| given != count) {
+                return Err(format!("{given} {what}s for {count} tokens; give one a token, unshifted"));
             }
         }
         for (name, values) in &self.columns {
@@ -190,17 +190,35 @@ impl Example {
             }
             self.check_per_target("value", values).map_err(|cause| format!("`{name}`: {cause}"))?;
         }
-        self.teacher.as_deref().map_or(Ok(()), |teacher| self.check_teacher(teacher, vocab))?;
-        self.weights.as_deref().map_or(Ok(()), |weights| self.check_per_target("weight", weights))
-    }
-
-    fn check_teacher(&self, teacher: &[TopTokens], vocab: usize) -> Result<(), String> {
-        if teacher.len() != self.places() {
-            let (given, count) = (teacher.len(), self.tokens.len());
+        if let Some(given) = self.teacher.as_ref().map(Vec::len).filter(|&given| given != self.places()) {
             return Err(format!(
                 "the teacher has {given} lists for {count} tokens; give one for each token after the first"
             ));
         }
+        self.weights.as_deref().map_or(Ok(()), |weights| self.check_per_target("weight", weights))
+    }
+
+    /// Refuses whatever would index out of bounds in a kernel, or spoil the gradients.
+    pub(crate) fn check(&self, vocab: usize) -> Result<(), String> {
+        self.check_lengths()?;
+        if let Some(at) = self.tokens.iter().position(|&id| id as usize >= vocab) {
+            let id = self.tokens[at];
+            return Err(format!("token {at} has id {id}, but the model's ids are 0 to {}", vocab - 1));
+        }
+        for (what, labels) in [("label", &self.labels), ("MTP label", &self.mtp_labels)] {
+            let Some(labels) = labels else { continue };
+            let known = |id: i32| id == IGNORE || usize::try_from(id).is_ok_and(|id| id < vocab);
+            if let Some(at) = labels.iter().position(|&id| !known(id)) {
+                let (id, last) = (labels[at], vocab - 1);
+                return Err(format!(
+                    "{what} {at} is {id}, but the model's ids are 0 to {last}, and -100 masks"
+                ));
+            }
+        }
+        self.teacher.as_deref().map_or(Ok(()), |teacher| Self::check_teacher(teacher, vocab))
+    }
+
+    fn check_teacher(teacher: &[TopTokens], vocab: usize) -> Result<(), String> {
         let fault = |top: &TopTokens| {
             if let Some((id, _)) = top.last().filter(|&&(id, _)| id as usize >= vocab) {
                 return Some(format!(
@@ -229,9 +247,7 @@ impl Example {
                 "the loss needs the column `{name}`, with a number for each token after the first"
             ));
         }
-        if matches!(task.seed, Seed::Dpo { .. }) && self.weights.is_some() {
-            return Err("`dpo` has no use for token weights; mask tokens through the labels".into());
-        }
+        self.check_weights(task)?;
         let Rule::Distill { top_k, .. } = task.rule else { return Ok(()) };
         let advice =
             "the loss needs the teacher's `top_ids` and `top_logprobs`, which `score --top-k` writes";
@@ -240,6 +256,13 @@ impl Example {
                 "the teacher gives {most} tokens at one place, and the loss has top_k = {top_k}; raise it"
             )),
             None => Ok(()),
+        }
+    }
+
+    pub(crate) fn check_weights(&self, task: &Task) -> Result<(), String> {
+        match matches!(task.seed, Seed::Dpo { .. }) && self.weights.is_some() {
+            true => Err("`dpo` has no use for token weights; mask tokens through the labels".into()),
+            false => Ok(()),
         }
     }
 

@@ -44,7 +44,7 @@ mod weights;
 pub use checkpoint::{BaseModel, Checkpoint, OutputLock};
 pub use data::{
     BadRecord, Batch, Batches, Coverage, DataCounts, DataOptions, DataPosition, Dataset, Document, Overlong,
-    Projection, Steps, Survey, Tokenizer,
+    Projection, RecordReader, Steps, Survey, Tokenizer, TokenizerChanges,
 };
 pub use device::Device;
 pub use dlpack::DlTensor;

@@ -21,6 +21,7 @@ mod models;
 mod mtp;
 mod policies;
 mod ranks;
+mod records;
 mod released;
 mod rollouts;
 mod runs;

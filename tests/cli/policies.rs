@@ -41,7 +41,6 @@ fn dpo_keeps_pairs_together_and_starts_at_log_two_against_its_own_scores() {
     let mut pairs: Vec<_> =
         (0..12).map(|n| json!({ "chosen": side(n), "rejected": side(50 + 3 * n) })).collect();
     folder.write_lines("p.jsonl", pairs.clone());
-    folder.refused("train m.plan --data p.jsonl", "`chosen`: the loss needs the column `ref_logprobs`");
     folder.refused("train m.plan --data d.jsonl", "lines of `chosen` and `rejected`");
     for (pair, scores) in pairs.iter_mut().zip(lines(&folder.ok("score m.plan --data p.jsonl").stdout)) {
         for key in ["chosen", "rejected"] {

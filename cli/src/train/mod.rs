@@ -16,6 +16,7 @@ use anyhow::{Context, Result, anyhow};
 use shardwright::runtime::{DataCounts, DataPosition, Error, Example, Trainer};
 
 pub use self::args::{Args, non_negative};
+pub use self::blend::Data;
 use self::events::Events;
 use self::log::{Log, Record};
 use self::progress::Progress;

@@ -3,9 +3,20 @@
 use serde_json::{Map, Value};
 use shardwright_plan::task::{Rule, Task};
 
-use super::record::integers;
 use crate::example::inputs;
 use crate::{Example, TopTokens};
+
+/// The keys that the role reads.
+pub(super) fn keys(task: &Task) -> impl Iterator<Item = &'static str> {
+    let distills = matches!(task.rule, Rule::Distill { .. });
+    let others = [
+        task.mtp.is_some_and(|mtp| mtp.own_mask).then_some("mtp_labels"),
+        (!task.replay.is_empty()).then_some("routing"),
+        distills.then_some("top_ids"),
+        distills.then_some("top_logprobs"),
+    ];
+    inputs(task).into_iter().chain(others).flatten()
+}
 
 pub(super) fn add(mut example: Example, object: &Map<String, Value>, task: &Task) -> Result<Example, String> {
     for (name, list) in inputs(task).into_iter().flatten().filter_map(|name| Some((name, object.get(name)?)))
@@ -26,7 +37,18 @@ pub(super) fn add(mut example: Example, object: &Map<String, Value>, task: &Task
     }
 }
 
-fn numbers(key: &str, list: &Value) -> Result<Vec<f32>, String> {
+pub(super) fn integers<T: TryFrom<i64>>(key: &str, list: &Value) -> Result<Vec<T>, String> {
+    let list = list.as_array().ok_or_else(|| format!("`{key}` must be a list of integers"))?;
+    let integer = |(at, value): (usize, &Value)| {
+        // Tables that have passed through a float column write 464 as 464.0.
+        let whole = || value.as_f64().filter(|number| number.fract() == 0.0).map(|number| number as i64);
+        let number = value.as_i64().or_else(whole).and_then(|number| T::try_from(number).ok());
+        number.ok_or_else(|| format!("`{key}[{at}]` is {value}, which is not a token id"))
+    };
+    list.iter().enumerate().map(integer).collect()
+}
+
+pub(super) fn numbers(key: &str, list: &Value) -> Result<Vec<f32>, String> {
     let list = list.as_array().ok_or_else(|| format!("`{key}` must be a list of numbers"))?;
     let number = |(at, value): (usize, &Value)| {
         let number = value.as_f64().map(|number| number as f32).filter(|number| number.is_finite());

@@ -2,9 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
+use serde_json::Value;
 use shardwright_plan::task::{Seed, Task};
 
-use super::record::Record;
+use super::record::{self, Body, Record, SIDES};
+use super::released::Released;
 use super::{DataOptions, Limits, Overlong, Tokenizer, fit};
 use crate::{Error, Example, Result};
 
@@ -88,22 +90,6 @@ pub(super) struct Encoder<'a> {
 }
 
 impl Encoder<'_> {
-    /// Finds what faults it can without tokenizing, but for one chat to try the template.
-    pub(super) fn check_record(&self, line: &str, chat_tried: &mut bool) -> Result<(), String> {
-        let Self { limits, options, clock } = *self;
-        match Record::parse(line, &options.task)? {
-            Record::Pair(pair) => check_pair(&pair, limits, options),
-            Record::Tokens(example) => {
-                check_single(&example, &options.task).and(check(&example, limits, options.overlong))
-            }
-            _ if check_single(&Example::new([]), &options.task).is_err() => check_text(&options.task),
-            Record::Chat(chat) if !std::mem::replace(chat_tried, true) => {
-                tokenizer(options)?.encode_chat(&chat, clock).map(drop)
-            }
-            Record::Chat(_) | Record::Text(_) | Record::Completion { .. } => tokenizer(options).map(drop),
-        }
-    }
-
     /// Whether a file of ids alone can be used.
     pub(super) fn check_plain_ids(&self) -> Result<(), String> {
         check_text(&self.options.task)
@@ -112,7 +98,7 @@ impl Encoder<'_> {
     /// Whether a file of plain text can be used.
     pub(super) fn check_plain_text(&self) -> Result<(), String> {
         check_text(&self.options.task)?;
-        tokenizer(self.options)?;
+        self.tokenizer()?;
         if !matches!(self.options.overlong, Overlong::Auto | Overlong::Split) {
             let cause = "plain text is one long document and can only be split; \
                          to cut or refuse examples, write them as JSON Lines of {\"text\": ...}";
@@ -123,96 +109,124 @@ impl Encoder<'_> {
 
     /// A fault in the content is an [`Error::Data`] that names `path` and `line`.
     pub(super) fn document(&self, content: Content<'_>, path: &Path, line: u64) -> Result<Document> {
-        let is_passage = matches!(content, Content::Passage { .. });
-        let refuse = |cause| Error::Data { path: path.into(), line, cause };
-        let mut examples = self.examples(content).map_err(refuse)?;
-        examples
-            .iter()
-            .try_for_each(|example| check(example, self.limits, self.options.overlong))
-            .map_err(refuse)?;
-        let length = examples.iter().map(|example| example.tokens().len()).max().unwrap_or(0);
-        let has_prompt = examples.len() == 2 || fit::masks_prompt(&examples[0], &self.options.task);
-        let unused = Vec::new();
-        if examples.len() == 2 {
-            let (longest, mut counts) = (self.limits.seq + 1, DataCounts::default());
-            for example in examples.iter_mut().filter(|example| example.tokens().len() > longest) {
-                counts += DataCounts {
-                    cut: 1,
-                    cut_tokens: (example.tokens().len() - longest) as u64,
-                    ..DataCounts::default()
+        let document = match content {
+            Content::Record(text) => record::parse_line(text).and_then(|record| self.record(record)),
+            Content::Ids(ids) => self.fitted(vec![Example::new(ids)], Document::default()),
+            Content::Passage { text, is_last } => self.passage(&text.replace("\r\n", "\n"), is_last),
+        };
+        let document = document.map_err(|cause| Error::Data { path: path.into(), line, cause })?;
+        Ok(Document { path: path.into(), line, ..document })
+    }
+
+    fn passage(&self, text: &str, is_last: bool) -> Result<Document, String> {
+        let append_eos = !self.options.omit_eos && is_last;
+        let example = match self.released(append_eos) {
+            Some(released) => released.text(text)?,
+            None => self.tokenizer()?.encode_text(text, append_eos)?,
+        };
+        let mut document = self.fitted(vec![example], Document::default())?;
+        document.counts.split = 0;
+        Ok(document)
+    }
+
+    pub(super) fn record(&self, record: Value) -> Result<Document, String> {
+        let (options, mut document) = (self.options, Document::default());
+        let examples = match self.released(!options.omit_eos) {
+            Some(released) => released.examples(record, &options.task)?,
+            None => {
+                let Record { bodies, weight, unused } =
+                    Record::read(record, &options.columns, &options.task, options.wants_pairs)?;
+                document.unused = unused;
+                if matches!(bodies[..], [Body::Text(_) | Body::Completion { .. } | Body::Chat(_)]) {
+                    check_text(&options.task)?;
+                }
+                let is_pair = bodies.len() == 2;
+                let example = |(body, side)| {
+                    let example = self.example(body, &mut document);
+                    let example = example
+                        .map_err(|cause| if is_pair { format!("`{side}`: {cause}") } else { cause })?;
+                    Ok(if weight == 1.0 { example } else { example.weighted(|_| weight) })
                 };
-                *example = example.slice(0..longest);
+                bodies.into_iter().zip(SIDES).map(example).collect::<Result<_, String>>()?
             }
-            return Ok(Document {
-                path: path.into(),
-                line,
-                pieces: examples,
-                is_pair: true,
-                counts,
-                length,
-                has_prompt,
-                unused,
-            });
+        };
+        match &examples[..] {
+            [example] => check_single(example, &options.task)?,
+            pair => check_pair(pair, options)?,
         }
+        document.unused.sort();
+        document.unused.dedup();
+        self.fitted(examples, document)
+    }
 
-        let example = examples.remove(0);
-        let (is_auto, task) = (self.options.overlong == Overlong::Auto, &self.options.task);
-        let (seq, places) = (self.limits.seq, example.places());
-        let mut counts = DataCounts::default();
-        let pieces = if places == 0 {
-            counts.empty = 1;
-            Vec::new()
-        } else if is_auto && !self.options.only_scored && !fit::has_target(&example, task) {
-            counts.untrained = 1;
-            Vec::new()
-        } else if places <= seq {
-            vec![example]
-        } else if is_auto && has_prompt {
-            let kept = fit::whole(&example, seq, task).or_else(|| {
-                let end = fit::answer_ends(&example, task).into_iter().rfind(|&end| end <= seq + 1)?;
-                counts.shortened = 1;
-                Some(example.slice(0..end))
-            });
-            counts.too_long = u64::from(kept.is_none());
-            kept.into_iter().collect()
-        } else if self.options.overlong == Overlong::Cut {
-            (counts.cut, counts.cut_tokens) = (1, (places - seq) as u64);
-            vec![example.slice(0..seq + 1)]
+    /// Adds to the document's counts and unused keys.
+    fn example(&self, body: Body, document: &mut Document) -> Result<Example, String> {
+        let append_eos = !self.options.omit_eos;
+        match body {
+            Body::Tokens(example) => Ok(example),
+            Body::Text(text) => self.tokenizer()?.encode_text(&text, append_eos),
+            // An answer that is compared with another ends in scoring as it does in training.
+            Body::Completion { prompt, completion } => self.tokenizer()?.encode_completion(
+                &prompt,
+                &completion,
+                append_eos || self.options.wants_pairs,
+            ),
+            Body::Chat(chat) => {
+                let tokenizer = self.tokenizer()?;
+                let mut rendered = tokenizer.format(!chat.tools.is_empty())?.render(&chat, self.clock)?;
+                document.counts.hidden_reasoning += rendered.hidden_reasoning;
+                document.unused.append(&mut rendered.unused);
+                tokenizer.encode_chat(&rendered)
+            }
+        }
+    }
+
+    /// `document` with `examples`, which are one or a pair, made to fit a row.
+    fn fitted(&self, mut examples: Vec<Example>, mut document: Document) -> Result<Document, String> {
+        let DataOptions { overlong, task, only_scored, .. } = self.options;
+        document.is_pair = examples.len() == 2;
+        document.length = examples.iter().map(|example| example.tokens().len()).max().unwrap_or(0);
+        if !document.is_pair {
+            check(&examples[0], self.limits, *overlong)?;
+        }
+        document.has_prompt = document.is_pair || fit::masks_prompt(&examples[0], task);
+        let is_trained = examples.iter().any(|example| fit::has_target(example, task));
+        if document.length < 2 && !document.is_pair {
+            document.counts.empty = 1;
+        } else if *overlong == Overlong::Auto && !only_scored && !is_trained {
+            document.counts.untrained = 1;
+        } else if document.is_pair {
+            document.pieces = fit::pair(examples, self.limits, self.options, &mut document.counts)?;
         } else {
-            counts.split = u64::from(!is_passage);
-            fit::split(&example, seq)
-        };
-        Ok(Document { path: path.into(), line, pieces, is_pair: false, counts, length, has_prompt, unused })
+            let example = examples.remove(0);
+            document.pieces = fit::single(
+                example,
+                self.limits.seq,
+                document.has_prompt,
+                self.options,
+                &mut document.counts,
+            );
+        }
+        Ok(document)
     }
 
-    /// One, or a pair.
-    fn examples(&self, content: Content<'_>) -> Result<Vec<Example>, String> {
-        let options = self.options;
-        let text = match content {
-            Content::Ids(ids) => return Ok(vec![Example::new(ids)]),
-            Content::Passage { text, is_last } => {
-                let eos = !options.omit_eos && is_last;
-                return Ok(vec![tokenizer(options)?.encode_text(&text.replace("\r\n", "\n"), eos)?]);
-            }
-            Content::Record(text) => text,
-        };
-        let example = match Record::parse(text, &options.task)? {
-            Record::Pair(pair) => return Ok(pair.into()),
-            Record::Tokens(example) => Ok(example),
-            Record::Text(text) => tokenizer(options)?.encode_text(&text, !options.omit_eos),
-            Record::Completion { prompt, completion } => {
-                tokenizer(options)?.encode_completion(&prompt, &completion, !options.omit_eos)
-            }
-            Record::Chat(chat) => tokenizer(options)?.encode_chat(&chat, self.clock),
-        };
-        Ok(vec![example?])
+    fn released(&self, append_eos: bool) -> Option<Released<'_>> {
+        let released = || Released { tokenizer: self.tokenizer(), append_eos, clock: self.clock };
+        self.options.is_old_run().then(released)
     }
-}
 
-fn tokenizer(options: &DataOptions) -> Result<&Tokenizer, String> {
-    let advice =
-        "text needs a tokenizer; name a model that has a tokenizer.json (--tokenizer), or give `input_ids`";
-    options.tokenizer.as_ref().ok_or_else(|| advice.into())
+    fn tokenizer(&self) -> Result<&Tokenizer, String> {
+        let advice = "text needs a tokenizer; name a model that has a tokenizer.json (--tokenizer), or give `input_ids`";
+        let tokenizer = self.options.tokenizer.as_ref().ok_or(advice)?;
+        let (needed, vocab) = (tokenizer.vocab_needed(), self.limits.vocab);
+        if needed > vocab && !self.options.is_old_run() {
+            return Err(format!(
+                "text needs a tokenizer that fits the model: this one has {needed} tokens, and the model's vocabulary \
+                 has {vocab}; name the model's own with --tokenizer, or raise `vocab`"
+            ));
+        }
+        Ok(tokenizer)
+    }
 }
 
 fn check(example: &Example, limits: Limits, overlong: Overlong) -> Result<(), String> {
@@ -226,32 +240,30 @@ fn check(example: &Example, limits: Limits, overlong: Overlong) -> Result<(), St
 
 fn check_single(example: &Example, task: &Task) -> Result<(), String> {
     if matches!(task.seed, Seed::Dpo { .. }) {
-        return Err("`dpo` needs lines of `chosen` and `rejected`, each an object with `input_ids` and `ref_logprobs`".into());
+        return Err("`dpo` needs lines of `chosen` and `rejected`".into());
     }
     example.check_inputs(task).and(example.check_mtp_labels(task)).and(example.check_routing(task))
 }
 
 fn check_text(task: &Task) -> Result<(), String> {
-    check_single(&Example::new([]), task)
-        .map_err(|cause| format!("{cause}; text has no columns, so write lines of `input_ids`"))
+    check_single(&Example::new([]), task).map_err(|cause| match task.seed {
+        Seed::Dpo { .. } => cause,
+        _ => format!("{cause}; text has no columns, so write lines of `input_ids`"),
+    })
 }
 
-fn check_pair(pair: &[Example; 2], limits: Limits, options: &DataOptions) -> Result<(), String> {
-    if !options.only_scored && !matches!(options.task.seed, Seed::Dpo { .. }) {
-        return Err("`chosen` and `rejected` are for a role with `loss = dpo`".into());
+/// Without `ref_logprobs`, the trainer computes the reference's scores.
+fn check_pair(pair: &[Example], options: &DataOptions) -> Result<(), String> {
+    let task = &options.task;
+    if !(options.only_scored || options.wants_pairs || options.allow_pairs) {
+        return Err("`chosen` and `rejected` are for a role with `loss = dpo`; to train on the chosen answers alone, \
+                    name them, as in --columns completion=chosen"
+            .into());
     }
-    ["chosen", "rejected"].into_iter().zip(pair).try_for_each(|(key, example)| {
-        let (count, longest) = (example.tokens().len(), limits.seq + 1);
-        if count < 2 || (count > longest && options.overlong != Overlong::Cut) {
-            return Err(format!(
-                "`{key}` has {count} tokens, and can have 2 to {longest}; a pair can be cut, but not split"
-            ));
-        }
-        let checked = example
-            .check(limits.vocab)
-            .and(example.check_inputs(&options.task))
-            .and(example.check_mtp_labels(&options.task))
-            .and(example.check_routing(&options.task));
+    let has_reference = pair.iter().any(|example| example.column("ref_logprobs").is_some());
+    SIDES.into_iter().zip(pair).try_for_each(|(key, example)| {
+        let inputs = if has_reference { example.check_inputs(task) } else { example.check_weights(task) };
+        let checked = inputs.and(example.check_mtp_labels(task)).and(example.check_routing(task));
         checked.map_err(|cause| format!("`{key}`: {cause}"))
     })
 }

@@ -26,7 +26,9 @@ mod passages;
 mod position;
 mod projection;
 mod python;
+mod reader;
 mod record;
+mod released;
 mod shapes;
 mod splits;
 mod steps;
@@ -47,9 +49,10 @@ pub use document::{DataCounts, Document};
 pub use options::{DataOptions, Overlong};
 pub use position::DataPosition;
 pub use projection::{Coverage, Projection};
+pub use reader::RecordReader;
 pub use steps::Steps;
 pub use survey::{BadRecord, Survey};
-pub use tokenizer::Tokenizer;
+pub use tokenizer::{Tokenizer, TokenizerChanges};
 
 use crate::{Error, Plan, Result};
 use document::{Content, Encoder};
@@ -214,10 +217,7 @@ impl Dataset {
         let content = match index.format {
             Format::Ids(ids) => Content::Ids(ids.decode(&bytes).map_err(refuse)?),
             Format::Text => Content::Passage { text: text()?, is_last: number + 1 == index.len() },
-            Format::Records => {
-                self.encoder().check_record(text()?, &mut true).map_err(refuse)?;
-                Content::Record(text()?)
-            }
+            Format::Records => Content::Record(text()?),
         };
         let mut document = self.encoder().document(content, &index.path, line)?;
         // A step of such pieces alone would have no target.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use shardwright_plan::task::Task;
+use shardwright_plan::task::{Seed, Task};
 
 use super::{DataPosition, Tokenizer};
 use crate::Plan;
@@ -44,6 +44,9 @@ pub struct DataOptions {
     pub(super) columns: BTreeMap<String, String>,
     pub(super) omit_eos: bool,
     pub(super) only_scored: bool,
+    pub(super) allow_pairs: bool,
+    /// Whether the plan trains on pairs.
+    pub(super) wants_pairs: bool,
     /// The plan's, without its loss where the examples are only scored.
     pub(super) task: Task,
 }
@@ -128,9 +131,21 @@ impl DataOptions {
         self
     }
 
+    /// Reads pairs though the plan does not train on them, to look at them.
+    pub fn allow_pairs(mut self) -> Self {
+        self.allow_pairs = true;
+        self
+    }
+
+    /// Whether records have a use for a column of this name, so that [`Self::column`] can supply or hide it.
+    pub fn is_column(name: &str) -> bool {
+        super::record::is_column(name)
+    }
+
     pub(super) fn for_plan(self, plan: &Plan) -> Self {
         let task = plan.body().task.clone();
         Self {
+            wants_pairs: matches!(task.seed, Seed::Dpo { .. }),
             task: if self.only_scored { Task { replay: task.replay, ..Task::default() } } else { task },
             ..self
         }

@@ -103,6 +103,13 @@ fn tojson(value: &Value, arguments: Rest<Value>) -> Result<String, Error> {
     JsonStyle { ensure_ascii, indent, separators, sort_keys }.dump(value, 0)
 }
 
+/// Python's `json.dumps`, as `tojson` has it.
+pub(super) fn dumps(value: &serde_json::Value) -> String {
+    let separators = [", ", ": "].map(String::from);
+    let style = JsonStyle { ensure_ascii: false, indent: None, separators, sort_keys: false };
+    style.dump(&Value::from_serialize(value), 0).expect("JSON can be written as JSON")
+}
+
 impl JsonStyle {
     fn dump(&self, value: &Value, depth: usize) -> Result<String, Error> {
         let (open, parts, close): (_, Result<Vec<_>, _>, _) = match value.kind() {

@@ -16,6 +16,7 @@ const CLOCK: &str = "__clock";
 
 pub(super) struct Template {
     environment: Environment<'static>,
+    source: String,
     pub(super) marks_generation: bool,
     pub(super) reads_clock: bool,
 }
@@ -43,8 +44,28 @@ impl Template {
         let (marks_generation, reads_clock) = (rewritten != source, source.contains("strftime_now"));
         environment
             .add_template_owned(NAME, rewritten)
-            .map_err(|error| format!("the model's chat template cannot be read: {error}"))?;
-        Ok(Self { environment, marks_generation, reads_clock })
+            .map_err(|error| format!("the chat template cannot be read: {error}"))?;
+        Ok(Self { environment, source, marks_generation, reads_clock })
+    }
+
+    pub(super) fn mentions(&self, word: &str) -> bool {
+        self.source.contains(word)
+    }
+
+    /// As [`Self::render`], with nothing around the `{% generation %}` blocks.
+    pub(super) fn text(
+        &self,
+        messages: &[Value],
+        variables: &Value,
+        prompt: bool,
+        clock: i64,
+    ) -> Result<String, String> {
+        let text = self.render(messages, variables, prompt, clock)?;
+        Ok(if self.marks_generation {
+            text.replace(GENERATION_START, "").replace(GENERATION_END, "")
+        } else {
+            text
+        })
     }
 
     /// With `prompt`, the text ends with the opening of an assistant's turn.

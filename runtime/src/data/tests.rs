@@ -102,12 +102,11 @@ fn bad_lines_are_refused_on_opening_with_their_place_and_cause() {
     check(br#"{"input_ids": [1, -1]}"#, "`input_ids[1]` is -1");
     check(br#"{"input_ids": [1, 2], "labels": [1, -1]}"#, "label 1 is -1");
     check(br#"{"input_ids": [1, 2], "labels": [2]}"#, "1 labels for 2 tokens");
-    check(br#"{"input_ids": [1, 0], "attention_mask": [1, 0]}"#, "`attention_mask` marks padding");
+    check(br#"{"input_ids": [1, 0], "attention_mask": [1, 2]}"#, "`attention_mask` must be one run");
     check(br#"{"text": "a""#, "not valid JSON");
     check(
         br#"{"txt": "a"}"#,
-        "expected `text`, `messages`, `conversations`, `input_ids`, \
-         or `prompt` with `completion`, but the keys are [\"txt\"]",
+        "expected `text`, `messages`, `conversations`, `input_ids`, `prompt` with `completion`",
     );
     check(br#"[{"text": "a"}]"#, "this starts a JSON array");
     check(b"{\"text\": \"\xe9\"}", "byte 11 is not UTF-8");
@@ -200,7 +199,7 @@ const AGENT: &str = "\
   {%- if m.role == 'tool' %}
     {%- if loop.previtem.role != 'tool' %}<|turn|>tool:{% endif %}({{ m.content }})
     {%- if loop.last or loop.nextitem.role != 'tool' %}<|end|> {% endif %}
-  {%- elif m.tool_calls %}<|turn|>{{ m.role }}:{{ m.content }}{{ m.tool_calls | tojson }}<|call|>{{ ' ' }}
+  {%- elif m.tool_calls %}<|turn|>{{ m.role }}:{{ m.content }}{{ m.tool_calls | map(attribute='function') | list | tojson }}<|call|>{{ ' ' }}
   {%- elif loop.last %}<|turn|>{{ m.role }}:{{ m.content }}<|end|>{{ ' ' }}
   {%- else %}<|turn|>{{ m.role }}:{{ m.content.split('[/r]')[-1] | trim }}<|end|>{{ ' ' }}
   {%- endif %}
@@ -209,14 +208,15 @@ const AGENT: &str = "\
 
 #[test]
 fn two_tool_results_in_a_row_then_an_answer() {
-    let line = json!({"tools": [{"name": "<é>"}], "messages": [
+    let line = json!({"tools": [{"type": "<é>"}], "messages": [
         {"role": "user", "content": "q", "tool_calls": null},
-        {"role": "assistant", "content": null, "tool_calls": [{"f": 1}, {"f": 2}]},
+        {"role": "assistant", "content": null, "tool_calls": [{"name": "f"}, {"name": "g"}]},
         {"role": "tool", "content": "x"},
         {"role": "tool", "content": "y"},
         {"role": "assistant", "content": "done"},
     ]});
-    let expected = "[{\"name\": \"<é>\"}]<|turn|>user:q<|end|> <|turn|>assistant:«[{\"f\": 1}, {\"f\": 2}]<|call|>» \
+    let expected = "[{\"type\": \"<é>\"}]<|turn|>user:q<|end|> <|turn|>assistant:\
+                    «[{\"name\": \"f\", \"arguments\": {}}, {\"name\": \"g\", \"arguments\": {}}]<|call|>» \
                     <|turn|>tool:(x)(y)<|end|> <|turn|>assistant:«done<|end|>» ";
     check_chat(AGENT, &line, expected);
 }
@@ -237,11 +237,11 @@ fn turns_end_with_whatever_closes_them() {
     let each = |body: &str| {
         format!("{{% for m in messages %}}{body}{{% endfor %}}{{{{ 'a: ' if add_generation_prompt }}}}")
     };
-    check_chat(each("{{ m.role[0] }}: {{ m.content }}\n"), &line, "u: q\na: «a\nb\n»u: r\na: «\n»u: s\n");
+    check_chat(each("{{ m.role[0] }}: {{ m.content }}\n"), &line, "u: q\na: «a\nb\n»u: r\na: «\n</s>»");
     check_chat(
         each("{{ m.role[0] }}: {{ m.content }}[x]\n"),
         &line,
-        "u: q[x]\na: «a\nb[x]»\nu: r[x]\na: «[x]»\nu: s[x]\n",
+        "u: q[x]\na: «a\nb[x]»\nu: r[x]\na: «[x]</s>»",
     );
     check_chat(
         each("{{ m.role[0] }}: {{ m.content + eos_token }}"),
@@ -277,9 +277,11 @@ fn templates_see_pythons_jinja() {
     let mut line = dialogue(&["q", "a"]);
     line["tools"] = json!([{"b": [1.0, 1e-7, true, null], "a": "é'", "c": {}}]);
     let check = |expression: &str, expected: &str| {
-        let template = format!("{{{{ {expression} }}}}{{% generation %}}.{{% endgeneration %}}");
+        let template = format!(
+            "{{{{ {expression} }}}}{{{{ messages[0].content }}}}{{% for m in messages[1:] %}}{{{{ m.content }}}}</s>{{% endfor %}}"
+        );
         let named = json!([{"name": "default", "template": ""}, {"name": "tool_use", "template": template}]);
-        check_chat(named, &line, &format!("{expected}«.»"));
+        check_chat(named, &line, &format!("{expected}q«a</s>»"));
     };
     check("tools[0]", "{'b': [1.0, 1e-07, True, None], 'a': \"é'\", 'c': {}}");
     check("tools[0] | tojson", "{\"b\": [1.0, 1e-07, true, null], \"a\": \"é'\", \"c\": {}}");

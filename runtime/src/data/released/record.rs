@@ -1,12 +1,10 @@
-//! One line of JSON Lines: a text, a prompt and its completion, a chat, or token ids. Other keys, and keys set to
-//! null, are passed over.
+//! A record as version 0.1.0 read it: other keys, and keys set to null, are passed over.
 
 use serde_json::{Map, Value, json};
 use shardwright_plan::task::Task;
 
-use super::columns;
 use crate::Example;
-use crate::text::parse_json;
+use crate::data::columns::{self, integers};
 
 pub(super) enum Record {
     Text(String),
@@ -34,24 +32,7 @@ pub(super) fn is_assistant(message: &Value) -> bool {
 }
 
 impl Record {
-    pub(super) fn parse(line: &str, task: &Task) -> Result<Self, String> {
-        // Files joined by `cat` have a byte-order mark wherever one began.
-        let line = line.trim_start_matches('\u{feff}').trim_end();
-        if line.trim_start().starts_with('[') {
-            return Err(
-                "this starts a JSON array; write one object a line, or the whole file as one array".into()
-            );
-        }
-        let value = parse_json(line).map_err(|error| {
-            if line.contains('\n') {
-                return format!("not valid JSON: {error} of the object that starts here");
-            }
-            let cause = error.to_string().replace(" at line 1 column", " at column");
-            if line.contains("}\r{") {
-                return "the lines end in a bare carriage return; convert them to LF or CRLF".into();
-            }
-            format!("not valid JSON: {cause}; each line must be one whole object")
-        })?;
+    pub(super) fn parse(value: Value, task: &Task) -> Result<Self, String> {
         let Value::Object(mut object) = value else { return Err("each line must be a JSON object".into()) };
         let null = ["text", "messages", "input_ids", "conversations", "prompt", "completion"]
             .into_iter()
@@ -98,17 +79,6 @@ impl Record {
             }
         }
     }
-}
-
-pub(super) fn integers<T: TryFrom<i64>>(key: &str, list: &Value) -> Result<Vec<T>, String> {
-    let list = list.as_array().ok_or_else(|| format!("`{key}` must be a list of integers"))?;
-    let integer = |(at, value): (usize, &Value)| {
-        // Tables that have passed through a float column write 464 as 464.0.
-        let whole = || value.as_f64().filter(|number| number.fract() == 0.0).map(|number| number as i64);
-        let number = value.as_i64().or_else(whole).and_then(|number| T::try_from(number).ok());
-        number.ok_or_else(|| format!("`{key}[{at}]` is {value}, which is not a token id"))
-    };
-    list.iter().enumerate().map(integer).collect()
 }
 
 fn tokens(ids: &Value, object: &Map<String, Value>, task: &Task) -> Result<Example, String> {

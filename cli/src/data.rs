@@ -1,0 +1,190 @@
+//! `shardwright data`: examples as the model will see them. No weights are read.
+
+use std::io::{IsTerminal, stdout};
+use std::path::PathBuf;
+
+use anyhow::Result;
+use serde::Serialize;
+use shardwright::runtime::{Dataset, Document, Example, IGNORE, ModelFolder, Plan, Tokenizer};
+
+use crate::data_args::{DataArgs, notice_counts, notice_unused};
+use crate::inputs::Folders;
+use crate::overrides::OverrideArgs;
+use crate::source::{self, Source};
+use crate::terminal::{self, counted};
+use crate::train::Data;
+use crate::{compiler, files, import};
+
+const SHOWN: usize = 5;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// What `train` would be given: a plan, a spec, a model's folder or a hub id
+    #[arg(value_name = "PLAN|SPEC|MODEL")]
+    source: PathBuf,
+    /// The data, as for `train`
+    #[arg(long, value_name = "[WEIGHT=]PATH", required = true)]
+    data: Vec<PathBuf>,
+    /// A model's folder, a checkpoint or a hub id, of which only the tokenizer is read [default: MODEL]
+    #[arg(long, value_name = "DIR|ID")]
+    weights: Option<PathBuf>,
+    /// Print a line an example, with `input_ids` and `labels` (unshifted; -100 masks)
+    #[arg(long)]
+    json: bool,
+    /// Show the examples of this many records, from the first on [default: 5, or all with --json]
+    #[arg(long, value_name = "N")]
+    records: Option<usize>,
+    #[command(flatten)]
+    reading: DataArgs,
+    #[command(flatten)]
+    overrides: OverrideArgs,
+}
+
+#[derive(Serialize)]
+struct Line<'a> {
+    input_ids: &'a [u32],
+    labels: Vec<i32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    weights: Option<&'a [f32]>,
+    /// Of a pair.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    side: Option<&'a str>,
+    file: String,
+    line: u64,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let model = args.weights.as_ref().or((Source::of(&args.source) == Source::Model).then_some(&args.source));
+    let folders = Folders {
+        weights: model.map(ModelFolder::open).transpose()?,
+        adapter: None,
+        tokenizer: args.reading.tokenizer.as_ref().map(ModelFolder::open).transpose()?,
+        changes: args.reading.tokenizer_changes()?,
+    };
+    let tokenizer = folders.load_tokenizer()?;
+    let (plan, dataset) = open(&args, &folders, tokenizer.as_ref())?;
+
+    let count = args.records.unwrap_or(if args.json { usize::MAX } else { SHOWN });
+    let mut has_pairs = false;
+    for document in dataset.documents().take(count) {
+        let document = document?;
+        has_pairs |= document.is_pair;
+        let text = if args.json { lines(&document)? } else { shown(&document, tokenizer.as_ref())? };
+        if !text.is_empty() && !terminal::try_print(text)? {
+            return Ok(());
+        }
+    }
+    let survey = dataset.survey();
+    terminal::status(format_args!(
+        "{}: {}{} of {}, {} of them trained, at seq = {}",
+        counted(survey.records, "record"),
+        if survey.is_exact { "" } else { "about " },
+        counted(survey.examples, "example"),
+        counted(survey.tokens + survey.examples, "token"),
+        survey.targets,
+        plan.seq()
+    ));
+    notice_counts(survey.counts, &plan);
+    notice_unused(&survey.unused_keys);
+    if has_pairs && !matches!(plan.body().task.seed, shardwright_plan::task::Seed::Dpo { .. }) {
+        terminal::notice("pairs are trained only by a role with `loss = dpo`");
+    }
+    Ok(())
+}
+
+/// The plan that `train` would run, and so the length of its rows, with the data as that plan reads it.
+fn open(args: &Args, folders: &Folders, tokenizer: Option<&Tokenizer>) -> Result<(Plan, Dataset)> {
+    let grown = tokenizer.and_then(|tokenizer| Some(u64::from(*tokenizer.added_ids().iter().max()?) + 1));
+    let plan = match (Source::of(&args.source), grown) {
+        (Source::Model | Source::Config, Some(vocab)) => {
+            let (mut spec, overrides, _) =
+                files::with_overrides(import::spec(&args.source)?, &args.source, &args.overrides)?;
+            spec.model.vocab = spec.model.vocab.max(vocab);
+            Plan::from_compiled(compiler::compile(&spec, &overrides)?)?
+        }
+        _ => source::plan(&args.source, &args.overrides)?,
+    };
+    let (data, options) = (Data::new(&args.data)?, args.reading.data_options().allow_pairs());
+    let dataset = match tokenizer {
+        Some(tokenizer) => data.open(&plan, options.tokenizer(tokenizer.clone()))?,
+        None => folders.with_tokenizer(options, |options| data.open(&plan, options))?,
+    };
+    Ok((plan, dataset))
+}
+
+fn sides(document: &Document) -> impl Iterator<Item = (Option<&str>, &Example)> {
+    let side = |at: usize| document.is_pair.then(|| ["chosen", "rejected"][at]);
+    document.pieces.iter().enumerate().map(move |(at, example)| (side(at), example))
+}
+
+/// Nothing predicts the first token.
+fn labels(example: &Example) -> Vec<i32> {
+    let label = |(at, &id): (usize, &u32)| match example.labels() {
+        _ if at == 0 => IGNORE,
+        Some(labels) => labels[at],
+        None => id as i32,
+    };
+    example.tokens().iter().enumerate().map(label).collect()
+}
+
+fn lines(document: &Document) -> Result<String> {
+    let line = |(side, example): (_, &Example)| {
+        serde_json::to_string(&Line {
+            input_ids: example.tokens(),
+            labels: labels(example),
+            weights: example.weights(),
+            side,
+            file: document.path.display().to_string(),
+            line: document.line,
+        })
+    };
+    Ok(sides(document).map(line).collect::<Result<Vec<_>, _>>()?.join("\n"))
+}
+
+/// Trained tokens stand between « and », and are green on a terminal.
+fn shown(document: &Document, tokenizer: Option<&Tokenizer>) -> Result<String> {
+    let place = format!("{}:{}", document.path.display(), document.line);
+    if document.pieces.is_empty() {
+        let cause = match document.counts {
+            counts if counts.skipped > 0 => "it cannot be read".into(),
+            counts if counts.too_long > 0 => format!("its {} tokens do not fit a row", document.length),
+            _ => "it has nothing to train".into(),
+        };
+        return Ok(format!("── {place}: left out, since {cause}"));
+    }
+    let has_color =
+        stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+    let [open, close] = if has_color { ["\x1b[32m«", "»\x1b[0m"] } else { ["«", "»"] };
+    let mut text = String::new();
+    for (side, example) in sides(document) {
+        let (labels, tokens) = (labels(example), example.tokens());
+        let trained = labels.iter().filter(|&&label| label != IGNORE).count();
+        let side = side.map_or(String::new(), |side| format!(", {side}"));
+        text += &format!("── {place}{side}: {}, {trained} trained\n", counted(tokens.len() as u64, "token"));
+        let mut at = 0;
+        for run in labels.chunk_by(|a, b| (*a == IGNORE) == (*b == IGNORE)) {
+            let words = spelled(tokenizer, &tokens[at - at.min(1)..at], &tokens[at..at + run.len()])?;
+            text.extend(if run[0] == IGNORE { ["", &words, ""] } else { [open, &words, close] });
+            at += run.len();
+        }
+        text += if text.ends_with('\n') { "" } else { "\n" };
+    }
+    Ok(text)
+}
+
+/// A decoder may drop the space that starts a text, so the token before is decoded too. Control characters are escaped.
+fn spelled(tokenizer: Option<&Tokenizer>, before: &[u32], ids: &[u32]) -> Result<String> {
+    let Some(tokenizer) = tokenizer else {
+        return Ok(ids.iter().map(|id| format!("[{id}]")).collect());
+    };
+    let joined = tokenizer.decode(&[before, ids].concat())?;
+    let text = match joined.strip_prefix(&tokenizer.decode(before)?) {
+        Some(text) => text.into(),
+        None => tokenizer.decode(ids)?,
+    };
+    let shown = |c: char| match c.is_control() && !matches!(c, '\n' | '\t') {
+        true => c.escape_default().to_string(),
+        false => c.to_string(),
+    };
+    Ok(text.chars().map(shown).collect())
+}
