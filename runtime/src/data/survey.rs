@@ -271,3 +271,24 @@ fn progress_bar(documents: usize) -> ProgressBar {
     let bar = if documents > WAVE { ProgressBar::new(documents as u64) } else { ProgressBar::hidden() };
     bar.with_style(style.expect("the template is valid")).with_finish(ProgressFinish::AndClear)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::super::{DataOptions, Limits};
+    use super::*;
+
+    #[test]
+    fn only_data_without_prompts_is_sampled_early() {
+        let is_corpus = |lines: &[&str], overlong| {
+            let file = tempfile::NamedTempFile::new().unwrap();
+            std::fs::write(&file, lines.join("\n")).unwrap();
+            let (limits, options) =
+                (Limits { vocab: 9, seq: 9, rows: 1 }, DataOptions::new().overlong(overlong));
+            Dataset::with_limits(&[(None, vec![file.path()])], limits, options).unwrap().is_corpus()
+        };
+        let (bare, prompted) =
+            (r#"{"input_ids": [1, 2]}"#, r#"{"input_ids": [1, 2, 3], "labels": [-100, -100, 3]}"#);
+        assert!(is_corpus(&[bare, bare], Overlong::Auto));
+        assert!(!is_corpus(&[bare, prompted], Overlong::Auto) && !is_corpus(&[bare], Overlong::Refuse));
+    }
+}
