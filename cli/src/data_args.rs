@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use shardwright::runtime::{DataCounts, DataOptions, Dataset, Overlong, Plan, Tokenizer, TokenizerChanges};
 
@@ -101,18 +101,19 @@ impl Folders {
         self.with_tokenizer(options, |options| Dataset::open(path, plan, options))
     }
 
-    /// The weights' tokenizer is loaded only for data that cannot be read without it.
+    /// Opens the data once, since it may be long or come from a pipe. A fault in the weights' tokenizer matters only to
+    /// data that cannot be read without it.
     pub fn with_tokenizer(
         &self,
         options: DataOptions,
         open: impl Fn(DataOptions) -> shardwright::runtime::Result<Dataset>,
     ) -> Result<Dataset> {
-        let refusal = match (!self.needs_tokenizer()).then(|| open(options.clone())) {
-            Some(Ok(dataset)) => return Ok(dataset),
-            Some(Err(refusal)) => refusal.into(),
-            None => anyhow!("there is no tokenizer"),
-        };
-        Ok(open(options.tokenizer(self.load_tokenizer()?.ok_or(refusal)?))?)
+        match self.load_tokenizer() {
+            Ok(Some(tokenizer)) => Ok(open(options.tokenizer(tokenizer))?),
+            Ok(None) => Ok(open(options)?),
+            Err(fault) if self.needs_tokenizer() => Err(fault),
+            Err(fault) => open(options).map_err(|_| fault),
+        }
     }
 }
 

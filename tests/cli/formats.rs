@@ -95,6 +95,35 @@ fn a_table_is_read_by_rows_however_it_was_saved() {
 }
 
 #[test]
+fn a_tables_columns_may_have_other_names_and_hold_messages() {
+    let files = Files::new();
+    files.folder.write("a.csv", "Question;Answer;Text\nab;c;x\n");
+    let named = options(&files.folder).column("prompt", "Question").column("completion", "Answer");
+    assert_eq!(files.read_with("a.csv", named).unwrap(), "ab^c$");
+    let cell = |role, text| format!(r#""[{{""role"": ""{role}"", ""content"": ""{text}""}}]""#);
+    let row = [cell("user", "q"), cell("assistant", "r")].join(",");
+    files.check("a.csv", format!("prompt,completion\n{row}\n"), "u:q$a:^r$");
+    files.folder.write("a.csv", format!("prompt,chosen,rejected\n{},r,s\n", cell("user", "q")));
+    assert_eq!(
+        files.read_with("a.csv", options(&files.folder).only_scored()).unwrap(),
+        "u:q$a:^r$ u:q$a:^s$"
+    );
+}
+
+#[cfg(unix)]
+#[test]
+fn a_pipe_is_read_once_with_the_weights_own_tokenizer() {
+    let folder = Folder::with_plan();
+    folder.ok("train m.plan --data d.jsonl --tokenizer tok --steps 1 --out run");
+    let (reader, mut writer) = std::io::pipe().unwrap();
+    writer.write_all(b"{\"text\": \"abc\"}\n").unwrap();
+    drop(writer);
+    let output =
+        folder.command("score m.plan --weights run --data /dev/stdin").stdin(reader).output().unwrap();
+    assert!(output.status.success() && output.stdout.starts_with(b"{\"logprobs\""), "{output:?}");
+}
+
+#[test]
 fn a_row_that_is_in_doubt_is_named_by_its_line() {
     let files = Files::new();
     for (row, cause) in [
@@ -162,6 +191,7 @@ fn what_datasets_saves_is_read_with_its_json_cells() {
     }
     let test = files.open(&fixture("dict"), DataOptions::new().held_out()).unwrap();
     assert_eq!((test.survey().targets, &test.survey().splits[..]), (2, &[fixture("dict:test")][..]));
+    assert_eq!(test.survey().unused_keys, ["image"]);
     assert_eq!(files.read(&fixture("table.arrow")).unwrap(), "ac$ bd$");
     files.refuses("a.arrow", &std::fs::read(fixture("table.arrow")).unwrap()[..400], "it must be whole");
     files.refuses("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull");

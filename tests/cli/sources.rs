@@ -18,7 +18,7 @@ fn parquet_gives_what_json_lines_do() {
         json!({"prompt": "a", "completion": "bc"}),
     ];
     folder.write_lines("t.jsonl", rows);
-    let train = "train m.plan --tokenizer tok --log log --force --data";
+    let train = "train m.plan --tokenizer tok --columns image= --log log --force --data";
     let loss = |data: &str| {
         folder.ok(&format!("{train} {data}"));
         folder.column("log", "loss")
@@ -29,6 +29,7 @@ fn parquet_gives_what_json_lines_do() {
         folder.write("t.parquet", fixture(codec).unwrap());
         assert_eq!(loss("t.parquet"), loss("t.jsonl"), "{codec}");
     }
+    folder.refused("train m.plan --tokenizer tok --data t.parquet", "t.parquet:3: the record has `image`");
     folder.write("t.parquet", &fixture("zstd").unwrap()[..900]);
     folder.refused(&format!("{train} t.parquet"), "it must be whole");
     folder.write("t.parquet", fixture("brotli").unwrap());

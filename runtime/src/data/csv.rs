@@ -208,6 +208,14 @@ impl Table<'_> {
                 }
             }
         }
+        // Only in a table does a pair's prompt have to be written as text when it is a list of messages.
+        let named = |ours| keys.iter().find(|key| self.options.our_name(key) == ours);
+        if let Some(prompt) = named("chosen").and(named("prompt"))
+            && let Some(list) = object[prompt].as_str().and_then(|text| parse_json::<Vec<Value>>(text).ok())
+            && list.first().is_some_and(|first| first["role"].is_string() || first["from"].is_string())
+        {
+            object[prompt] = list.into();
+        }
         Ok(object.into())
     }
 }
@@ -232,15 +240,11 @@ fn is_well_quoted(mut row: &[u8], cells: &ByteRecord) -> bool {
 fn value(cell: &str, holds: Option<Holds>, has_ids: bool) -> Result<Value, &'static str> {
     const PYTHON: &str =
         "is in Python's notation, not JSON; write it with `json.dumps`, or save the table as JSON Lines";
-    let is_message = |message: &Value| message["role"].is_string() || message["from"].is_string();
     let is_python = ["[{'role':", "[{'content':", "[{'from':"].iter().any(|start| cell.starts_with(start));
     let json = || parse_json::<Value>(cell).ok();
     let structure = match holds {
         _ if cell.is_empty() => Some(Value::Null),
         Some(_) if is_python => return Err(PYTHON),
-        Some(Holds::Text) if cell.starts_with('[') => json().filter(|list| {
-            list.as_array().is_some_and(|list| !list.is_empty() && list.iter().all(is_message))
-        }),
         Some(Holds::Structure) if cell.starts_with(['[', '{']) => json(),
         Some(Holds::Structure) => {
             parse_json(&cell.to_lowercase()).ok().filter(|value: &Value| !value.is_string())

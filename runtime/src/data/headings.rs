@@ -1,40 +1,11 @@
 //! The columns that records are read from, by which a table's header is known and its cells get their types.
 
 use super::DataOptions;
+use super::record::{MEDIA, is_key};
 
-/// These hold text, or else a list of messages.
-const TEXT: [&str; 11] = [
-    "text",
-    "prompt",
-    "completion",
-    "chosen",
-    "rejected",
-    "instruction",
-    "input",
-    "output",
-    "response",
-    "system",
-    "reasoning",
-];
-/// These hold lists, objects, numbers or truth values.
-const STRUCTURED: [&str; 16] = [
-    "messages",
-    "conversations",
-    "history",
-    "tools",
-    "chat_template_kwargs",
-    "input_ids",
-    "labels",
-    "label",
-    "attention_mask",
-    "completion_mask",
-    "assistant_masks",
-    "loss_mask",
-    "weights",
-    "weight",
-    "mtp_labels",
-    "ref_logprobs",
-];
+/// The other columns hold lists, objects, numbers or truth values.
+const TEXT: [&str; 9] =
+    ["text", "prompt", "completion", "chosen", "rejected", "instruction", "input", "output", "system"];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Holds {
@@ -56,7 +27,7 @@ impl DataOptions {
         match self.our_name(theirs) {
             ours if self.columns.get(ours).is_some_and(|name| name != theirs) => None,
             ours if TEXT.contains(&ours) => Some(Holds::Text),
-            ours if STRUCTURED.contains(&ours) => Some(Holds::Structure),
+            ours if is_key(ours) && !MEDIA.contains(&ours) => Some(Holds::Structure),
             _ => None,
         }
     }

@@ -21,7 +21,7 @@ use crate::Example;
 use crate::example::COLUMNS;
 use crate::text::parse_json;
 
-const MEDIA: [&str; 6] = ["images", "image", "videos", "video", "audios", "audio"];
+pub(super) const MEDIA: [&str; 6] = ["images", "image", "videos", "video", "audios", "audio"];
 /// Each says whether an answer is a good one.
 const VERDICTS: [&str; 2] = ["label", "kto_tag"];
 
@@ -69,7 +69,7 @@ const FORMATS: [(Format, &[&str]); 7] = [
     (Format::Pair, &SIDES),
 ];
 
-fn is_key(name: &str) -> bool {
+pub(super) fn is_key(name: &str) -> bool {
     const OTHERS: [&str; 16] = [
         "input",
         "history",
