@@ -99,7 +99,7 @@ def run_shardwright(binary: Path, work: Path, steps: int, threads: int) -> Run:
         work / "data.jsonl",
     ]
     command += ["--log", log, "--force", "--steps", steps, "--no-shuffle", "--device", "cpu"]
-    command += ["--lr", LR, "--weight-decay", WEIGHT_DECAY, "--clip", CLIP]
+    command += ["--out", work / "run", "--lr", LR, "--weight-decay", WEIGHT_DECAY, "--clip", CLIP]
     environment = {**os.environ, "RAYON_NUM_THREADS": str(threads)}
     marks: list[float] = []
     with (work / "stderr").open("w") as errors:

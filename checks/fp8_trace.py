@@ -70,6 +70,7 @@ def main() -> None:
         ncu = ["ncu", "--clock-control=none", "--cache-control=none", "--csv", "--page=raw"]
         ncu += ["--print-units=base", f"--metrics={','.join(COUNTERS.values())}", f"--log-file={report}"]
         train = [str(args.binary.path), "train", str(spec), f"--data={data}", "--steps=1", "--device=cuda"]
+        train += [f"--out={data.parent / 'run'}", "--force"]
         layout = [*args.layout.split(), "--simulate"] if args.layout else []
         if subprocess.run([*ncu, *train, *layout], check=False).returncode != 0:
             sys.exit(f"the traced run failed\n{report.read_text()[-2000:]}")

@@ -2,8 +2,10 @@
 
 import argparse
 import json
+import re
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -38,11 +40,14 @@ class Binary:
             raise argparse.ArgumentTypeError(f"{path} is not a file; run `cargo build --release`")
 
     def attempt(self, *arguments: object, **flags: object) -> subprocess.CompletedProcess[str]:
-        """`micro_batch=2` is `--micro-batch 2`, and `json=True` is `--json`."""
+        """`micro_batch=2` is `--micro-batch 2`, and `json=True` is `--json`. A run without `out` is not kept."""
         command = [str(self.path), *map(str, arguments)]
         for name, value in flags.items():
             command += ["--" + name.replace("_", "-"), *([] if value is True else [str(value)])]
-        return subprocess.run(command, capture_output=True, text=True, check=False)
+        with tempfile.TemporaryDirectory() as scratch:
+            if arguments[0] == "train" and "--out" not in command:
+                command += ["--out", scratch]
+            return subprocess.run(command, capture_output=True, text=True, check=False)
 
     def run(self, *arguments: object, **flags: object) -> str:
         """Returns the output. A failure ends the check."""
@@ -52,10 +57,14 @@ class Binary:
         return done.stdout
 
     def plan(self, model: Path, work: Path, train: str = "", **flags: object) -> Path:
-        """Imports a model folder, gives it the settings `train`, and compiles it with `flags`."""
+        """Imports a model folder, gives it the settings `train`, and compiles it with `flags`.
+
+        It has no dropout, since PyTorch cannot draw the same masks.
+        """
         spec, plan = work / "model.sw", work / "model.plan"
         self.run("import", model, "-o", spec, "--force")
-        spec.write_text(f"{spec.read_text()}\ntrain {{ {train} }}\n")
+        imported = re.sub(r"dropout \{[^}]*\}", "", spec.read_text())
+        spec.write_text(f"{imported}\ntrain {{ {train} }}\n")
         self.run("compile", spec, "-o", plan, "--force", **flags)
         return plan
 

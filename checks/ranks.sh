@@ -80,7 +80,7 @@ statuses() { for rank in "$@"; do cat "rank$rank.status"; done | tr -d '\n'; }
 train=(--data d.jsonl --device "$device")
 for model in dense sparse; do
   compile -o one.plan --precision fp32
-  "$binary" train one.plan "${train[@]}" --steps 4 --log $model.jsonl 2> one.out || fail "one device"
+  "$binary" train one.plan "${train[@]}" --steps 4 --log $model.jsonl --out one-$model 2> one.out || fail "one device"
 done
 
 for layout in "${layouts[@]}"; do

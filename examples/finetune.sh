@@ -1,12 +1,12 @@
 #!/usr/bin/env bash
-# Fine-tunes a small model on lighthouse.txt, on the CPU, and exports the result.
+# Fine-tunes a small model on chats.jsonl, with the defaults, and exports the result.
 #
 #     examples/finetune.sh [MODEL]      # a hub id or a model folder
 #
-# Each run writes a new folder under target/finetune.
+# Each run writes a new folder under target/finetune. The chats are synthetic.
 set -euo pipefail
 
-model=${1:-HuggingFaceTB/SmolLM2-135M}
+model=${1:-HuggingFaceTB/SmolLM2-135M-Instruct}
 root=$(cd "$(dirname "$0")/.." && pwd)
 target=${CARGO_TARGET_DIR:-$root/target}
 
@@ -19,8 +19,6 @@ shardwright() {
   "$target/release/shardwright" "$@"
 }
 
-shardwright import "$model" -o "$out/model.sw"
-shardwright compile "$out/model.sw" -o "$out/model.plan" --precision fp32 --seq 128 --micro-batch 2 --global-batch 2
-shardwright train "$out/model.plan" --weights "$model" --data "$root/examples/lighthouse.txt" --device cpu \
-  --steps 20 --lr 1e-4 --log "$out/log.jsonl" --out "$out/checkpoint"
+shardwright train "$model" --data "$root/examples/chats.jsonl" --eval-data "$root/examples/held-out.jsonl" \
+  --out "$out/checkpoint"
 shardwright export hf "$out/checkpoint" -o "$out/hf"

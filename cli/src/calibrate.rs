@@ -8,6 +8,7 @@ use shardwright::bench::calibrate;
 use shardwright_planner::gpu::{self, Gpu, Sample};
 use shardwright_runtime::cuda::{describe_gpu, multiprocessors};
 
+use crate::machine::built_in;
 use crate::{files, terminal};
 
 #[derive(clap::Args)]
@@ -96,25 +97,4 @@ fn measure(like: Option<Gpu>, args: &Args) -> Result<Gpu> {
     (gpu.name, gpu.capability, gpu.memory_bytes) = (name, capability, bytes >> 30 << 30);
     gpu.multiprocessors = multiprocessors()?;
     calibrate::profile(gpu, load, &progress)
-}
-
-/// Cards in PCIe slots have other links and peaks.
-fn built_in(device: &str, bytes: u64) -> Option<&'static str> {
-    let a100 = if bytes > 60 << 30 { "a100-80gb" } else { "a100-40gb" };
-    let known = [("H100", "h100-80gb"), ("H200", "h200"), ("H800", "h800"), ("A100", a100), ("B200", "b200")];
-    let has = |word: &str| device.split([' ', '-']).any(|own| own.eq_ignore_ascii_case(word));
-    known.into_iter().find(|(word, _)| has(word) && !has("PCIe") && !has("NVL")).map(|(_, name)| name)
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn a_card_is_known_by_its_name() {
-        let names =
-            ["NVIDIA H100 80GB HBM3", "NVIDIA A100-SXM4-40GB", "NVIDIA H100 PCIe", "NVIDIA GH200 480GB"];
-        assert_eq!(
-            names.map(|name| super::built_in(name, 40 << 30)),
-            [Some("h100-80gb"), Some("a100-40gb"), None, None]
-        );
-    }
 }

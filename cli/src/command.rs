@@ -1,5 +1,5 @@
 //! The `shardwright` command. Exit status: 0 done, 1 the input was refused or the run failed, 2 bad usage;
-//! 130 or 143, a run saved and stopped on a signal.
+//! 129, 130 or 143, a run saved and stopped on a signal.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -35,7 +35,7 @@ enum Command {
     Search(search::Args),
     /// Show a plan's memory, time and kernels
     Explain(compile::ExplainArgs),
-    /// Train with a plan, a spec or a model
+    /// Train a model, a spec or a plan, and save the result
     Train(Box<train::Args>),
     /// Show examples as the model will see them, with the trained tokens marked
     Data(data::Args),
@@ -59,14 +59,15 @@ enum Command {
 /// Returns the exit status. The first word is the program's name.
 pub fn run(words: impl IntoIterator<Item = OsString>) -> u8 {
     let started = Instant::now();
-    let outcome = match Cli::parse_from(words).command {
+    let words: Vec<_> = words.into_iter().collect();
+    let outcome = match Cli::parse_from(&words).command {
         Command::Import(args) => import::run(args),
         Command::Check(args) => check::run(args),
         Command::Fmt(args) => format::run(args),
         Command::Compile(args) => compile::compile(args),
         Command::Search(args) => search::run(args),
         Command::Explain(args) => compile::explain(args),
-        Command::Train(args) => train::run(*args, started),
+        Command::Train(args) => train::run(*args, &words[2..], started),
         Command::Data(args) => data::run(args),
         Command::Score(args) => score::run(args),
         Command::Verify(args) => verify::run(args),
@@ -84,10 +85,7 @@ pub fn run(words: impl IntoIterator<Item = OsString>) -> u8 {
     match outcome {
         Ok(()) => 0,
         Err(error) => match error.downcast_ref::<train::Stopped>() {
-            Some(stopped) => {
-                terminal::notice(stopped);
-                stopped.exit_status()
-            }
+            Some(stopped) => stopped.exit_status(),
             None => {
                 terminal::error(&error);
                 1

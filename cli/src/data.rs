@@ -5,15 +5,16 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use serde::Serialize;
-use shardwright::runtime::{Dataset, Document, Example, IGNORE, ModelFolder, Plan, Tokenizer};
+use shardwright::runtime::{Dataset, Document, Example, IGNORE, Plan, Tokenizer};
 
-use crate::data_args::{DataArgs, notice_counts, notice_unused};
-use crate::inputs::Folders;
+use crate::data_args::DataArgs;
+use crate::folders::Folders;
+use crate::machine::{DeviceArg, Machine, Picks};
 use crate::overrides::OverrideArgs;
-use crate::source::{self, Source};
+use crate::source::Blueprint;
 use crate::terminal::{self, counted};
-use crate::train::Data;
-use crate::{compiler, files, import};
+use crate::train::sizes::Open;
+use crate::train::{Data, header};
 
 const SHOWN: usize = 5;
 
@@ -54,15 +55,15 @@ struct Line<'a> {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let model = args.weights.as_ref().or((Source::of(&args.source) == Source::Model).then_some(&args.source));
-    let folders = Folders {
-        weights: model.map(ModelFolder::open).transpose()?,
-        adapter: None,
-        tokenizer: args.reading.tokenizer.as_ref().map(ModelFolder::open).transpose()?,
-        changes: args.reading.tokenizer_changes()?,
-    };
+    let mut blueprint = Blueprint::open(&args.source, &args.overrides, args.weights.as_deref(), None)?;
+    // Another --tokenizer may stand in for weights that are elsewhere.
+    let weights = blueprint
+        .pretrained_weights()
+        .or_else(|error| args.reading.tokenizer.as_ref().map(|_| None).ok_or(error))?;
+    let folders = Folders::open(weights.as_deref(), None, &args.reading, false)?;
+    folders.fit_vocabulary(&mut blueprint, false)?;
     let tokenizer = folders.load_tokenizer()?;
-    let (plan, dataset) = open(&args, &folders, tokenizer.as_ref())?;
+    let (plan, dataset) = open(&args, &blueprint, &folders)?;
 
     let count = args.records.unwrap_or(if args.json { usize::MAX } else { SHOWN });
     let mut has_pairs = false;
@@ -74,18 +75,8 @@ pub fn run(args: Args) -> Result<()> {
             return Ok(());
         }
     }
-    let survey = dataset.survey();
-    terminal::status(format_args!(
-        "{}: {}{} of {}, {} of them trained, at seq = {}",
-        counted(survey.records, "record"),
-        if survey.is_exact { "" } else { "about " },
-        counted(survey.examples, "example"),
-        counted(survey.tokens + survey.examples, "token"),
-        survey.targets,
-        plan.seq()
-    ));
-    notice_counts(survey.counts, &plan);
-    notice_unused(&survey.unused_keys);
+    header::data("data", dataset.survey(), &plan);
+    terminal::status(format_args!("rows: {} tokens", plan.seq()));
     if has_pairs && !matches!(plan.body().task.seed, shardwright_plan::task::Seed::Dpo { .. }) {
         terminal::notice("pairs are trained only by a role with `loss = dpo`");
     }
@@ -93,23 +84,17 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 /// The plan that `train` would run, and so the length of its rows, with the data as that plan reads it.
-fn open(args: &Args, folders: &Folders, tokenizer: Option<&Tokenizer>) -> Result<(Plan, Dataset)> {
-    let grown = tokenizer.and_then(|tokenizer| Some(u64::from(*tokenizer.added_ids().iter().max()?) + 1));
-    let plan = match (Source::of(&args.source), grown) {
-        (Source::Model | Source::Config, Some(vocab)) => {
-            let (mut spec, overrides, _) =
-                files::with_overrides(import::spec(&args.source)?, &args.source, &args.overrides)?;
-            spec.model.vocab = spec.model.vocab.max(vocab);
-            Plan::from_compiled(compiler::compile(&spec, &overrides)?)?
-        }
-        _ => source::plan(&args.source, &args.overrides)?,
-    };
+fn open(args: &Args, blueprint: &Blueprint, folders: &Folders) -> Result<(Plan, Dataset)> {
+    let machine = Machine::find(DeviceArg::Cpu, None)?;
+    let draft = blueprint.compile(&machine, Picks::Memory)?;
     let (data, options) = (Data::new(&args.data)?, args.reading.data_options().allow_pairs());
-    let dataset = match tokenizer {
-        Some(tokenizer) => data.open(&plan, options.tokenizer(tokenizer.clone()))?,
-        None => folders.with_tokenizer(options, |options| data.open(&plan, options))?,
-    };
-    Ok((plan, dataset))
+    let dataset = folders.with_tokenizer(options, |options| data.open(&draft, options))?;
+    Open::of(blueprint, !folders.is_random(), &args.reading).fit(
+        blueprint,
+        (&machine, Picks::Memory),
+        draft,
+        dataset,
+    )
 }
 
 fn sides(document: &Document) -> impl Iterator<Item = (Option<&str>, &Example)> {

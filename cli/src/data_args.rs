@@ -1,12 +1,11 @@
 //! The flags that say how records become tokens, for every command that reads data.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use clap::ValueEnum;
-use shardwright::runtime::{DataCounts, DataOptions, Dataset, Overlong, Plan, Tokenizer, TokenizerChanges};
+use shardwright::runtime::{DataCounts, DataOptions, Overlong, Plan, TokenizerChanges};
 
-use crate::inputs::Folders;
 use crate::terminal::{self, counted};
 
 #[derive(clap::Args)]
@@ -75,45 +74,6 @@ fn column(text: &str) -> Result<(String, String), String> {
             "no format has a column `{ours}`; NAME is one such as text, messages, prompt, completion, instruction, \
              input, output, system, chosen or rejected"
         )),
-    }
-}
-
-impl Folders {
-    /// That of `--tokenizer`, or else of the weights, with the template and the tokens that the flags give it.
-    pub fn load_tokenizer(&self) -> Result<Option<Tokenizer>> {
-        let Some(folder) = self.tokenizer.as_ref().or(self.weights.as_ref()) else {
-            ensure!(
-                self.changes.is_empty(),
-                "--chat-template and --add-tokens change a tokenizer, and there is none; name it with --tokenizer"
-            );
-            return Ok(None);
-        };
-        let tokenizer = Tokenizer::load_with(folder, &self.changes)?;
-        ensure!(tokenizer.is_some() || !self.needs_tokenizer(), "{folder}: the model has no tokenizer.json");
-        Ok(tokenizer)
-    }
-
-    fn needs_tokenizer(&self) -> bool {
-        self.tokenizer.is_some() || !self.changes.is_empty()
-    }
-
-    pub fn dataset(&self, path: &Path, plan: &Plan, options: DataOptions) -> Result<Dataset> {
-        self.with_tokenizer(options, |options| Dataset::open(path, plan, options))
-    }
-
-    /// Opens the data once, since it may be long or come from a pipe. A fault in the weights' tokenizer matters only to
-    /// data that cannot be read without it.
-    pub fn with_tokenizer(
-        &self,
-        options: DataOptions,
-        open: impl Fn(DataOptions) -> shardwright::runtime::Result<Dataset>,
-    ) -> Result<Dataset> {
-        match self.load_tokenizer() {
-            Ok(Some(tokenizer)) => Ok(open(options.tokenizer(tokenizer))?),
-            Ok(None) => Ok(open(options)?),
-            Err(fault) if self.needs_tokenizer() => Err(fault),
-            Err(fault) => open(options).map_err(|_| fault),
-        }
     }
 }
 

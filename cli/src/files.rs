@@ -50,7 +50,7 @@ pub fn with_overrides(
     let beside_spec = || spec.cluster.gpu.as_ref().map(|name| path.with_file_name("").join(name));
     let file = flags.gpu.as_ref().map(PathBuf::from).or_else(beside_spec).filter(|name| is_profile(name));
     let gpu_profile = file.as_deref().map(read_profile).transpose()?;
-    Ok((spec, Overrides { gpu_profile, ..flags.overrides() }, file))
+    Ok((flags.apply(spec)?, Overrides { gpu_profile, ..flags.overrides() }, file))
 }
 
 pub fn is_profile(name: &Path) -> bool {

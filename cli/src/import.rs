@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use shardwright::runtime::ModelFolder;
 use shardwright_planner::megatron;
 use shardwright_runtime::text::replace_non_finite;
-use shardwright_spec::{Spec, hf};
+use shardwright_spec::{Pretrained, Spec, hf};
 
 use crate::{files, terminal};
 
@@ -44,9 +44,26 @@ pub fn spec(source: &Path) -> Result<Spec> {
         let config = replace_non_finite(&config, |word| format!("\"{word}\""));
         hf::import(&name, &config).map_err(|error| with_lines(error, &config).into())
     };
-    let imported = imported.with_context(|| source.display().to_string())?;
+    let mut imported = imported.with_context(|| source.display().to_string())?;
     imported.notices.iter().for_each(terminal::notice);
+    if !is_file {
+        imported.spec.model.pretrained = weights_of(source);
+    }
     Ok(imported.spec)
+}
+
+/// Of a hub id or a folder. A folder that holds only a config is of a model that has yet to be trained.
+fn weights_of(model: &Path) -> Pretrained {
+    let named = |path: &Path| path.to_str().map_or(Pretrained::Yes, Pretrained::of);
+    let Ok(folder) = model.canonicalize() else { return named(model) };
+    let is_weights = |path: PathBuf| {
+        path.extension().is_some_and(|ending| ending == "safetensors" || ending == "bin")
+            || path.join("checkpoint.json").exists()
+    };
+    match folder.read_dir().into_iter().flatten().flatten().any(|entry| is_weights(entry.path())) {
+        true => named(&folder),
+        false => Pretrained::No,
+    }
 }
 
 /// Adds the line of each refused key that is written just once.

@@ -1,31 +1,40 @@
 //! What `train`, `score` and `verify` share: a plan, a device, weights and a way to read data.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use clap::ValueEnum;
-use shardwright::runtime::{Device, ModelFolder, Notice, Plan, Rendezvous, Trainer};
+use shardwright::runtime::{Plan, Rendezvous, Trainer};
 
 use crate::data_args::DataArgs;
+use crate::folders::Folders;
 use crate::job;
+use crate::machine::{DeviceArg, Machine};
 use crate::overrides::OverrideArgs;
-use crate::source::{self, Source};
-use crate::terminal;
+use crate::source::Blueprint;
 
 #[derive(clap::Args)]
 pub struct Inputs {
-    /// A plan; or a spec, a model's folder or a hub id, which is compiled first
-    #[arg(value_name = "PLAN|SPEC|MODEL")]
+    /// A hub id, a model's folder, a checkpoint, an adapter or a spec, which is compiled first; or a plan
+    #[arg(value_name = "MODEL|SPEC|PLAN")]
     pub plan: PathBuf,
-    /// A model's folder, a checkpoint or a hub id [default: MODEL, or else random weights]
+    /// A model's folder, a checkpoint or a hub id [default: MODEL, or those that the spec was imported from]
     #[arg(long, value_name = "DIR|ID")]
     pub weights: Option<PathBuf>,
-    /// A LoRA in PEFT's format, which the spec's adapters start from
+    /// Start from random weights, though the model has pretrained ones
+    #[arg(long, conflicts_with_all = ["weights", "adapter", "base_model"])]
+    pub random_weights: bool,
+    /// A LoRA in PEFT's format, which the adapters start from
     #[arg(long, value_name = "DIR|ID")]
     pub adapter: Option<PathBuf>,
+    /// Where the base model of a LoRA checkpoint is now [default: where the run found it]
+    #[arg(long, value_name = "DIR|ID")]
+    pub base_model: Option<PathBuf>,
+    /// Use weights that were made for other heads, positions or norms than the spec's
+    #[arg(long)]
+    pub allow_model_change: bool,
     /// Where the plan runs
-    #[arg(long, default_value = "cpu")]
+    #[arg(long, default_value = "auto")]
     pub device: DeviceArg,
     /// Run all of the plan's ranks in this process, to check a layout
     #[arg(long)]
@@ -39,80 +48,70 @@ pub struct Inputs {
     #[command(flatten)]
     pub reading: DataArgs,
     #[command(flatten)]
-    overrides: OverrideArgs,
+    pub overrides: OverrideArgs,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-pub enum DeviceArg {
-    Cpu,
-    Cuda,
-}
-
-impl From<DeviceArg> for Device {
-    fn from(device: DeviceArg) -> Self {
-        match device {
-            DeviceArg::Cpu => Device::Cpu,
-            DeviceArg::Cuda => Device::Cuda,
-        }
-    }
-}
-
-/// The models that a command reads from.
-pub struct Folders {
-    pub weights: Option<ModelFolder>,
-    pub adapter: Option<ModelFolder>,
-    pub tokenizer: Option<ModelFolder>,
-    pub changes: shardwright::runtime::TokenizerChanges,
+/// A command's model and machine, before a plan is made.
+pub struct Setup {
+    pub blueprint: Blueprint,
+    pub machine: Machine,
+    rendezvous: Option<Rendezvous>,
+    simulate: bool,
 }
 
 impl Inputs {
-    /// Reads the plan, and finds this process's place in the job that a launcher started, if any.
-    pub fn start(&self) -> Result<(Plan, Option<Rendezvous>)> {
+    /// Reads the model, and finds this process's place in the job that a launcher started, if any.
+    pub fn setup(&self) -> Result<Setup> {
         let mut rendezvous = if self.simulate { None } else { job::rendezvous()? };
         if let Some(seconds) = self.timeout {
             let alone = "--timeout is for ranks that a launcher started, and none did; leave it out";
             rendezvous = Some(rendezvous.context(alone)?.timeout(Duration::from_secs(seconds)));
         }
-        let plan = source::plan(&self.plan, &self.overrides)?;
-        let ranks = plan.ranks();
-        ensure!(
-            self.simulate || rendezvous.is_some() || ranks == 1,
-            "the plan is for {ranks} ranks. Start a process for each, as with `torchrun --nproc-per-node {ranks} \
-             --no-python -- shardwright ...`, srun or mpirun; or run them all in this process with --simulate"
-        );
-        let size = rendezvous.as_ref().map_or(ranks, Rendezvous::world_size);
-        ensure!(
-            size == ranks,
-            "the launcher started {size} processes, but the plan is for {ranks}; start as many, compile with \
-             --gpus {size}, or give --simulate to run the plan in each process by itself"
-        );
-        Ok((plan, rendezvous))
+        let (weights, adapter) = (self.weights.as_deref(), self.adapter.as_deref());
+        let blueprint = Blueprint::open(&self.plan, &self.overrides, weights, adapter)?;
+        let machine = Machine::find(self.device, rendezvous.as_ref())?;
+        Ok(Setup { blueprint, machine, rendezvous, simulate: self.simulate })
     }
 
-    pub fn weights(&self) -> Option<&Path> {
-        self.weights.as_deref().or((Source::of(&self.plan) == Source::Model).then_some(&self.plan))
+    /// With the weights that were named, or else those that the spec was made from.
+    pub fn folders(&self, blueprint: &Blueprint) -> Result<Folders> {
+        let weights = match blueprint.pretrained_weights() {
+            Err(_) if self.random_weights => None,
+            weights => weights?,
+        };
+        self.folders_with(weights, blueprint)
     }
 
-    pub fn folders(&self) -> Result<Folders> {
-        let open = |source: Option<&Path>| source.map(ModelFolder::open).transpose();
-        Ok(Folders {
-            weights: open(self.weights())?,
-            adapter: open(self.adapter.as_deref())?,
-            tokenizer: open(self.reading.tokenizer.as_deref())?,
-            changes: self.reading.tokenizer_changes()?,
-        })
+    pub fn folders_with(&self, weights: Option<PathBuf>, blueprint: &Blueprint) -> Result<Folders> {
+        let adapter = blueprint.adapter.as_deref().filter(|_| !self.random_weights);
+        Folders::open(weights.as_deref(), adapter, &self.reading, self.random_weights)
+    }
+
+    /// What the flags say of how weights are loaded.
+    pub fn prepare_loading(&self, trainer: &mut Trainer) {
+        if self.allow_model_change {
+            trainer.allow_model_change();
+        }
+        self.base_model.iter().for_each(|place| trainer.set_base_model(place));
+    }
+}
+
+impl Setup {
+    pub fn is_job(&self) -> bool {
+        self.machine.processes.is_some()
     }
 
     /// Opens the device on a thread of its own while `prepare` runs, since each can take a second.
     pub fn open_device_during<T>(
-        &self,
+        &mut self,
         plan: &Plan,
-        rendezvous: Option<Rendezvous>,
         prepare: impl FnOnce() -> Result<T>,
     ) -> Result<(Trainer, T)> {
+        self.check_ranks(plan)?;
+        let (rendezvous, device) = (self.rendezvous.take(), self.machine.device);
         let open = || match rendezvous {
-            Some(rendezvous) => job::join(plan, self.device.into(), rendezvous),
-            None => Trainer::simulated(plan, self.device.into()),
+            Some(rendezvous) => job::join(plan, device, rendezvous),
+            None => Trainer::simulated(plan, device),
         };
         std::thread::scope(|scope| {
             let opening = scope.spawn(open);
@@ -121,30 +120,20 @@ impl Inputs {
             Ok((trainer, prepared?))
         })
     }
-}
 
-impl Folders {
-    pub fn give_weights(&self, trainer: &mut Trainer, seed: u64) -> Result<()> {
-        trainer.set_seed(seed);
-        let mut notices = match &self.weights {
-            Some(folder) => trainer.load_weights(folder)?,
-            None => trainer.init_weights().map(|()| Vec::new())?,
-        };
-        if let Some(folder) = &self.adapter {
-            let loaded = trainer.load_adapter(folder)?;
-            notices.retain(|notice| match notice {
-                Notice::NewAdapters => false,
-                Notice::NewHead(head) => !loaded.iter().any(|name| name.starts_with(head)),
-                _ => true,
-            });
-        }
-        notices.into_iter().for_each(terminal::notice);
+    pub fn check_ranks(&self, plan: &Plan) -> Result<()> {
+        let ranks = plan.ranks();
+        ensure!(
+            self.simulate || self.is_job() || ranks == 1,
+            "the plan is for {ranks} ranks. Start a process for each, as with `torchrun --nproc-per-node {ranks} \
+             --no-python -- shardwright ...`, srun or mpirun; or run them all in this process with --simulate"
+        );
+        let size = self.machine.processes.unwrap_or(ranks);
+        ensure!(
+            size == ranks,
+            "the launcher started {size} processes, but the plan is for {ranks}; start as many, compile with \
+             --gpus {size}, or give --simulate to run the plan in each process by itself"
+        );
         Ok(())
-    }
-
-    pub fn notice_random_weights(&self, seed: u64) {
-        if self.weights.is_none() {
-            terminal::notice(format_args!("there is no --weights, so the weights are random (seed {seed})"));
-        }
     }
 }

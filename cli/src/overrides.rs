@@ -1,9 +1,10 @@
 //! The flags that override a spec, for every command that compiles one.
 
+use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
 use shardwright_plan::Precision;
 use shardwright_planner::{ComputeChoice, Field, Overrides};
-use shardwright_spec::Recompute;
+use shardwright_spec::{Layers, Lora, Recompute, Selector, Spec};
 
 #[derive(Args, Clone, Debug, Default, PartialEq)]
 #[command(next_help_heading = "Overrides of the spec")]
@@ -11,6 +12,12 @@ pub struct OverrideArgs {
     /// The role to compile [default: actor]
     #[arg(long, value_name = "NAME")]
     pub role: Option<String>,
+    /// Train LoRA adapters of this rank on the layers' matrices, and freeze the rest
+    #[arg(long, value_name = "RANK", value_parser = clap::value_parser!(u64).range(1..))]
+    pub lora: Option<u64>,
+    /// Their alpha [default: the rank]
+    #[arg(long, value_name = "X", requires = "lora")]
+    pub lora_alpha: Option<f64>,
     /// The number of GPUs
     #[arg(long, value_name = "N")]
     pub gpus: Option<u32>,
@@ -110,6 +117,18 @@ pub enum StateArg {
 }
 
 impl OverrideArgs {
+    /// The spec under the flags that change its model. A `lora` section keeps its targets and its scale.
+    pub fn apply(&self, mut spec: Spec) -> Result<Spec> {
+        let Some(rank) = self.lora else { return Ok(spec) };
+        let layers = Selector { layers: Some(Layers::ALL), ..Selector::default() };
+        let plain = Lora { rank: 1, alpha: 1.0, dropout: 0.0, targets: vec![layers], train: Vec::new() };
+        let lora = spec.model.lora.take().unwrap_or(plain);
+        let alpha = self.lora_alpha.unwrap_or(lora.scale() * rank as f64);
+        spec.model.lora = Some(Lora { rank, alpha, ..lora });
+        let checked = shardwright_spec::parse("the spec", &shardwright_spec::print(&spec));
+        checked.map_err(|found| anyhow::anyhow!("{}", found.errors()[0].message)).context("--lora")
+    }
+
     pub fn overrides(&self) -> Overrides {
         Overrides {
             role: self.role.clone(),

@@ -8,6 +8,7 @@ use shardwright::runtime::{DataCounts, Document, Overlong, Scores, Trainer};
 
 use crate::data_args::{notice_counts, notice_unused};
 use crate::inputs::Inputs;
+use crate::machine::Picks;
 use crate::teacher::{self, Student};
 use crate::terminal;
 
@@ -57,7 +58,10 @@ impl Line {
 }
 
 pub fn run(Args { inputs, data, no_shuffle: _, top_k, student }: Args) -> Result<()> {
-    let ((mut plan, rendezvous), folders) = (inputs.start()?, inputs.folders()?);
+    let mut setup = inputs.setup()?;
+    let folders = inputs.folders(&setup.blueprint)?;
+    folders.fit_vocabulary(&mut setup.blueprint, false)?;
+    let mut plan = setup.blueprint.compile(&setup.machine, Picks::Layout)?;
     if let Some(top_k) = top_k {
         plan = teacher::plan(plan, top_k).context("--top-k")?;
     }
@@ -71,9 +75,10 @@ pub fn run(Args { inputs, data, no_shuffle: _, top_k, student }: Args) -> Result
         options = options.overlong(Overlong::Split);
     }
     let (mut trainer, dataset) =
-        inputs.open_device_during(&plan, rendezvous, || folders.dataset(&data, &plan, options))?;
+        setup.open_device_during(&plan, || folders.dataset(&data, &plan, options))?;
     notice_unused(&dataset.survey().unused_keys);
     let seed = inputs.seed.unwrap_or(0);
+    inputs.prepare_loading(&mut trainer);
     folders.notice_random_weights(seed);
     folders.give_weights(&mut trainer, seed)?;
 

@@ -2,12 +2,14 @@
 
 use std::fs::File;
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
-use shardwright::compiler;
-use shardwright::runtime::Plan;
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use shardwright::runtime::{AdapterConfig, Checkpoint, ModelFolder, Plan};
+use shardwright_planner::Overrides;
+use shardwright_spec::{Pretrained, Spec, hf};
 
+use crate::machine::{Machine, Picks};
 use crate::overrides::OverrideArgs;
 use crate::{files, import};
 
@@ -16,7 +18,7 @@ pub enum Source {
     Plan,
     Spec,
     Config,
-    /// A folder or a hub id, which has weights too.
+    /// A folder or a hub id, which has weights too: a model, a checkpoint or an adapter.
     Model,
 }
 
@@ -43,19 +45,105 @@ impl Source {
     }
 }
 
-pub fn plan(path: &Path, flags: &OverrideArgs) -> Result<Plan> {
-    let (spec, overrides, _) = match Source::of(path) {
-        Source::Plan => {
-            ensure!(
-                *flags == OverrideArgs::default(),
-                "{}: a plan's layout, sizes and precision are fixed; give those flags to `compile`, or name the \
-                 spec here",
-                path.display()
-            );
-            return files::read_plan(path);
+/// What a command compiles or opens, and the weights that go with it.
+#[derive(Clone)]
+pub struct Blueprint {
+    pub source: Source,
+    pub spec: Spec,
+    pub flags: Overrides,
+    /// If the source is a plan.
+    pub plan: Option<Plan>,
+    pub weights: Option<PathBuf>,
+    pub adapter: Option<PathBuf>,
+}
+
+impl Blueprint {
+    /// `weights` and `adapter` are the flags'.
+    pub fn open(
+        path: &Path,
+        flags: &OverrideArgs,
+        weights: Option<&Path>,
+        adapter: Option<&Path>,
+    ) -> Result<Self> {
+        let source = Source::of(path);
+        let (mut weights, mut adapter) = (weights.map(PathBuf::from), adapter.map(PathBuf::from));
+        let (mut spec, mut role) = match source {
+            Source::Plan => {
+                ensure!(
+                    *flags == OverrideArgs::default(),
+                    "{}: a plan's layout, sizes and precision are fixed; give those flags to `compile`, or name \
+                     the spec here",
+                    path.display()
+                );
+                let plan = files::read_plan(path)?;
+                let spec = shardwright_spec::parse("the plan's spec", &plan.envelope().spec)?;
+                return Ok(Self {
+                    source,
+                    spec,
+                    flags: Overrides::default(),
+                    plan: Some(plan),
+                    weights,
+                    adapter,
+                });
+            }
+            Source::Spec => (files::read_spec(path)?, None),
+            Source::Config => (import::spec(path)?, None),
+            Source::Model => {
+                let mut model = path.to_owned();
+                let folder = ModelFolder::open(path)?;
+                // Asking for an adapter first would cost every model on the hub a request.
+                if folder.config().is_err()
+                    && let Some(config) = AdapterConfig::read(&folder)?
+                {
+                    ensure!(adapter.is_none(), "{folder} is an adapter itself; leave out --adapter");
+                    let unnamed =
+                        || format!("{folder}: the adapter names no base model; give it with --weights");
+                    model = weights.clone().or(config.base_model.map(PathBuf::from)).with_context(unnamed)?;
+                    adapter = Some(path.into());
+                }
+                let read = model_spec(&model);
+                let base = || format!("the base model of {folder}; --weights names another");
+                let read = if model == path { read } else { read.with_context(base) };
+                weights.get_or_insert(model);
+                read?
+            }
+        };
+        if let Some(path) = adapter.as_ref().filter(|_| spec.model.lora.is_none())
+            && let Some(config) = AdapterConfig::read(&ModelFolder::open(path)?)?
+        {
+            let lora = hf::lora(&spec.model, config.rank, config.alpha, config.dropout, &config.tensors);
+            spec.model.lora = Some(lora.map_err(|cause| anyhow!("{}: {cause}", path.display()))?);
+            role = role.or((config.is_critic && source != Source::Spec).then(|| "critic".into()));
         }
-        Source::Spec => files::read_spec_with(path, flags)?,
-        Source::Config | Source::Model => files::with_overrides(import::spec(path)?, path, flags)?,
-    };
-    Ok(Plan::from_compiled(compiler::compile(&spec, &overrides)?)?)
+        let (spec, mut flags, _) = files::with_overrides(spec, path, flags)?;
+        flags.role = flags.role.or(role);
+        Ok(Self { source, spec, flags, plan: None, weights, adapter })
+    }
+
+    /// The weights that were named, or else those that the spec was made from.
+    pub fn pretrained_weights(&self) -> Result<Option<PathBuf>> {
+        let advice = "name them with --weights, or ask for --random-weights";
+        match (&self.weights, &self.spec.model.pretrained) {
+            (Some(weights), _) => Ok(Some(weights.clone())),
+            (None, Pretrained::No) => Ok(None),
+            (None, Pretrained::Yes) => bail!("the model has pretrained weights; {advice}"),
+            (None, Pretrained::From(place)) => {
+                let folder = ModelFolder::open(place);
+                folder.with_context(|| format!("cannot open the model's pretrained weights; {advice}"))?;
+                Ok(Some(place.into()))
+            }
+        }
+    }
+
+    pub fn compile(&self, machine: &Machine, picks: Picks) -> Result<Plan> {
+        self.plan.clone().map_or_else(|| machine.compile(&self.spec, &self.flags, picks), Ok)
+    }
+}
+
+/// With the role that it was trained in. A checkpoint has its own spec, less the cluster that it ran on.
+fn model_spec(model: &Path) -> Result<(Spec, Option<String>)> {
+    let Some(checkpoint) = Checkpoint::find(model)? else { return Ok((import::spec(model)?, None)) };
+    let spec = shardwright_spec::parse("the checkpoint's spec", checkpoint.spec())?;
+    let spec = Spec { cluster: Default::default(), parallel: Default::default(), ..spec };
+    Ok((spec, Some(checkpoint.envelope().layout.role.clone())))
 }

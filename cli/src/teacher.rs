@@ -12,7 +12,7 @@ use shardwright_plan::Envelope;
 use shardwright_plan::task::Rule;
 use shardwright_spec::{Assertions, Head, Loss, Role};
 
-use crate::inputs::Folders;
+use crate::folders::Folders;
 use crate::terminal;
 
 /// The plan itself if it gives the `top_k` likeliest tokens; otherwise one with its model and layout that does.

@@ -184,6 +184,11 @@ impl Rendezvous {
         self.rank
     }
 
+    /// The rank among those on this machine, which chooses the GPU.
+    pub fn rank_on_machine(&self) -> u32 {
+        self.local_rank
+    }
+
     pub fn world_size(&self) -> u32 {
         self.world_size
     }

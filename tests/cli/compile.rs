@@ -156,7 +156,6 @@ fn bad_usage_exits_with_2() {
         "train m.plan --data d.jsonl --steps 0",
         "train m.plan --data d.jsonl --lr -1",
         "train m.plan --data d.jsonl --lr nan",
-        "train m.plan --data d.jsonl --resume",
         "train m.plan --data d.jsonl --out run --resume --force",
         "train m.plan --data d.jsonl --device tpu",
         "verify m.plan --tokenizer tok",

@@ -91,7 +91,8 @@ fn a_bad_line_is_named_before_any_step() {
     folder.write("empty.jsonl", "");
     folder.refused("train m.plan --data empty.jsonl --log log", "empty.jsonl");
     folder.refused("train m.plan --data absent.jsonl --log log", "absent.jsonl");
-    folder.refused("train m.plan --data d.jsonl --tokenizer . --log log", "no tokenizer.json");
+    folder.write("bare/notes.txt", "");
+    folder.refused("train m.plan --data d.jsonl --tokenizer bare --log log", "no tokenizer.json");
     assert!(!folder.path("log").exists());
 }
 

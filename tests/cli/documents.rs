@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde_json::json;
 
-use crate::support::{Folder, GPT2};
+use crate::support::{Folder, GPT2, chat};
 
 fn blocks(page: &str, language: &str) -> Vec<String> {
     let text = fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join(page)).unwrap();
@@ -18,6 +18,8 @@ fn folder() -> Folder {
     folder.write("c.json", GPT2.replace("\"n_positions\": 16", "\"n_positions\": 1024"));
     folder.ok("train c.json --seq 16 --data d.jsonl --tokenizer tok --steps 1 --out start");
     folder.ok("export hf start -o openai-community/gpt2");
+    folder.ok("export hf start -o HuggingFaceTB/SmolLM2-135M-Instruct");
+    folder.write_lines("chats.jsonl", [chat("One?", "Two.")]);
     for name in ["train.jsonl", "held-out.jsonl", "general/a.jsonl"] {
         folder.write_lines(name, [json!({"text": "one"}), json!({"prompt": "two", "completion": "three"})]);
     }
@@ -26,7 +28,7 @@ fn folder() -> Folder {
 
 #[test]
 fn every_command_of_these_pages_runs() {
-    for page in ["README.md", "docs/cli.md", "docs/data.md", "docs/fine-tuning.md"] {
+    for page in ["README.md", "docs/cli.md", "docs/data.md", "docs/fine-tuning.md", "docs/training.md"] {
         let (folder, script) = (folder(), blocks(page, "sh").concat().replace("\\\n", " "));
         let commands: Vec<_> = script.lines().filter_map(|line| line.strip_prefix("shardwright ")).collect();
         assert!(!commands.is_empty(), "{page}");

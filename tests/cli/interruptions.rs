@@ -68,7 +68,7 @@ fn runs_killed_at_random_moments_resume_to_the_unbroken_weights() {
 #[cfg(unix)]
 #[test]
 fn a_signal_saves_every_finished_step_and_stops() {
-    for (signal, times, status) in [("INT", 1, 130), ("TERM", 1, 143), ("TERM", 3, 143)] {
+    for (signal, times, status) in [("INT", 1, 130), ("TERM", 1, 143), ("TERM", 3, 143), ("HUP", 1, 129)] {
         let folder = Folder::with_plan();
         let mut run = Run::start(&folder, "--log log", 3);
         let kill = format!("kill -s {signal} {};", run.0.id()).repeat(times);

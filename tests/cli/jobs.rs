@@ -176,7 +176,7 @@ fn a_rank_that_is_suspended_or_stuck_ends_the_job() {
     // Opening a pipe that has no reader never returns.
     let stuck = Job::of(4, |rank| Some(folder.command(&line(rank))));
     let suspended = [3, 0].map(|rank| {
-        let job = Job::training(&folder, 4, "--timeout 3");
+        let job = Job::training(&folder, 4, &format!("--timeout 3 --out run{rank}"));
         job.signal(rank, "STOP");
         job
     });

@@ -1,7 +1,7 @@
 //! What the loss is divided by, and what masks and weights do to it.
 
 use serde_json::json;
-use shardwright::runtime::Example;
+use shardwright::runtime::{Example, IGNORE, Notice};
 
 use crate::support::{Folder, QWEN, assert_close};
 
@@ -34,15 +34,15 @@ fn labels_are_unshifted_and_masked_ones_do_not_count() {
 
 #[test]
 fn a_step_with_every_token_masked_is_zero_with_a_notice() {
-    let folder = Folder::with_plan();
-    folder.write_lines("d.jsonl", [json!({"input_ids": [5, 6, 7], "labels": [-100, -100, -100]})]);
-    folder
-        .ok("train m.plan --data d.jsonl --steps 2 --log log")
-        .says("step 2: every token of the step is masked");
-    for key in ["loss", "grad_norm", "accuracy", "targets"] {
-        assert_eq!(folder.column("log", key), [0.0; 2], "{key}");
-    }
-    folder.refused("verify m.plan --data d.jsonl", "would check nothing");
+    let step = Folder::with_plan()
+        .trainer("m.plan")
+        .step(&[Example::new([5, 6, 7]).with_labels([IGNORE; 3])])
+        .unwrap();
+    assert_eq!(step.pass.notices, [Notice::NoTargets]);
+    assert_eq!(
+        [step.pass.loss, step.update.grad_norm, step.pass.accuracy, step.pass.targets as f64],
+        [0.0; 4]
+    );
 }
 
 #[test]

@@ -66,7 +66,7 @@ fn a_skip_is_logged_and_several_in_a_row_name_the_op() {
         .into_iter()
         .map(|line| format!("{}{}", line["step"], if line["skipped"] == true { "!" } else { "" }));
     assert_eq!(lines.collect::<Vec<_>>(), ["1", "2!", "2", "3!", "3!"]);
-    assert!(!folder.path("run").exists());
+    assert_eq!(folder.entries("run"), ["step-00000002"]);
 }
 
 #[test]
@@ -161,10 +161,9 @@ fn the_held_out_loss_is_the_mean_over_its_targets_and_changes_nothing() {
 fn a_run_by_tokens_ends_on_the_step_that_reaches_them_and_its_rate_decays_to_there() {
     let folder = Folder::new();
     folder.write("m.sw", QWEN.replace("seq = 16,", "seq = 16, schedule = linear(),"));
-    folder.ok("train m.sw --data d.jsonl --tokens 2e2 --log log --out run");
-    folder.ok("train m.sw --data d.jsonl --tokens 500 --log log --out run --resume");
+    folder.ok("train m.sw --data d.jsonl --tokens 5e2 --log log --out run");
     let (tokens, lr) = (folder.column("log", "tokens"), folder.column("log", "lr"));
     let (total, last) = (tokens.iter().sum::<f64>(), tokens.len() - 1);
     assert!(total >= 500.0 && total - tokens[last] < 500.0, "{tokens:?}");
-    assert!(0.0 < lr[last] && lr[last] < lr[last - 1], "{lr:?}");
+    assert!((lr[last] * (last + 2) as f64 - 0.01).abs() < 1e-12, "{lr:?}");
 }

@@ -51,11 +51,22 @@ impl Outcome {
         lines(&self.stdout).into_iter().map(logprobs).collect()
     }
 
+    /// The folder that the last line names.
+    #[track_caller]
+    pub fn saved_in(&self) -> &str {
+        let last = self.stderr.lines().last().and_then(|line| line.strip_prefix("saved step "));
+        last.and_then(|rest| rest.split_once(" in ")).unwrap_or_else(|| panic!("{}", self.stderr)).1
+    }
+
     #[track_caller]
     pub fn says(&self, text: &str) -> &Self {
         assert!(self.stderr.contains(text), "no `{text}` in:\n{}", self.stderr);
         self
     }
+}
+
+pub fn chat(question: &str, answer: &str) -> Value {
+    json!({"messages": [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]})
 }
 
 pub fn lines(text: &str) -> Vec<Value> {
@@ -89,6 +100,19 @@ impl Folder {
     pub fn with_plan() -> Self {
         let folder = Self::new();
         folder.ok("compile m.sw -o m.plan --precision fp32");
+        folder
+    }
+
+    /// Also holds `base`, a model with 4,096 positions and the tokenizer, and `chats.jsonl` with 64 short chats.
+    pub fn with_model() -> Self {
+        let folder = Self::new();
+        folder.write("base.sw", QWEN.replace("hidden = 32", "hidden = 32\nmax_positions = 4096"));
+        folder.ok("train base.sw --data d.jsonl --tokenizer tok --steps 1 --out base-run");
+        folder.ok("export hf base-run -o base");
+        folder.write_lines(
+            "chats.jsonl",
+            (0..64).map(|n| chat(&format!("What is {n} and one?"), &format!("It is {}.", n + 1))),
+        );
         folder
     }
 

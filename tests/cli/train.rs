@@ -10,7 +10,7 @@ fn the_loss_falls_in_every_precision() {
     for flags in ["--precision fp32", "--precision bf16", "--state bf16"] {
         folder.ok(&format!("compile m.sw --force {flags}"));
         let outcome = folder.ok("train m.plan --data d.jsonl --steps 40 --log log --force");
-        outcome.says("the weights are random").says("step 40: loss").says("not saved");
+        outcome.says("the weights are random").says("step 40/40: loss").says("saved step 40 in runs/tiny-");
         assert!(outcome.stdout.is_empty() && !outcome.stderr.contains(['\x1b', '\r']));
         let (loss, accuracy) = (folder.column("log", "loss"), folder.column("log", "accuracy"));
         assert!(loss[0] >= 4.5 && loss[39] <= 1.0 && accuracy[39] >= 0.8, "{flags}: {loss:?} {accuracy:?}");
@@ -91,7 +91,7 @@ fn a_killed_run_goes_on_from_its_last_save() {
     let mut command = folder.command("train m.plan --data d.jsonl --steps 1000000 --out run --save-every 3");
     let mut child = command.stderr(std::process::Stdio::piped()).spawn().unwrap();
     let mut lines = std::io::BufRead::lines(std::io::BufReader::new(child.stderr.take().unwrap()));
-    assert!(lines.any(|line| line.unwrap().starts_with("step 7:")));
+    assert!(lines.any(|line| line.unwrap().starts_with("step 7/")));
     child.kill().unwrap();
     child.wait().unwrap();
 

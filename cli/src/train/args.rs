@@ -3,6 +3,7 @@
 use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::PathBuf;
 
+use super::rate::ScheduleArgs;
 use crate::inputs::Inputs;
 
 #[derive(clap::Args)]
@@ -20,7 +21,7 @@ pub struct Args {
     /// Stop after the step that reaches this many tokens, such as 2500000 or 2.5e6
     #[arg(long, value_name = "N", value_parser = count)]
     pub tokens: Option<u64>,
-    /// Held-out data, whose loss is taken after the last step
+    /// Held-out data, whose loss is taken before the first step and after the last
     #[arg(long, value_name = "PATH")]
     pub eval_data: Option<PathBuf>,
     /// Also take it after every N steps
@@ -35,28 +36,31 @@ pub struct Args {
     /// Write TensorBoard's event files in this folder
     #[arg(long, value_name = "DIR")]
     pub tensorboard: Option<PathBuf>,
-    /// Save a checkpoint in this folder at the end
+    /// The folder of the run's checkpoints [default: one under `runs`, named after the command]
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
-    /// Also save after every N steps
-    #[arg(long, value_name = "N", requires = "out", value_parser = clap::value_parser!(u64).range(1..))]
+    /// Save after every N steps, besides the last [default: every half hour]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     pub save_every: Option<u64>,
     /// Write those saves while training goes on, from a copy of the state in host memory
-    #[arg(long, requires = "save_every")]
+    #[arg(long)]
     pub save_in_background: bool,
-    /// How many of the latest checkpoints stay [default: 1]
-    #[arg(long, value_name = "N", requires = "out")]
+    /// How many of the latest checkpoints stay, besides the best [default: 1]
+    #[arg(long, value_name = "N")]
     pub keep: Option<NonZeroU64>,
-    /// Go on from the checkpoint in --out
-    #[arg(long, requires = "out")]
+    /// Go on from the checkpoint in --out, though another command saved it
+    #[arg(long)]
     pub resume: bool,
+    /// Go on from this checkpoint, which need not be the latest
+    #[arg(long, value_name = "CHECKPOINT")]
+    pub resume_from: Option<PathBuf>,
     /// Replace another run's checkpoints, log and events
-    #[arg(long, conflicts_with = "resume")]
+    #[arg(long, conflicts_with_all = ["resume", "resume_from"])]
     pub force: bool,
     /// Take the examples in the file's order
     #[arg(long)]
     pub no_shuffle: bool,
-    /// The peak learning rate [default: the spec's]
+    /// The peak learning rate [default: the spec's, or else 2e-5; 2e-4 for LoRA, 1e-3 for random weights]
     #[arg(long, value_name = "X", value_parser = non_negative, allow_negative_numbers = true)]
     pub lr: Option<f64>,
     /// The weight decay of the parameters that have none of their own [default: the spec's]
@@ -65,9 +69,11 @@ pub struct Args {
     /// The norm that gradients are clipped to; 0 for none [default: the spec's]
     #[arg(long, value_name = "X", value_parser = non_negative, allow_negative_numbers = true)]
     pub clip: Option<f64>,
-    /// Stop once this many updates in a row are skipped for a gradient that is not finite
-    #[arg(long, value_name = "N", default_value_t = 5, value_parser = clap::value_parser!(u64).range(1..))]
-    pub max_skipped: u64,
+    /// Stop once this many updates in a row are skipped for a gradient that is not finite [default: 5]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    pub max_skipped: Option<u64>,
+    #[command(flatten)]
+    pub schedule: ScheduleArgs,
     #[command(flatten)]
     pub inputs: Inputs,
 }

@@ -2,16 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::Write;
+use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde::Serialize;
+use serde_json::{Map, Value};
 use shardwright::runtime::{DataCounts, Plan, Step};
 use shardwright_runtime::backend::DeviceMemory;
 
-use super::eval::Evaluation;
 use crate::files;
 
 #[derive(Serialize)]
@@ -34,8 +34,9 @@ pub struct Record {
     /// Those that are not zero.
     #[serde(flatten)]
     data_counts: BTreeMap<&'static str, u64>,
+    /// The keys of the evaluation after the step; on step 1, also those of the one before it.
     #[serde(flatten)]
-    pub evaluation: Option<Evaluation>,
+    pub evaluations: Map<String, Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
     arena_bytes: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -56,6 +57,10 @@ impl Record {
             ("cut_examples", counts.cut),
             ("cut_tokens", counts.cut_tokens),
             ("empty_examples", counts.empty),
+            ("shortened_examples", counts.shortened),
+            ("too_long_examples", counts.too_long),
+            ("untrained_examples", counts.untrained),
+            ("bad_records", counts.skipped),
         ];
         Self {
             step: update.step,
@@ -70,7 +75,7 @@ impl Record {
             elapsed_s: elapsed.as_secs_f64(),
             skipped: update.skipped,
             data_counts: counts.into_iter().filter(|&(_, count)| count > 0).collect(),
-            evaluation: None,
+            evaluations: Map::new(),
             arena_bytes: None,
             other_device_bytes: None,
         }
@@ -88,13 +93,38 @@ pub struct Log {
 }
 
 impl Log {
-    pub fn open(path: &Path, append: bool) -> Result<Self> {
-        let mut options = File::options();
-        options.create(true).write(true).append(append).truncate(!append);
-        let file = files::make_parent(path).and_then(|_| options.open(path));
+    /// The bytes of a log that stay when its run goes on from `step`, whose loss was `loss`: all but the steps that were
+    /// logged and never saved.
+    pub fn kept_bytes(path: &Path, step: u64, loss: Option<f64>) -> Result<u64> {
+        let Some(file) = File::open(path).ok().filter(|_| path.is_file()) else { return Ok(0) };
+        let (mut reader, mut line) = (BufReader::new(file), Vec::new());
+        let (mut read, mut kept, mut is_own) = (0, 0, true);
+        while reader.read_until(b'\n', &mut line).with_context(|| path.display().to_string())? > 0 {
+            let record: Value = serde_json::from_slice(&line).unwrap_or_default();
+            let is_torn = !line.ends_with(b"\n") && line.starts_with(b"{");
+            read += line.len() as u64;
+            if !is_torn && record["step"].as_u64().is_none_or(|logged| logged <= step) {
+                kept = read;
+            }
+            if record["step"] == step && record["skipped"] != true {
+                is_own = loss.is_none_or(|loss| record["loss"] == loss);
+            }
+            line.clear();
+        }
+        ensure!(is_own, "{} is the log of another run; name another file", path.display());
+        Ok(kept)
+    }
+
+    /// Goes on after the first `kept` bytes.
+    pub fn open(path: &Path, kept: u64) -> Result<Self> {
+        let open = || {
+            let file = files::make_parent(path)
+                .and_then(|_| File::options().create(true).append(true).open(path))?;
+            if file.metadata()?.is_file() { file.set_len(kept).map(|()| file) } else { Ok(file) }
+        };
         Ok(Self {
             path: path.into(),
-            file: file.with_context(|| format!("cannot write {}", path.display()))?,
+            file: open().with_context(|| format!("cannot write {}", path.display()))?,
         })
     }
 

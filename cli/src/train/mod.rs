@@ -4,172 +4,231 @@ mod args;
 mod blend;
 mod eval;
 mod events;
+pub mod header;
+mod inherit;
 mod log;
+mod output;
 mod progress;
+mod rate;
+mod references;
+mod saver;
+mod settings;
+pub mod sizes;
 mod start;
 mod stop;
 
-use std::path::Path;
+use std::ffi::OsString;
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow};
-use shardwright::runtime::{DataCounts, DataPosition, Error, Example, Trainer};
+use shardwright::runtime::{Batch, Batches, Error, Example, Trainer};
 
 pub use self::args::{Args, non_negative};
 pub use self::blend::Data;
+use self::eval::Evaluation;
 use self::events::Events;
 use self::log::{Log, Record};
 use self::progress::Progress;
+use self::saver::Saver;
 use self::start::Run;
 use self::stop::Stop;
 pub use self::stop::Stopped;
-use crate::data_args::notice_counts;
 use crate::terminal::counted;
 use crate::{job, terminal};
 
-const EARLIER_SAVE: &str = "cannot finish the save in the background";
-
-pub fn run(args: Args, started: Instant) -> Result<()> {
-    let Run { plan, mut trainer, batches, held_out, last_step } = start::start(&args)?;
-    let first_step = trainer.steps();
-    let mut log =
-        args.log.as_deref().filter(|_| job::leads()).map(|path| Log::open(path, args.resume)).transpose()?;
-    let events = args.tensorboard.as_deref().filter(|_| job::leads());
-    let mut events = events.map(|folder| Events::open(folder, first_step + 1)).transpose()?;
-
-    let stop = Stop::default();
-    if args.out.is_some() {
-        stop.listen()?;
+/// `words` are the command's own, after `train`.
+pub fn run(args: Args, words: &[OsString], started: Instant) -> Result<()> {
+    let (mut run, batches) = start::start(&args, words)?;
+    let first_step = run.trainer.steps();
+    if job::leads() && first_step == 0 && (args.log.is_some() || args.tensorboard.is_some()) {
+        run.output.mark_started()?;
     }
-
-    let mut progress = Progress::new(first_step, last_step);
-    let (mut counts, mut held_out_counts) = (DataCounts::default(), DataCounts::default());
-    let (mut batches, mut position, mut skipped) = (batches.peekable(), None, 0);
-    let mut step_started = Instant::now();
-    // What ends the run early, once the steps before it are saved.
-    let mut early_end: Option<anyhow::Error> = None;
-    let goes_on = |trainer: &Trainer| last_step.is_none_or(|last| trainer.steps() < last);
-    while goes_on(&trainer)
-        && let Some(batch) = batches.next()
-    {
-        let stopped = stop.requested().filter(|_| trainer.steps() > first_step);
-        let batch = match (early_end.take(), stopped) {
-            (Some(error), _) => Err(error),
-            (None, Some(stopped)) => Err(stopped.into()),
-            (None, None) => batch.map_err(Into::into),
-        };
-        let Ok(batch) = on_all_ranks(&mut trainer, batch)?.map_err(|error| early_end = Some(error)) else {
-            break;
-        };
-        let (step, broken) = match trainer.step(&batch.examples) {
-            Err(Error::Bound { cause, step: Some(step) }) => (*step, Some(cause)),
-            step => (step?, None),
-        };
-        let ended = Instant::now();
-        let mut record = Record::new(&plan, &step, batch.counts, ended - step_started, ended - started);
-        step_started = ended;
-        counts += batch.counts;
-        skipped = if record.skipped { skipped + 1 } else { 0 };
-
-        let is_due =
-            |every: Option<u64>| skipped == 0 && every.is_some_and(|n| step.update.step.is_multiple_of(n));
-        if let Some(held_out) = &held_out
-            && (is_due(args.eval_every) || !goes_on(&trainer) || batches.peek().is_none())
-        {
-            let evaluation = held_out.evaluate(&mut trainer)?;
-            (record.evaluation, held_out_counts) = (Some(evaluation), evaluation.counts);
-            step_started = Instant::now();
+    let (log, events) = (args.log.as_deref(), args.tensorboard.as_deref());
+    let mut reports = Reports {
+        log: log.filter(|_| job::leads()).map(|path| Log::open(path, run.logged)).transpose()?,
+        events: events.filter(|_| job::leads()).map(|path| Events::open(path, first_step + 1)).transpose()?,
+        progress: Progress::new(first_step, run.length),
+        started,
+    };
+    let mut saver = Saver::new(&run);
+    let early_end = steps(&mut run, batches, &mut saver, &mut reports);
+    drop(reports);
+    let early_end = match early_end? {
+        Some(End::Diverged(examples, attempts)) => {
+            Some(diverged(&mut run.trainer, &mut saver, &examples, attempts)?)
         }
-        if let Some(log) = &mut log {
-            record.set_memory(trainer.backend().memory()?);
-            early_end = log.write(&record).err();
+        Some(End::Early(error)) => Some(error),
+        None if run.trainer.steps() == first_step => {
+            terminal::notice(format_args!(
+                "the run has ended already, at step {first_step}; to go on, add --resume --out {} and raise \
+                 --steps, --epochs or --tokens; to start again, add --force",
+                run.output.folder.display()
+            ));
+            None
         }
-        if let Some(events) = events.as_mut().filter(|_| !record.skipped) {
-            early_end = early_end.or(events.write(&record).err());
-        }
-        progress.step(&record);
-        for notice in &step.pass.notices {
-            progress.aside(|| terminal::notice(format_args!("step {}: {notice}", record.step)));
-        }
-        if record.skipped {
-            // A run that has not had one good step has nothing to show, however short its data.
-            if skipped == args.max_skipped || (trainer.steps() == first_step && batches.peek().is_none()) {
-                drop(progress);
-                trainer.finish_save().context(EARLIER_SAVE)?;
-                return Err(diverged(&mut trainer, &batch.examples, skipped)?);
-            }
-            continue;
-        }
-        trainer.poll_save().context(EARLIER_SAVE)?;
-        position = Some(batch.position);
-        if let Some(cause) = broken {
-            early_end = Some(anyhow!("step {} breaks a bound: {cause}", record.step));
-            break;
-        }
-        if let Some(out) = args.out.as_ref().filter(|_| is_due(args.save_every)) {
-            save(&mut trainer, out, position.take(), args.save_in_background)?;
-            step_started = Instant::now();
-        }
+        None => None,
+    };
+    early_end.iter().filter_map(|error| error.downcast_ref::<Stopped>()).for_each(terminal::notice);
+    match (saver.finish(&mut run), early_end) {
+        (Err(unsaved), Some(error)) if !error.is::<Stopped>() => Err(unsaved.context(format!("{error:#}"))),
+        (saved, early_end) => saved.and(early_end.map_or(Ok(()), Err)),
     }
-    drop(progress);
-    trainer.finish_save().context(EARLIER_SAVE)?;
-
-    notice_counts(counts, &plan);
-    if held_out_counts != DataCounts::default() {
-        terminal::notice("in --eval-data:");
-        notice_counts(held_out_counts, &plan);
-    }
-    match &args.out {
-        _ if trainer.steps() == first_step && early_end.is_some() => {}
-        _ if trainer.steps() == first_step => terminal::notice(format_args!(
-            "the run has ended already, at step {first_step}; raise --steps, --epochs or --tokens to go on"
-        )),
-        Some(out) => {
-            if position.is_some() {
-                save(&mut trainer, out, position, false)?;
-            }
-            terminal::status(format_args!("saved step {} in {}", trainer.steps(), out.display()));
-        }
-        None => terminal::notice("there is no --out, so the weights were not saved"),
-    }
-    early_end.map_or(Ok(()), Err)
 }
 
-/// The error of a run whose gradients are no longer finite. Its weights may be the cause, so they are not saved.
-fn diverged(trainer: &mut Trainer, examples: &[Example], skipped: u64) -> Result<anyhow::Error> {
+/// What ends a run early, and leaves a trainer that can still save.
+enum End {
+    Early(anyhow::Error),
+    /// With the last batch, and the attempts in a row.
+    Diverged(Vec<Example>, u64),
+}
+
+struct Reports {
+    log: Option<Log>,
+    events: Option<Events>,
+    progress: Progress,
+    started: Instant,
+}
+
+impl Reports {
+    fn write(&mut self, record: &mut Record, trainer: &mut Trainer) -> Result<()> {
+        if let Some(log) = &mut self.log {
+            record.set_memory(trainer.backend().memory()?);
+            log.write(record)?;
+        }
+        self.events.iter_mut().filter(|_| !record.skipped).try_for_each(|events| events.write(record))
+    }
+}
+
+impl Run {
+    fn goes_on(&self) -> bool {
+        self.last_step.is_none_or(|last| self.trainer.steps() < last)
+    }
+
+    fn evaluate(&mut self) -> Result<Option<Evaluation>> {
+        let evaluate = |held_out: &eval::HeldOut| {
+            held_out.evaluate(&mut self.trainer, &self.plan, self.references.as_ref())
+        };
+        self.held_out.as_ref().map(evaluate).transpose().context("--eval-data")
+    }
+
+    fn complete(&self, mut batch: Batch) -> Result<Batch> {
+        if let Some(references) = &self.references {
+            batch.examples = references.attach(batch.examples)?;
+        }
+        Ok(batch)
+    }
+}
+
+/// An error here is one of the device or the job, after which nothing can be saved.
+fn steps(run: &mut Run, batches: Batches, saver: &mut Saver, reports: &mut Reports) -> Result<Option<End>> {
+    let (first_step, stop) = (run.trainer.steps(), Stop::default());
+    let mut initial = if first_step == 0 { run.evaluate()? } else { None };
+    if let Some(initial) = &initial {
+        reports.progress.evaluation(0, initial);
+        reports.events.iter_mut().try_for_each(|events| events.write_scalars(0, &initial.keys("eval_")))?;
+        saver.initial_loss = Some(initial.loss);
+    }
+    stop.listen()?;
+    let (mut batches, mut skipped, mut step_started) = (batches.peekable(), 0, Instant::now());
+    // This rank's own, of which the others hear before the next step.
+    let mut fault: Option<anyhow::Error> = None;
+    while run.goes_on()
+        && let Some(batch) = batches.next()
+    {
+        let stopped = stop.requested().filter(|_| run.trainer.steps() > first_step);
+        let batch = match fault.take().or(stopped.map(Into::into)) {
+            Some(error) => Err(error),
+            None => batch.map_err(Into::into).and_then(|batch| run.complete(batch)),
+        };
+        let is_overdue = saver.is_overdue(run);
+        let (batch, is_overdue) = match stop::agree(&mut run.trainer, batch, is_overdue)? {
+            Ok(agreed) => agreed,
+            Err(error) => return Ok(Some(End::Early(error))),
+        };
+        if is_overdue && skipped == 0 {
+            saver.save(run)?;
+            step_started = Instant::now();
+        }
+        let (step, broken) = match run.trainer.step(&batch.examples) {
+            Ok(step) => (step, None),
+            Err(Error::Bound { cause, step: Some(step) }) => (*step, Some(cause)),
+            Err(error) => return savable(error.into()),
+        };
+        let ended = Instant::now();
+        let mut record =
+            Record::new(&run.plan, &step, batch.counts, ended - step_started, ended - reports.started);
+        record.evaluations.extend(initial.take().iter().flat_map(|initial| initial.keys("initial_eval_")));
+        reports.progress.step(&record);
+        let notices = step.pass.notices.iter().map(ToString::to_string);
+        let passed_over =
+            batch.skipped.iter().filter(|_| !run.length.is_exact).map(|bad| format!("passed over {bad}"));
+        for notice in notices.chain(passed_over) {
+            reports.progress.aside(|| terminal::notice(format_args!("step {}: {notice}", record.step)));
+        }
+        let is_last = !run.goes_on() || batches.peek().is_none();
+        skipped = if record.skipped { skipped + 1 } else { 0 };
+        let is_due =
+            |every: Option<u64>| skipped == 0 && every.is_some_and(|n| record.step.is_multiple_of(n));
+        let (saves, evaluates) =
+            (is_due(run.settings.save_every), is_due(run.settings.eval_every) || is_last);
+        if !record.skipped {
+            saver.finished(&batch, record.loss);
+        }
+
+        let evaluation =
+            if evaluates && run.trainer.steps() > first_step { run.evaluate() } else { Ok(None) };
+        let mut is_best = false;
+        if let Ok(Some(evaluation)) = &evaluation {
+            reports.progress.evaluation(run.trainer.steps(), evaluation);
+            record.evaluations.extend(evaluation.keys("eval_"));
+            is_best = saver.evaluated(&mut run.trainer, evaluation.loss);
+        }
+        fault = reports.write(&mut record, &mut run.trainer).err();
+        if let Err(error) = evaluation {
+            return savable(error);
+        }
+        // A run that has not had one good step has nothing to show, however short its data.
+        if skipped == run.settings.max_skipped() || (is_last && run.trainer.steps() == first_step) {
+            return Ok(Some(End::Diverged(batch.examples, skipped)));
+        }
+        if let Some(cause) = broken {
+            return Ok(Some(End::Early(anyhow!("step {} breaks a bound: {cause}", record.step))));
+        }
+        saver.poll(run)?;
+        if (saves || is_best) && !is_last {
+            saver.save(run)?;
+        }
+        step_started = if saves || evaluates { Instant::now() } else { ended };
+    }
+    Ok(fault.map(End::Early))
+}
+
+fn savable(error: anyhow::Error) -> Result<Option<End>> {
+    match error.downcast_ref() {
+        Some(Error::Device(_) | Error::DeviceUnavailable(_) | Error::Job(_)) => Err(error),
+        _ => Ok(Some(End::Early(error))),
+    }
+}
+
+/// The error of a run whose gradients are no longer finite. Its steps are saved only if the weights are not the cause.
+fn diverged(
+    trainer: &mut Trainer,
+    saver: &mut Saver,
+    examples: &[Example],
+    skipped: u64,
+) -> Result<anyhow::Error> {
     terminal::notice("running the batch again, to find the first op at fault");
     let cause = match trainer.find_non_finite(examples)? {
         Some(fault) => format!("The first op at fault is {fault}"),
         None => "Every result was finite when the last batch ran again, so suspect the device".into(),
     };
+    let advice = match saver.keep_if_sound(trainer)? {
+        true => "; the weights still serve the last good batch, so check the data",
+        false => " without saving; lower --lr, or check the weights",
+    };
     Ok(anyhow!(
-        "step {}: the gradient was not finite on {} in a row, so the run stops without saving; \
-         lower --lr, or check the weights. {cause}",
+        "step {}: the gradient was not finite on {} in a row, so the run stops{advice}. {cause}",
         trainer.steps() + 1,
         counted(skipped, "attempt")
     ))
-}
-
-/// A rank that cannot go on stops them all before the same step, so that they can still save together.
-fn on_all_ranks<T>(trainer: &mut Trainer, here: Result<T>) -> Result<Result<T>> {
-    // A signal's number, or above those, the rank that has an error.
-    const ERRORS: u64 = 256;
-    let reason = here.as_ref().err().map_or(0, |error| match error.downcast_ref::<Stopped>() {
-        Some(stopped) => stopped.signal.into(),
-        None => ERRORS + u64::from(job::rank()),
-    });
-    Ok(match trainer.highest(reason)? {
-        highest if highest == reason || reason >= ERRORS => here,
-        signal @ ..ERRORS => Err(Stopped { signal: signal as u8 }.into()),
-        failed => Err(anyhow!("rank {} cannot go on; its own error says why", failed - ERRORS)),
-    })
-}
-
-fn save(trainer: &mut Trainer, out: &Path, position: Option<DataPosition>, background: bool) -> Result<()> {
-    trainer.finish_save().context(EARLIER_SAVE)?;
-    let saved = match background {
-        true => trainer.save_in_background(out, position.as_ref()),
-        false => trainer.save(out, position.as_ref()),
-    };
-    saved.with_context(|| format!("cannot save step {}", trainer.steps()))
 }

@@ -3,30 +3,32 @@
 use std::io::{IsTerminal, stderr};
 
 use indicatif::{ProgressBar, ProgressStyle};
+use shardwright::runtime::Steps;
 
+use super::eval::Evaluation;
 use super::log::Record;
 use crate::{job, terminal};
 
 pub struct Progress {
     bar: Option<ProgressBar>,
+    total: String,
     /// The lines of the first and the latest step, which outlast the bar.
     ends: Vec<String>,
 }
 
 impl Progress {
-    pub fn new(done: u64, last_step: Option<u64>) -> Self {
-        let (bar, template) = match last_step {
-            Some(last) => (ProgressBar::new(last), "{bar:24} {pos}/{len}, {eta} left  {wide_msg}"),
-            None => (ProgressBar::no_length(), "step {pos}, {elapsed}  {wide_msg}"),
-        };
-        let style = ProgressStyle::with_template(template).expect("the templates are valid");
+    pub fn new(done: u64, length: Steps) -> Self {
+        let (bar, template) =
+            (ProgressBar::new(length.count), "{bar:24} {pos}/{len}, {eta} left  {wide_msg}");
+        let style = ProgressStyle::with_template(template).expect("the template is valid");
         let bar = (job::leads() && stderr().is_terminal() && !bar.is_hidden()).then(|| {
             let bar = bar.with_style(style).with_position(done);
             bar.reset_eta();
             bar.tick();
             bar
         });
-        Self { bar, ends: Vec::new() }
+        let total = format!("{}{}", if length.is_exact { "" } else { "~" }, length.count);
+        Self { bar, total, ends: Vec::new() }
     }
 
     pub fn step(&mut self, record: &Record) {
@@ -37,8 +39,9 @@ impl Progress {
         }
         let accuracy = accuracy.map_or(String::new(), |accuracy| format!(", accuracy {accuracy:.3}"));
         let line = format!(
-            "step {step}: loss {loss:.4}{accuracy}, grad_norm {grad_norm:.3}, lr {lr:.2e}, \
-             {tokens_per_s:.0} tokens/s"
+            "step {step}/{}: loss {loss:.4}{accuracy}, grad_norm {grad_norm:.3}, lr {lr:.2e}, \
+             {tokens_per_s:.0} tokens/s",
+            self.total
         );
         match &self.bar {
             Some(bar) => {
@@ -49,11 +52,10 @@ impl Progress {
             }
             None => terminal::status(line),
         }
-        if let Some(evaluation) = record.evaluation {
-            self.aside(|| {
-                terminal::status(format_args!("step {step}: eval_loss {:.4}", evaluation.eval_loss))
-            });
-        }
+    }
+
+    pub fn evaluation(&self, step: u64, evaluation: &Evaluation) {
+        self.aside(|| terminal::status(format_args!("step {step}/{}: {evaluation}", self.total)));
     }
 
     /// Prints above the bar.

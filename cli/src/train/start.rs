@@ -1,154 +1,241 @@
 //! All that comes before the first step. What can be refused is refused here, before any file changes.
 
-use std::path::Path;
+use std::ffi::OsString;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
-use shardwright::runtime::{Batches, Checkpoint, ModelFolder, Plan, Trainer};
-use shardwright_plan::Decay;
+use shardwright::runtime::{Batches, Checkpoint, DataOptions, DataPosition, Dataset, Plan, Steps, Trainer};
 use shardwright_plan::task::Seed;
+use shardwright_spec::Spec;
 
-use super::Args;
 use super::blend::Data;
-use super::eval::HeldOut;
-use super::events::Events;
-use crate::{files, job, terminal};
+use super::eval::{self, HeldOut};
+use super::log::Log;
+use super::output::Output;
+use super::rate::{self, Basis};
+use super::references::{Needed, References};
+use super::settings::Settings;
+use super::sizes::{self, Open};
+use super::{Args, header, inherit};
+use crate::folders::Folders;
+use crate::inputs::Setup;
+use crate::machine::Picks;
+use crate::source::{Blueprint, Source};
+use crate::{job, terminal};
 
 pub struct Run {
     pub plan: Plan,
     pub trainer: Trainer,
-    pub batches: Batches,
+    pub output: Output,
+    pub settings: Settings,
     pub held_out: Option<HeldOut>,
+    pub references: Option<References>,
     /// `None` if the data alone ends the run.
     pub last_step: Option<u64>,
+    /// From the start of the run.
+    pub length: Steps,
+    /// The bytes of the log that stay.
+    pub logged: u64,
 }
 
-pub fn start(args: &Args) -> Result<Run> {
+pub fn start(args: &Args, words: &[OsString]) -> Result<(Run, Batches)> {
     let (inputs, data) = (&args.inputs, Data::new(&args.data)?);
-    let (plan, rendezvous) = inputs.start()?;
-    let role = &plan.envelope().layout.role;
+    let mut setup = inputs.setup()?;
+    let mut output = Output::open(args, words, &setup, &data)?;
+    let checkpoint = output.checkpoint.as_ref();
+    let stored = checkpoint.map(Settings::of).transpose()?.flatten();
+    let mut settings = Settings::new(args, output.command.clone(), stored.as_ref());
+    let own_log = args.log.as_ref().zip(checkpoint).filter(|_| job::leads());
+    let logged = own_log.map(|(log, saved)| Log::kept_bytes(log, saved.step(), settings.loss)).transpose()?;
+
+    let was_named = stored.as_ref().map(|stored| stored.named);
+    let stored_spec =
+        checkpoint.map(|saved| inherit::inherit(&mut setup, inputs, saved, was_named)).transpose()?;
+    sizes::limit_micro_batch(&mut setup.blueprint);
+    settings.named = inherit::named(&setup.blueprint);
+    let folders = match checkpoint {
+        Some(checkpoint) => inputs.folders_with(Some(checkpoint.path().into()), &setup.blueprint)?,
+        None => inputs.folders(&setup.blueprint)?,
+    };
+    folders.fit_vocabulary(&mut setup.blueprint, true)?;
+    let draft = draft(args, &setup, &folders, checkpoint)?;
+
+    let seed = checkpoint.map(Checkpoint::seed).or(inputs.seed).unwrap_or(0);
+    let position = checkpoint.and_then(Checkpoint::data_position);
+    let in_spec = draft.body().optimizer.schedule.total_steps;
+    let last_step = settings.steps.or(in_spec.filter(|_| settings.epochs.or(settings.tokens).is_none()));
+    let options = data_options(args, &settings, last_step, seed, position);
+    let read = |plan: &Plan| folders.with_tokenizer(options.clone(), |options| data.open(plan, options));
+    let open = match checkpoint {
+        Some(_) => Open { seq: false, batch: false },
+        None => Open::of(&setup.blueprint, !folders.is_random(), &inputs.reading),
+    };
+    let (plan, read_first) = match open.seq || open.batch {
+        true => {
+            let first = read(&draft)?;
+            let (plan, dataset) =
+                open.fit(&setup.blueprint, (&setup.machine, Picks::Layout), draft, first)?;
+            (plan, Some(dataset))
+        }
+        false => (draft, None),
+    };
+    let is_stretched = checkpoint.is_some() && stored.is_none();
+    let (mut trainer, (dataset, length, held_out)) = setup.open_device_during(&plan, || {
+        let dataset = read_first.map_or_else(|| read(&plan), Ok)?;
+        let length = length(&dataset, checkpoint, last_step, is_stretched)?;
+        Ok((dataset, length, held_out(args, &settings, &folders, &plan)?))
+    })?;
+    output.folder = output.shared_folder(args, &mut trainer)?;
+    let spec = &setup.blueprint.spec;
+    header::model(&spec.model.name, &mut trainer, &plan, setup.is_job())?;
+    header::data("data", dataset.survey(), &plan);
+    held_out.iter().for_each(|held_out| header::data("held out", held_out.data.survey(), &plan));
+
+    inputs.prepare_loading(&mut trainer);
+    if checkpoint.is_none() {
+        folders.notice_random_weights(seed);
+        folders.give_weights(&mut trainer, seed)?;
+    }
+    let mut references = matches!(plan.body().task.seed, Seed::Dpo { .. })
+        .then(|| References::open(&output.folder, settings.reference));
+    let mut has_new_scores = false;
+    if let Some(references) = &mut references {
+        let steps = last_step.map(|last| last.saturating_sub(checkpoint.map_or(0, Checkpoint::step)));
+        let needed = Needed { dataset: &dataset, position, steps, slack: settings.max_skipped() };
+        has_new_scores = needed.score(references, &mut trainer, held_out.as_ref(), |trainer| {
+            let start = || inputs.folders(&setup.blueprint)?.give_weights(trainer, seed);
+            checkpoint
+                .is_some()
+                .then(start)
+                .transpose()
+                .context("cannot load DPO's reference model")
+                .map(drop)
+        })?;
+        settings.reference = references.probe;
+    }
+    if let Some((checkpoint, stored_spec)) = checkpoint.zip(stored_spec.as_ref()) {
+        trainer.resume(checkpoint)?;
+        terminal::status(format_args!("resuming from {}", checkpoint.path().display()));
+        inherit::state_changes(checkpoint, stored_spec, spec, &plan)?;
+    }
+    let basis = basis(args, &setup.blueprint, stored_spec.as_ref(), is_stretched, &folders);
+    rate::set(&mut trainer, args, basis, length)?;
+    args.keep.into_iter().for_each(|checkpoints| trainer.set_keep(checkpoints));
+    header::steps(&trainer, length);
+
+    folders.give_tokenizer(&mut trainer, dataset.survey().longest_whole > 0)?;
+    trainer.prepare_output(&output.folder, args.force && checkpoint.is_none())?;
+    settings.save_in_background.then(|| trainer.prepare_background_saves()).transpose()?;
+    references.iter().filter(|_| has_new_scores).try_for_each(References::save)?;
+    let (batches, logged) = (dataset.batches(position)?, logged.unwrap_or(0));
+    Ok((Run { plan, trainer, output, settings, held_out, references, last_step, length, logged }, batches))
+}
+
+/// The plan before the data has had its say, unless it could not learn.
+fn draft(args: &Args, setup: &Setup, folders: &Folders, checkpoint: Option<&Checkpoint>) -> Result<Plan> {
+    let mut plan = setup.blueprint.compile(&setup.machine, Picks::Layout)?;
+    setup.check_ranks(&plan)?;
+    let (role, model) = (&plan.envelope().layout.role, &setup.blueprint.spec.model);
     match plan.body().task.seed {
         Seed::None => {
             bail!("the role `{role}` has `loss = none`, so its plan only scores; compile another role")
         }
-        Seed::Caller => bail!(
-            "the role `{role}` has `loss = custom`, whose gradients come through the library's `backward`"
-        ),
+        Seed::Caller => {
+            bail!(
+                "the role `{role}` has `loss = custom`, whose gradients come through the library's `backward`"
+            )
+        }
         Seed::TokenMean | Seed::SequenceMean | Seed::Dpo { .. } => {}
     }
     ensure!(
-        args.eval_data.is_none() || !plan.is_critic(),
-        "--eval-data reports cross-entropy, which a value head has none of; use `score`"
+        plan.parameters().any(|parameter| parameter.trainable),
+        "every parameter is frozen, so the run would learn nothing; take some out of `freeze`"
     );
-    let schedule = &plan.body().optimizer.schedule;
-    let last_step = args.steps.or(schedule.total_steps.filter(|_| args.epochs.or(args.tokens).is_none()));
-    let checkpoint = args.out.as_deref().map(|out| checkpoint_to_resume(args, out)).transpose()?.flatten();
-    let checkpoint = checkpoint.as_ref();
-    check_outputs(args, &data)?;
+    if let Some(checkpoint) = checkpoint {
+        let (own, rows) = (&plan.envelope().layout, checkpoint.envelope().layout.global_batch);
+        if own.open_batch && own.global_batch != rows {
+            plan = sizes::with_batch(&plan, rows)?;
+        }
+        return Ok(plan);
+    }
+    ensure!(
+        model.lora.is_none() || !folders.is_random() || args.inputs.random_weights,
+        "LoRA adapts a pretrained model, and none is named; give it with --weights, or ask for --random-weights"
+    );
+    if let Some(positions) = model.max_positions.filter(|&positions| plan.seq() as u64 > positions) {
+        let cause =
+            format!("rows of {} tokens are longer than the model's {positions} positions", plan.seq());
+        ensure!(
+            folders.is_random() || args.inputs.allow_model_change,
+            "{cause}; lower --seq, or say that a longer context is meant with --allow-model-change"
+        );
+        terminal::notice(format_args!("{cause}, so its export will have that many"));
+    }
+    Ok(plan)
+}
 
-    let mut folders = inputs.folders()?;
-    let seed = checkpoint.map(Checkpoint::seed).or(inputs.seed).unwrap_or(0);
-    let mut options = inputs.reading.data_options();
-    if !args.no_shuffle {
+fn data_options(
+    args: &Args,
+    settings: &Settings,
+    last_step: Option<u64>,
+    seed: u64,
+    position: Option<&DataPosition>,
+) -> DataOptions {
+    let mut options = args.inputs.reading.data_options();
+    options = position.into_iter().fold(options, DataOptions::resume);
+    if args.no_shuffle {
+        options = options.file_order();
+    } else if position.is_none() {
         options = options.shuffle(seed);
     }
-    if let Some(epochs) = args.epochs.or(last_step.or(args.tokens).is_none().then_some(1)) {
-        options = options.epochs(epochs);
-    }
-    if let Some(tokens) = args.tokens {
-        options = options.tokens(tokens);
-    }
-    if let Some(checkpoint) = checkpoint {
-        folders.weights = Some(ModelFolder::open(checkpoint.path())?);
-    }
-    let needs_length = schedule.decay != Decay::Constant && args.steps.or(schedule.total_steps).is_none();
-    let (mut trainer, (batches, length, held_out)) = inputs.open_device_during(&plan, rendezvous, || {
-        let dataset = folders.with_tokenizer(options, |options| data.open(&plan, options))?;
-        let batches = dataset.clone().batches(checkpoint.and_then(Checkpoint::data_position))?;
-        let held_out = args.eval_data.as_ref().map(|path| {
-            let data = folders.dataset(path, &plan, inputs.reading.data_options().only_scored())?;
-            let held_out = HeldOut { data, documents: args.eval_examples.map_or(usize::MAX, usize::from) };
-            held_out.check().map(|()| held_out)
-        });
-        let held_out = held_out.transpose()?;
-        if !needs_length {
-            return Ok((batches, last_step, held_out));
-        }
-        terminal::notice(
-            "counting the run's steps, over which the learning rate decays; --steps saves this pass",
-        );
-        let steps = dataset.batches(None)?.try_fold(0, |steps, batch| batch.map(|_| steps + 1))?;
-        Ok((batches, Some(steps), held_out))
-    })?;
-
-    args.lr.map(|lr| trainer.set_lr(lr)).transpose().context("--lr")?;
-    args.weight_decay.map(|decay| trainer.set_weight_decay(decay)).transpose().context("--weight-decay")?;
-    args.clip.map(|norm| trainer.set_clip(norm)).transpose().context("--clip")?;
-    if let Some(checkpoints) = args.keep {
-        trainer.set_keep(checkpoints);
-    }
-    if let Some(steps) = length {
-        trainer.set_run_length(steps);
-    }
-    match checkpoint {
-        Some(checkpoint) => {
-            trainer.resume(checkpoint)?;
-            let instead = match (&inputs.weights, &inputs.adapter) {
-                (_, Some(_)) => ", whose weights replace --adapter and its base",
-                (Some(_), None) => ", whose weights replace --weights",
-                (None, None) => "",
-            };
-            terminal::notice(format_args!("resuming from {}{instead}", checkpoint.path().display()));
-        }
-        None => {
-            folders.notice_random_weights(seed);
-            folders.give_weights(&mut trainer, seed)?;
-        }
-    }
-    if let Some(out) = &args.out {
-        folders.tokenizer.as_ref().map(|folder| trainer.set_tokenizer_files(folder)).transpose()?;
-        trainer.prepare_output(out, args.force)?;
-        args.save_in_background.then(|| trainer.prepare_background_saves()).transpose()?;
-    }
-    Ok(Run { plan, trainer, batches, held_out, last_step })
+    let epochs = settings.epochs.or(last_step.or(settings.tokens).is_none().then_some(1));
+    options = epochs.into_iter().fold(options, DataOptions::epochs);
+    settings.tokens.into_iter().fold(options, DataOptions::tokens)
 }
 
-/// Rank 0 writes these, and opens them only once all ranks have started.
-fn check_outputs(args: &Args, data: &Data) -> Result<()> {
-    let may_exist = args.force || args.resume || !job::leads();
-    if let Some(log) = &args.log {
-        let others = args.eval_data.as_deref().into_iter().chain([args.inputs.plan.as_path()]);
-        files::keep_inputs(log, data.paths().into_iter().chain(others))?;
-        files::keep_existing(log, may_exist)?;
-    }
-    if let Some(folder) = &args.tensorboard {
-        ensure!(
-            may_exist || !Events::exist_in(folder),
-            "{} holds another run's events; hide them with --force, or name another folder",
-            folder.display()
-        );
-    }
-    Ok(())
+/// The steps from the start of the run to its end. A run without settings decays to `last_step` wherever it ends.
+fn length(
+    data: &Dataset,
+    saved: Option<&Checkpoint>,
+    last_step: Option<u64>,
+    is_stretched: bool,
+) -> Result<Steps> {
+    let counted = match saved.filter(|_| !is_stretched).map(|saved| (saved.step(), saved.data_position())) {
+        Some((done, Some(position))) => data.steps_after(position)?.map(|left| left.after(done)),
+        Some((done, None)) => data.steps()?.map(|left| left.after(done)),
+        None => data.steps()?,
+    };
+    let is_sooner = |counted: &Steps| last_step.is_none_or(|last| counted.count < last && !is_stretched);
+    counted.filter(is_sooner).or(last_step.map(Steps::exactly)).context("the run has no end; give --steps")
 }
 
-fn checkpoint_to_resume(args: &Args, out: &Path) -> Result<Option<Checkpoint>> {
-    let folder = out.display();
-    match (Checkpoint::find(out)?, args.resume) {
-        (None, true) => {
-            bail!("{folder}: there is no checkpoint to resume; leave out --resume to start a run")
-        }
-        (Some(found), false) if !args.force => bail!(
-            "{folder} holds the checkpoint of step {}; go on from it with --resume, replace it with --force, \
-             or name another --out",
-            found.step()
-        ),
-        (Some(found), true) => {
-            let seed = found.seed();
-            ensure!(
-                args.inputs.seed.is_none_or(|given| given == seed),
-                "{folder}: the saved run has seed {seed}; resume it with that seed, or without --seed"
-            );
-            Ok(Some(found))
-        }
-        (_, false) => Ok(None),
+fn held_out(args: &Args, settings: &Settings, folders: &Folders, plan: &Plan) -> Result<Option<HeldOut>> {
+    let Some(path) = args.eval_data.clone().or(settings.eval_data.as_ref().map(PathBuf::from)) else {
+        return Ok(None);
+    };
+    let options = args.inputs.reading.data_options().held_out();
+    let data =
+        folders.dataset(&path, plan, if eval::is_plain(plan) { options.only_scored() } else { options })?;
+    let held_out = HeldOut { data, documents: settings.eval_examples.map_or(usize::MAX, usize::from) };
+    held_out.check().map(|()| Some(held_out))
+}
+
+/// A rate that is named for a spec or a plan, with no schedule, is a constant one.
+fn basis(
+    args: &Args,
+    blueprint: &Blueprint,
+    stored: Option<&Spec>,
+    is_stretched: bool,
+    folders: &Folders,
+) -> Basis {
+    let (spec, is_model) = (&blueprint.spec, matches!(blueprint.source, Source::Model | Source::Config));
+    let names_rate = spec.train.optimizer.lr.is_some() || (args.lr.is_some() && !is_model);
+    let is_open = spec.train.schedule.is_none() && !names_rate;
+    match stored {
+        Some(stored) if stored.train.schedule != spec.train.schedule => Basis::Plan,
+        Some(_) if is_stretched => Basis::Stretched,
+        Some(_) => Basis::Stored,
+        None if is_open && !folders.is_random() => Basis::Recipe,
+        None => Basis::Plan,
     }
 }

@@ -1,12 +1,15 @@
-//! Turns SIGTERM and Ctrl-C into a request that the training loop answers between steps.
+//! Turns SIGTERM, SIGHUP and Ctrl-C into a request that all ranks answer between the same steps.
 
 use std::sync::{Arc, OnceLock};
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
+use shardwright::runtime::Trainer;
+
+use crate::job;
 
 /// The error of a run that a signal ended early, with every finished step saved.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
-#[error("stopped by a signal; repeat the command with --resume to go on")]
+#[error("stopped by a signal; the same command goes on from here, as does any with --resume")]
 pub struct Stopped {
     pub(super) signal: u8,
 }
@@ -31,13 +34,19 @@ impl Stop {
         use std::time::{Duration, Instant};
 
         use anyhow::Context;
-        use signal_hook::consts::{SIGINT, SIGTERM};
+        use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
         /// Launchers forward a signal that their whole group also got, so one request can arrive twice.
         const ECHO: Duration = Duration::from_secs(1);
 
-        let mut signals =
-            signal_hook::iterator::Signals::new([SIGINT, SIGTERM]).context("cannot listen for signals")?;
+        // SAFETY: a zeroed `sigaction` is valid, and with no new action the call only fills it in.
+        let under_nohup = unsafe {
+            let mut action: libc::sigaction = std::mem::zeroed();
+            libc::sigaction(SIGHUP, std::ptr::null(), &mut action) == 0
+                && action.sa_sigaction == libc::SIG_IGN
+        };
+        let heard = [SIGINT, SIGTERM].into_iter().chain((!under_nohup).then_some(SIGHUP));
+        let mut signals = signal_hook::iterator::Signals::new(heard).context("cannot listen for signals")?;
         let request = Arc::clone(&self.0);
         let listen = move || {
             let mut first = None;
@@ -65,4 +74,25 @@ impl Stop {
     pub fn listen(&self) -> Result<()> {
         Ok(())
     }
+}
+
+/// A rank that cannot go on stops them all at the same place, so that they can still save together.
+pub fn on_all_ranks<T>(trainer: &mut Trainer, here: Result<T>) -> Result<Result<T>> {
+    Ok(agree(trainer, here, false)?.map(|(value, _)| value))
+}
+
+/// As `on_all_ranks`, and also tells whether `wish` holds on any rank.
+pub fn agree<T>(trainer: &mut Trainer, here: Result<T>, wish: bool) -> Result<Result<(T, bool)>> {
+    // The wish; above that, a signal's number; and above those, the rank that has an error.
+    const SIGNALS: u64 = 2;
+    const ERRORS: u64 = 512;
+    let reason = here.as_ref().err().map_or(wish.into(), |error| match error.downcast_ref::<Stopped>() {
+        Some(stopped) => SIGNALS + u64::from(stopped.signal),
+        None => ERRORS + u64::from(job::rank()),
+    });
+    Ok(match trainer.highest(reason)? {
+        highest if highest < SIGNALS || reason >= ERRORS => here.map(|value| (value, highest > 0)),
+        signal @ ..ERRORS => Err(Stopped { signal: (signal - SIGNALS) as u8 }.into()),
+        failed => Err(anyhow!("rank {} cannot go on; its own error says why", failed - ERRORS)),
+    })
 }

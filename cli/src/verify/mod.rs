@@ -13,7 +13,9 @@ use shardwright_plan::{Envelope, Layout, Precision, Recompute};
 
 use self::report::{Distance, Report};
 use crate::data_args::notice_counts;
-use crate::inputs::{DeviceArg, Folders, Inputs};
+use crate::folders::Folders;
+use crate::inputs::Inputs;
+use crate::machine::{DeviceArg, Picks};
 use crate::{files, job, terminal};
 
 #[derive(clap::Args)]
@@ -42,22 +44,27 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let inputs = &args.inputs;
-    let ((plan, rendezvous), folders) = (inputs.start()?, inputs.folders()?);
+    let mut setup = inputs.setup()?;
+    let folders = inputs.folders_with(setup.blueprint.weights.clone(), &setup.blueprint)?;
+    folders.fit_vocabulary(&mut setup.blueprint, false)?;
+    let plan = setup.blueprint.compile(&setup.machine, Picks::None)?;
     if let Some(path) = &args.gradients {
-        let others = [&args.data, &inputs.adapter, &inputs.reading.tokenizer]
-            .into_iter()
-            .flatten()
-            .map(PathBuf::as_path);
-        files::keep_inputs(path, others.chain(inputs.weights()).chain([inputs.plan.as_path()]))?;
+        let others =
+            [&args.data, &setup.blueprint.weights, &setup.blueprint.adapter, &inputs.reading.tokenizer]
+                .into_iter()
+                .flatten()
+                .map(PathBuf::as_path);
+        files::keep_inputs(path, others.chain([inputs.plan.as_path()]))?;
         files::keep_existing(path, args.force || !job::leads())?;
         gradients::mapping(&plan)?;
     }
-    let (mut trainer, (examples, reference)) = inputs.open_device_during(&plan, rendezvous, || {
+    let (mut trainer, (examples, reference)) = setup.open_device_during(&plan, || {
         let reference = reference(plan.envelope()).context("cannot compile the FP32 reference")?;
         Ok((examples(&args, &plan, &folders)?, reference))
     })?;
     let seed = inputs.seed.unwrap_or(0);
     let step = |trainer: &mut Trainer| -> Result<Step> {
+        inputs.prepare_loading(trainer);
         folders.give_weights(trainer, seed)?;
         trainer.set_poison(true);
         trainer.set_run_length(1);
@@ -95,7 +102,8 @@ pub fn run(args: Args) -> Result<()> {
         files::write(path, &gradients::safetensors(&plan, &gradients)?, args.force)?;
     }
 
-    let mut trainer = Trainer::new(&reference, args.reference_device.into()).context("the FP32 reference")?;
+    let mut trainer =
+        Trainer::new(&reference, args.reference_device.find()?).context("the FP32 reference")?;
     let expected = step(&mut trainer)?;
     let distances = gradients.into_iter().map(|(values, name)| {
         let distance = Distance::between(&values, &trainer.gradient(&name)?);

@@ -12,6 +12,8 @@ use crate::cost::{Cost, cost, mean_keys};
 const GROUPED_SHARE: f64 = 0.3;
 /// Both sides of attention's gradient compute the scores and their gradient.
 const SIDES_PRODUCTS: f64 = 7.0 / 5.0;
+/// Each side also draws dropout's mask. On an H200 with heads of 128, that took this many times as long.
+const MASKED_SIDES: f64 = 1.5;
 
 /// All of an op's launches on one rank, as a profile knows them.
 #[derive(Clone, Debug, PartialEq)]
@@ -35,7 +37,9 @@ impl Prices<'_> {
             Op::AttentionGrad(op) if self.has_sides(op) => SIDES_PRODUCTS,
             _ => 1.0,
         };
-        let factor = self.gpu.correction(&kernel).unwrap_or(unmeasured);
+        let is_masked = matches!(op, Op::AttentionGrad(op) if op.dropout.is_some() && self.has_sides(op));
+        let factor =
+            self.gpu.correction(&kernel).unwrap_or(unmeasured) * if is_masked { MASKED_SIDES } else { 1.0 };
         let wires = if let Op::Experts(op) = op { self.wires(op) } else { 0.0 };
         factor * kernel.shape.seconds(self.gpu, kernel.bytes) + wires
     }

@@ -101,7 +101,7 @@ fn start_of(tensor: &Tensor, base: u64, locate: &impl Fn(u64, u64) -> Option<*mu
     locate(offset, tensor.extent_bytes()).filter(|_| offset.is_multiple_of(tensor.dtype.bytes()))
 }
 
-fn available_bytes() -> Option<u64> {
+pub fn available_bytes() -> Option<u64> {
     let text = std::fs::read_to_string("/proc/meminfo").ok()?;
     let line = text.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
     Some(line.split_whitespace().next()?.parse::<u64>().ok()? * 1024)

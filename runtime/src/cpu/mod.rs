@@ -31,6 +31,7 @@ use shardwright_plan::rounds::{Rounds, Step};
 use shardwright_plan::{BaseId, Body, Call, Group, Op, Tensor};
 
 use self::matmul::{Factor, product};
+pub use self::memory::available_bytes;
 use self::memory::{Arena, View};
 use crate::backend::{Backend, DeviceError, Loan, Timing, Transfer, Turn, stage_of};
 use crate::executor::floats;

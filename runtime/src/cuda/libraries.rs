@@ -32,10 +32,14 @@ fn once<T>(
     cell.get_or_init(find).as_ref().map_err(|why| DeviceError::Unavailable(why.clone()))
 }
 
+pub(super) fn has_driver() -> bool {
+    open("libcuda.so.1".as_ref())
+}
+
 pub fn driver() -> Result<&'static Library, DeviceError> {
     static FOUND: OnceLock<Found> = OnceLock::new();
     once(&FOUND, || {
-        if !open("libcuda.so.1".as_ref()) {
+        if !has_driver() {
             return Err(
                 "the NVIDIA driver (libcuda.so.1) is missing. Install one for CUDA 12.8 or later; in a \
                         container, pass the GPU through. Without a GPU, use the CPU device"

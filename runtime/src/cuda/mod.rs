@@ -3,6 +3,7 @@
 mod arena;
 mod blas;
 pub mod cache;
+pub mod card;
 mod cluster;
 pub mod compile;
 mod driver;

@@ -20,6 +20,17 @@ pub struct Steps {
     pub is_exact: bool,
 }
 
+impl Steps {
+    pub fn exactly(count: u64) -> Self {
+        Self { count, is_exact: true }
+    }
+
+    /// With the steps that came before these.
+    pub fn after(self, done: u64) -> Self {
+        Self { count: self.count + done, ..self }
+    }
+}
+
 /// Stands for an example of this many places.
 impl Piece for u32 {
     const AHEAD: usize = 8192;

@@ -149,6 +149,16 @@ impl Trainer {
         self.overrides.peak_rate(self.plan.body())
     }
 
+    /// That in force for the parameters that have none of their own.
+    pub fn weight_decay(&self) -> f64 {
+        self.overrides.weight_decay.unwrap_or(self.plan.body().optimizer.weight_decay)
+    }
+
+    /// The norm in force that gradients are clipped to; 0 for none.
+    pub fn clip(&self) -> f64 {
+        self.overrides.clip.or(self.plan.body().optimizer.clip).unwrap_or(0.0)
+    }
+
     /// The scheduled rate of an update, counted from 1.
     pub fn lr_at(&self, step: u64) -> Result<f64> {
         self.overrides.rate(self.plan.body(), step)

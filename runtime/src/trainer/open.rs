@@ -97,6 +97,12 @@ impl Trainer {
         Ok(highest.iter().fold(0, |number, &byte| number << 8 | u64::from(byte)))
     }
 
+    /// The bytes that rank 0 gives, on all of the job's processes.
+    pub fn broadcast(&mut self, bytes: Vec<u8>) -> Result<Vec<u8>> {
+        let Some(link) = &self.ranks.job else { return Ok(bytes) };
+        Ok(link.combine("broadcast", bytes, |parts| parts[0].to_vec())?.to_vec())
+    }
+
     /// To the job's other processes.
     #[doc(hidden)]
     pub fn link(&self) -> Option<&Link> {
