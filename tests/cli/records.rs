@@ -308,6 +308,11 @@ fn the_last_prompt_is_that_of_inference() {
     record["system"] = "s:".into();
     Model::new(moves_system).gives(record, "<u>p<a>«o<end>»<u>s:q<a>«a<end>»");
 
+    // The mark that finds a message changes what this template writes.
+    let counts = plain().replace("[m.role] }}", "[m.role] }}{{ m.content | length }}");
+    Model::new(&counts)
+        .gives(chat(&["p", "o", "p", "o", "q", "a"]), "<u>1p<a>«o<end>»<u>1p<a>«o<end>»<u>1q<a>«a<end>»");
+
     // The two line breaks are one token, but not where the prompt ends between them.
     let merge = |file: &mut Value| {
         (file["model"]["vocab"]["\n\n"], file["model"]["merges"]) = (130.into(), json!([["\n", "\n"]]));
@@ -361,7 +366,7 @@ fn a_rendered_chat_gets_one_start_and_one_end() {
     let model = Model::with(&format!("<s>{}", template("{{ m.content }}<end>\n", PROMPT)), "", starts);
     model.gives(json!({"text": "q"}), "<s>q</s>");
     model.gives(json!({"text": "<s><u>q<a>a<end>\n"}), "<s><u>q<a>a<end>\n");
-    model.gives(json!({"prompt": "<s><u>q<a>", "completion": "a<end>"}), "<s><u>q<a>«a<end>»");
+    model.gives(json!({"prompt": "<s><u>q<a>", "completion": "a<end>\n"}), "<s><u>q<a>«a<end>»\n");
 }
 
 #[test]
@@ -373,6 +378,27 @@ fn a_long_text_has_the_tokens_of_its_parts() {
     let (part, run) = ("baaa aa<end>c", "a".repeat(70_001));
     let expected = [model.tokenizer.encode(part).unwrap().repeat(6000), vec![130; 35_000], vec![97]].concat();
     assert!(model.tokenizer.encode(&(part.repeat(6000) + &run)).unwrap() == expected);
+}
+
+#[test]
+fn words_are_tokenized_apart_only_where_no_token_joins_them() {
+    for (merges, expected) in [
+        (json!([["Ġ", "b"]]), &[97, 131, 131, 130, 97, 131][..]),
+        (json!([["Ġ", "b"], ["a", "Ġb"]]), &[132, 131, 130, 132]),
+    ] {
+        let folder = Folder::new();
+        let mut file = folder.lines("tok/tokenizer.json").remove(0);
+        for (token, id) in
+            ["Ġ", "Ġb", "aĠb"].into_iter().zip(130..).take(merges.as_array().unwrap().len() + 1)
+        {
+            file["model"]["vocab"][token] = id.into();
+        }
+        file["model"]["merges"] = merges;
+        file["pre_tokenizer"] =
+            json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": false});
+        folder.write_lines("tok/tokenizer.json", [file]);
+        assert_eq!(load(&folder, "tok", &TokenizerChanges::new()).encode("a b b a b").unwrap(), expected);
+    }
 }
 
 #[test]

@@ -224,7 +224,7 @@ fn two_tool_results_in_a_row_then_an_answer() {
 #[test]
 fn dropped_reasoning_does_not_move_the_turns() {
     let mut line = dialogue(&[" é ", "[r]x[/r]é", " user:<|end|> ", "[r]y[/r]b"]);
-    let start = "<|turn|>user:é<|end|> <|turn|>assistant:«é<|end|>» <|turn|>user:user:<|end|><|end|> <|turn|>assistant:";
+    let start = "<|turn|>user:é<|end|> <|turn|>assistant:«é<|end|>» <|turn|>user: user:<|end|> <|end|> <|turn|>assistant:";
     check_chat(AGENT, &line, &format!("{start}«[r]y[/r]b<|end|>» "));
     // What the generation prompt supplies is not the model's to predict.
     line["chat_template_kwargs"] = json!({"opening": "[r]"});

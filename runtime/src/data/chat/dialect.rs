@@ -56,7 +56,13 @@ pub(super) struct Dialect {
 }
 
 pub(super) fn probe(template: &Template, messages: &[Value], prompt: bool) -> Option<String> {
-    probe_with(template, messages, prompt, json!({}))
+    // A template for tools may fail without any.
+    let function =
+        json!({"name": "a", "description": "a", "parameters": {"type": "object", "properties": {}}});
+    let with_tools = || {
+        probe_with(template, messages, prompt, json!({"tools": [{"type": "function", "function": function}]}))
+    };
+    probe_with(template, messages, prompt, json!({})).or_else(with_tools)
 }
 
 fn probe_with(template: &Template, messages: &[Value], prompt: bool, variables: Value) -> Option<String> {

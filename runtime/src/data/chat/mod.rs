@@ -53,15 +53,6 @@ impl ChatFormat {
         &self.stops.tokens
     }
 
-    /// What every chat without a system prompt or tools starts with, on any day.
-    pub(super) fn preamble(&self) -> String {
-        let [a, b] = [("a", 0), ("b", 1 << 30)].map(|(content, clock)| {
-            let question = minijinja::context! { role => "user", content };
-            self.template.text(&[question], &minijinja::context! {}, true, clock).unwrap_or_default()
-        });
-        a[..common_prefix(&a, &b)].into()
-    }
-
     pub(super) fn render(&self, chat: &Chat, clock: i64) -> Result<Rendered, String> {
         let mut rendered = Rendered::default();
         let mut variables = self.dialect.variables(&self.template, chat, &mut rendered.unused);

@@ -97,7 +97,7 @@ impl Rendering<'_> {
             }
             let start = if is_same { start } else { cursor + start - from };
             turns.push((at, start..start + length));
-            if !is_same && skeleton.anchors[at][0] != skeleton.anchors[(at + 2).min(last)][0] {
+            if starts.get(number + 1).is_some_and(|(_, [next, _])| *next != from) {
                 cursor = start + length;
             }
         }

@@ -2,6 +2,7 @@
 
 mod files;
 mod windows;
+mod words;
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
@@ -12,6 +13,7 @@ pub use self::files::TokenizerChanges;
 use self::files::{Files, TOKENIZER};
 use self::windows::Token;
 pub(super) use self::windows::failed;
+use self::words::Words;
 use super::chat::{ChatFormat, Rendered};
 use super::template::Template;
 use crate::{Error, Example, ModelFolder, Result};
@@ -31,9 +33,7 @@ struct Parts {
     /// An error here matters only once there is a chat to render.
     chat: Result<ChatFormat, String>,
     tool_chat: Option<Result<ChatFormat, String>>,
-    /// A default system prompt can be most of a short chat, so it is tokenized once: its text and tokens, through a
-    /// separator.
-    preamble: (String, Vec<Token>),
+    words: Option<Words>,
     vocab_needed: usize,
 }
 
@@ -81,17 +81,13 @@ impl Tokenizer {
                 && ![bos, eos].contains(&Some(*id))
                 && !files.added_ids.contains(id)
         };
-        let highest = tokenizer.get_vocab(true).into_values().filter(|id| !is_spare(id)).max();
+        let vocabulary = tokenizer.get_vocab(true);
+        let words = Words::of(tokenizer, &vocabulary);
+        let highest = vocabulary.into_values().filter(|id| !is_spare(id)).max();
         let vocab_needed = highest.map_or(0, |id| id as usize + 1);
 
         let around = around(tokenizer).map_err(|cause| Error::file(&path, cause))?;
-        let separators: HashSet<_> = added.into_keys().collect();
-        let mut text = chat.as_ref().map(ChatFormat::preamble).unwrap_or_default();
-        let mut tokens = windows::tokens(tokenizer, &text).unwrap_or_default();
-        tokens
-            .truncate(tokens.iter().rposition(|token| separators.contains(&token.id)).map_or(0, |at| at + 1));
-        text.truncate(tokens.last().map_or(0, |last| last.end as usize));
-        let preamble = (text, tokens);
+        let separators = added.into_keys().collect();
         Ok(Some(Self(Arc::new(Parts {
             files,
             bos,
@@ -100,7 +96,7 @@ impl Tokenizer {
             separators,
             chat,
             tool_chat,
-            preamble,
+            words,
             vocab_needed,
         }))))
     }
@@ -178,8 +174,20 @@ impl Tokenizer {
         self.formats().any(|format| format.template.reads_clock)
     }
 
+    /// With nothing added at either end.
+    fn tokens(&self, text: &str) -> Result<Vec<Token>, String> {
+        match &self.0.words {
+            Some(words) => words.tokens(self.inner(), text),
+            None => windows::tokens(self.inner(), text),
+        }
+    }
+
+    fn ids(&self, text: &str) -> Result<Vec<u32>, String> {
+        Ok(self.tokens(text)?.iter().map(|token| token.id).collect())
+    }
+
     pub(super) fn encode_text(&self, text: &str, append_eos: bool) -> Result<Example, String> {
-        let mut ids = windows::ids(self.inner(), text)?;
+        let mut ids = self.ids(text)?;
         self.enclose(&mut ids, text, append_eos);
         Ok(Example::new(ids))
     }
@@ -192,12 +200,16 @@ impl Tokenizer {
         append_eos: bool,
     ) -> Result<Example, String> {
         let text = [prompt, completion].concat();
-        let tokens = windows::tokens(self.inner(), &text)?;
+        let tokens = self.tokens(&text)?;
         let in_prompt = tokens.iter().rposition(|token| (1..=prompt.len()).contains(&(token.end as usize)));
         let mut ids = tokens.iter().map(|token| token.id).collect();
         let before = self.enclose(&mut ids, &text, append_eos);
         let first = in_prompt.map_or(0, |last| before + last + 1);
-        Ok(Example::new(ids).weighted(|at| f32::from(at >= first)))
+        // The model writes nothing after the token that stops it.
+        let end = if self.is_ended(&text) { text.trim_end().len() } else { usize::MAX };
+        let is_after =
+            |at: usize| tokens.get(at.wrapping_sub(before)).is_some_and(|token| token.start as usize >= end);
+        Ok(Example::new(ids).weighted(|at| f32::from(at >= first && !is_after(at))))
     }
 
     /// Adds the start and the end that a text lacks; a rendered chat has its own. Returns the count of ids put in front.
@@ -205,22 +217,21 @@ impl Tokenizer {
         let [before, after] = &self.0.around;
         let before = if ids.starts_with(before) { &[][..] } else { before };
         ids.splice(..0, before.iter().copied());
-        let eos = self.0.eos.and_then(|id| self.inner().id_to_token(id));
-        let mut ends = self.formats().flat_map(ChatFormat::stop_tokens).chain(&eos);
-        if !ends.any(|end| text.trim_end().ends_with(end)) {
+        if !self.is_ended(text) {
             ids.extend(after);
             ids.extend(self.0.eos.filter(|eos| append_eos && !text.is_empty() && ids.last() != Some(eos)));
         }
         before.len()
     }
 
+    fn is_ended(&self, text: &str) -> bool {
+        let eos = self.0.eos.and_then(|id| self.inner().id_to_token(id));
+        self.formats().flat_map(ChatFormat::stop_tokens).chain(&eos).any(|end| text.trim_end().ends_with(end))
+    }
+
     /// The tokens that overlap the assistant's turns are targets.
     pub(super) fn encode_chat(&self, chat: &Rendered) -> Result<Example, String> {
-        let (preamble, known) = &self.0.preamble;
-        let known = known.split_last().filter(|_| chat.text.starts_with(preamble));
-        let (start, mut tokens) =
-            known.map_or((0, Vec::new()), |(last, known)| (last.start as usize, known.into()));
-        tokens.extend(shifted(windows::tokens(self.inner(), &chat.text[start..])?, 0, start));
+        let mut tokens = self.tokens(&chat.text)?;
         let answer = self.part_at_prompt(&mut tokens, &chat.text, chat.prompt)?;
         let mut turns = chat.turns.iter().filter(|(turn, _)| !turn.is_empty()).peekable();
         let weight = |(at, token): (usize, &Token)| {
@@ -252,22 +263,19 @@ impl Tokenizer {
             Some(at) => (at, tokens[at].start as usize),
             None => (0, 0),
         };
-        let alone = windows::ids(self.inner(), &text[start..prompt])?;
+        let alone = self.ids(&text[start..prompt])?;
         let count = first + alone.len();
         if tokens.get(first..count).is_some_and(|joined| joined.iter().map(|token| token.id).eq(alone)) {
             return Ok(count);
         }
         tokens.truncate(first);
-        tokens.extend(shifted(windows::tokens(self.inner(), &text[start..prompt])?, 0, start));
+        tokens.extend(shifted(self.tokens(&text[start..prompt])?, 0, start));
         // Some tokenizers put a space in front of a text. A character that joins nothing takes it, and is dropped.
         let lead = if text[prompt..].starts_with(char::is_whitespace) { "0" } else { "\n" };
-        let (own, led) = (
-            windows::ids(self.inner(), lead)?,
-            windows::tokens(self.inner(), &[lead, &text[prompt..]].concat())?,
-        );
+        let (own, led) = (self.ids(lead)?, self.tokens(&[lead, &text[prompt..]].concat())?);
         tokens.extend(match led.iter().map(|token| token.id).take(own.len()).eq(own.iter().copied()) {
             true => shifted(led[own.len()..].into(), lead.len(), prompt),
-            false => shifted(windows::tokens(self.inner(), &text[prompt..])?, 0, prompt),
+            false => shifted(self.tokens(&text[prompt..])?, 0, prompt),
         });
         Ok(count)
     }

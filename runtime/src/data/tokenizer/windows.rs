@@ -18,18 +18,16 @@ pub(in crate::data) fn failed(cause: tokenizers::Error) -> String {
     format!("the tokenizer failed: {cause}")
 }
 
-/// With nothing added at either end.
-pub(super) fn ids(tokenizer: &tokenizers::Tokenizer, text: &str) -> Result<Vec<u32>, String> {
-    match text.len() {
-        ..=WINDOW_BYTES => Ok(tokenizer.encode_fast(text, false).map_err(failed)?.get_ids().into()),
-        _ => Ok(tokens(tokenizer, text)?.iter().map(|token| token.id).collect()),
+pub(super) fn check_length(text: &str) -> Result<(), String> {
+    match u32::try_from(text.len()) {
+        Ok(_) => Ok(()),
+        Err(_) => Err("the text is longer than 4 GiB; divide it among several records".into()),
     }
 }
 
+/// With nothing added at either end.
 pub(super) fn tokens(tokenizer: &tokenizers::Tokenizer, text: &str) -> Result<Vec<Token>, String> {
-    if u32::try_from(text.len()).is_err() {
-        return Err("the text is longer than 4 GiB; divide it among several records".into());
-    }
+    check_length(text)?;
     let window = |start: usize, bytes: usize| {
         let end = (start + bytes..text.len()).find(|&at| text.is_char_boundary(at)).unwrap_or(text.len());
         let encoding = tokenizer.encode(&text[start..end], false).map_err(failed)?;
