@@ -48,7 +48,7 @@ class Check(harness.Verdict):
         super().__init__()
         self.binary, self.work = binary, work
 
-    def tune(self, name: str, source: Path | str, more: str = "") -> Path:
+    def tune(self, name: str, source: Path | str, more: str = "", lr: float = 2e-5) -> Path:
         """Two steps in FP32. Keeps the documents, and the run's scores of them."""
         spec, plan, run = (self.work / f"{name}{end}" for end in [".sw", ".plan", "-run"])
         folder = find(str(source))
@@ -58,7 +58,7 @@ class Check(harness.Verdict):
         self.binary.run("import", source, "-o", spec)
         spec.write_text(f"{spec.read_text()}\n{more}\n")
         self.binary.run("compile", spec, "-o", plan, precision="fp32", seq=SEQ, global_batch=1)
-        self.binary.run("train", plan, weights=source, data=data, steps=2, lr=2e-4, out=run, device="cpu")
+        self.binary.run("train", plan, weights=source, data=data, steps=2, lr=lr, out=run, device="cpu")
         self.scored = self.binary.run("score", plan, weights=run, data=data, device="cpu")
         return run
 
@@ -72,6 +72,13 @@ class Check(harness.Verdict):
     def same(self, what: str, ours: dict[str, Any], theirs: dict[str, Any]) -> None:
         other = sorted(key for key in ours.keys() | theirs.keys() if ours.get(key) != theirs.get(key))
         self.require(not other, f"{what} the source's{''.join(f'; not {key}' for key in other)}")
+
+    @torch.no_grad()
+    def keeps_gain(self, what: str, *models: torch.nn.Module) -> None:
+        """Takes the source, the export in its type, and the export in FP32."""
+        before, rounded, exact = (float(reference.summed_loss(one, self.documents)) for one in models)
+        lost = abs((rounded - exact) / (before - exact))
+        self.at_most(f"the share of the fall in loss that rounding {what} changes", lost, 0.1)
 
     def whole_model(self, name: str) -> None:
         run, source = self.tune("whole", name), AutoModelForCausalLM.from_pretrained(name)
@@ -100,16 +107,15 @@ class Check(harness.Verdict):
         moved = self.gap(source.float())
         self.require(moved > 100 * TOLERANCE, f"training moved a log-probability by {moved:.3g}")
         self.at_most("log-probabilities of an FP32 export", self.gap(exact), TOLERANCE)
-        pairs = zip(model.parameters(), exact.parameters(), strict=True)
-        rounded = all(torch.equal(one, full.to(dtype).float()) for one, full in pairs)
-        self.require(rounded, "the default export is that one, rounded as PyTorch rounds")
+        self.keeps_gain("the default export", source, model, exact)
 
     def adapter(self, name: str) -> None:
-        run = self.tune("lora", name, LORA)
+        run = self.tune("lora", name, LORA, lr=2e-4)
         size = sum(file.stat().st_size for file in run.glob("*/*.safetensors"))
         whole = sum(file.stat().st_size for file in find(name).glob("*.safetensors"))
         self.at_most("a LoRA checkpoint's tensors, as a share of its base model's", size / whole, 0.5)
-        moved = self.gap(reference.load(find(name)))
+        source = reference.load(find(name))
+        moved = self.gap(source)
         self.require(moved > 100 * TOLERANCE, f"LoRA moved a log-probability by {moved:.3g}")
         model = AutoPeftModelForCausalLM.from_pretrained(
             self.export("peft", run, "adapter"), dtype=torch.float32
@@ -117,6 +123,7 @@ class Check(harness.Verdict):
         self.at_most("log-probabilities in PEFT, which finds the base itself", self.gap(model), TOLERANCE)
         merged = reference.load(self.export("hf", run, "merged", dtype="fp32"))
         self.at_most("log-probabilities of the merged model", self.gap(merged), TOLERANCE)
+        self.keeps_gain("the merged model", source, reference.load(self.export("hf", run, "rounded")), merged)
 
     def misread_tokenizer(self, name: str) -> None:
         """A large byte-level tokenizer under Llama's class, two templates, and no `transformers_version`."""

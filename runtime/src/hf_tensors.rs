@@ -31,6 +31,12 @@ impl Assembled {
         file_shape(&self.parts[0].shape, &self.parts[0].mapped)
     }
 
+    pub(crate) fn is_adapted(&self, mapping: &HfMapping, names: &[&str]) -> bool {
+        let adapted =
+            |part: &Part| mapping.adapters.iter().any(|all| all.pairs.contains_key(names[part.parameter]));
+        self.parts.iter().any(adapted)
+    }
+
     /// Row-major, with adapters merged in FP32. `read` gives elements of a parameter, of which `count` gives the number.
     pub(crate) fn values(
         &self,

@@ -273,3 +273,26 @@ fn an_adapter_says_where_to_stop_though_its_base_has_no_settings_for_generation(
     let expected = json!({ "bos_token_id": 129, "eos_token_id": [128, 10] });
     assert_eq!(json(&folder, "adapter/generation_config.json"), expected);
 }
+
+#[test]
+fn changes_too_small_for_the_sources_type_survive_its_rounding() {
+    for (precision, lora) in [("fp32", ""), ("bf16", "lora { rank = 4, targets = [mlp] }")] {
+        let folder = folder();
+        folder.write("small.sw", QWEN.replace("lr = 1e-2", "lr = 2e-5") + lora);
+        folder.ok(&format!("compile small.sw --precision {precision}"));
+        tune(&folder, "small.plan");
+        folder.ok("export hf run -o rounded");
+        folder.ok("export hf run -o exact --dtype fp32");
+        let [base, rounded, exact] = ["base", "rounded", "exact"].map(|name| {
+            let mut trainer = folder.trainer("m.plan");
+            trainer.load_weights(&model(&folder, name)).unwrap();
+            let names: Vec<_> = trainer.plan().parameters().map(|parameter| parameter.name).collect();
+            names.iter().flat_map(|name| trainer.parameter(name).unwrap()).map(f64::from).collect::<Vec<_>>()
+        });
+        // How far the weights have gone in the direction that they were trained.
+        let along =
+            |to: &[f64]| (0..to.len()).map(|at| (to[at] - base[at]) * (exact[at] - base[at])).sum::<f64>();
+        let kept = along(&rounded) / along(&exact);
+        assert!((0.85..1.15).contains(&kept), "{kept} of the change is kept in {precision}");
+    }
+}

@@ -37,7 +37,7 @@ impl Checkpoint {
             shapes: names.iter().filter_map(shape).collect(),
             names,
             origin: &origin,
-            seq: manifest.envelope.layout.seq,
+            layout: &manifest.envelope.layout,
             companions: ModelFolder::open(&self.path)?.companions()?,
         };
         let export = Export::new(run, options).map_err(|cause| Error::file(&self.path, cause))?;

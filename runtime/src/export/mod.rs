@@ -4,6 +4,7 @@
 mod adapter;
 mod config;
 mod files;
+mod rounding;
 mod staging;
 
 use std::collections::BTreeMap;
@@ -12,8 +13,9 @@ use std::path::{Path, PathBuf};
 
 use safetensors::Dtype;
 use serde_json::{Map, Value};
-use shardwright_plan::HfMapping;
+use shardwright_plan::{HfMapping, Layout, Precision};
 
+pub(crate) use self::rounding::round_unbiased;
 pub(crate) use self::staging::Staging;
 use crate::checkpoint::{Origin, store};
 use crate::folder::companions::{CONFIG, Companions};
@@ -97,7 +99,7 @@ pub(crate) struct Trained<'a> {
     /// Of each parameter. One that the base model holds has no type of its own.
     pub(crate) shapes: BTreeMap<&'a str, (Vec<usize>, Option<Dtype>)>,
     pub(crate) origin: &'a Origin,
-    pub(crate) seq: u64,
+    pub(crate) layout: &'a Layout,
     pub(crate) companions: Companions,
 }
 
@@ -193,7 +195,16 @@ impl<'a> Export<'a> {
         let elements = |name: &str| self.run.shapes[name].0.iter().product::<usize>() as u64;
         match &tensor.source {
             Source::Parameter(name) => read(name, 0..elements(name)),
-            Source::Assembled(tensor) => tensor.values(self.mapping, &self.run.names, elements, read),
+            Source::Assembled(parts) => {
+                let Trained { names, origin, layout, .. } = &self.run;
+                let mut values = parts.values(self.mapping, names, elements, read)?;
+                // A run in BF16 computed with the nearest values, so those are the model that it trained.
+                let tuned_in_fp32 = layout.precision == Precision::Fp32 && origin.base.is_some();
+                if tuned_in_fp32 || parts.is_adapted(self.mapping, names) {
+                    round_unbiased(&mut values, tensor.dtype, &tensor.name);
+                }
+                Ok(values)
+            }
         }
     }
 
@@ -213,7 +224,11 @@ impl<'a> Export<'a> {
             }
             None => {
                 files::write_model(folder, &self.tensors, self.shard_bytes, values)?;
-                config::complete(&mut config, self.dtype, self.run.seq.max(self.run.origin.longest_seq));
+                config::complete(
+                    &mut config,
+                    self.dtype,
+                    self.run.layout.seq.max(self.run.origin.longest_seq),
+                );
                 store::write_json(&folder.join(CONFIG), &config)?;
             }
         }

@@ -3,11 +3,11 @@
 use std::ops::Range;
 use std::path::Path;
 
-use half::bf16;
+use safetensors::Dtype;
 use shardwright_plan::{BaseRole, DType, Parameter};
 
 use super::Trainer;
-use crate::export::{Export, Staging, Trained};
+use crate::export::{Export, Staging, Trained, round_unbiased};
 use crate::hf_tensors::{Assembled, assemble};
 use crate::plan::shape;
 use crate::state::{file_dtype, locate};
@@ -79,7 +79,7 @@ impl Trainer {
             let mut read = |name: &str, range| self.elements(&mut stream.read, name, range);
             let mut values = tensor.values(mapping, &names, count, &mut read)?;
             if self.state_type(&parameters[tensor.parts[0].parameter]) == Some(DType::Bf16) {
-                values.iter_mut().for_each(|value| *value = bf16::from_f32(*value).to_f32());
+                round_unbiased(&mut values, Dtype::BF16, &tensor.name);
             }
             bucket.push(Weight { name: tensor.name.clone(), shape, values });
         }
@@ -102,7 +102,7 @@ impl Trainer {
             names: parameters.iter().map(|parameter| parameter.name.as_str()).collect(),
             shapes: shapes.collect(),
             origin: &origin,
-            seq: plan.seq() as u64,
+            layout: &plan.envelope().layout,
             companions: self.carried(),
         };
         let export = Export::new(run, options).map_err(Error::Request)?;
