@@ -1,6 +1,6 @@
 """Distils SmolLM2-135M into a small model with GPT-2's tokenizer, on the CPU.
 
-    python examples/distill.py [TEXT ...]      # needs `shardwright` on the PATH
+    python examples/distill.py [TEXT ...]      # needs shardwright
 
 It trains on the paragraphs of the texts, or of this project's manual, and holds every tenth out.
 """
@@ -10,6 +10,9 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
+
+import shardwright
 
 TEACHER, TOKENIZER = "HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"
 STUDENT = """
@@ -27,27 +30,22 @@ train { seq = 256, optimizer = adamw(lr = 3e-3, weight_decay = 0.1) }
 
 
 def main(work: Path, texts: list[Path]) -> None:
-    def run(line: str) -> str:
-        command = ["shardwright", *line.split()]
-        return subprocess.run(command, cwd=work, check=True, stdout=subprocess.PIPE, text=True).stdout
-
-    def held_out_kl(weights: str) -> float:
-        run(f"train student.sw {weights} --data held.jsonl --epochs 1 --lr 0 --log log.jsonl --force")
-        steps = [json.loads(line) for line in (work / "log.jsonl").read_text().splitlines()]
-        return sum(step["kl"] * step["targets"] for step in steps) / sum(step["targets"] for step in steps)
-
     paragraphs = [one for text in texts for one in text.read_text().split("\n\n") if one[:1].isalpha()]
     (work / "student.sw").write_text(STUDENT)
     (work / "text.jsonl").write_text("".join(json.dumps({"text": one[:600]}) + "\n" for one in paragraphs))
-    teacher = f"score {TEACHER} --precision fp32 --seq 256 --data text.jsonl"
-    lessons = run(f"{teacher} --top-k 32 --student {TOKENIZER}").splitlines(keepends=True)
-    (work / "held.jsonl").write_text("".join(lessons[::10]))
+    teacher = f"score {TEACHER} --precision fp32 --seq 256 --data text.jsonl --top-k 32 --student {TOKENIZER}"
+    command = [sys.executable, "-m", "shardwright", *teacher.split()]
+    lessons = [json.loads(line) for line in subprocess.check_output(command, cwd=work).splitlines()]
+    held_out = lessons[::10]
     del lessons[::10]
-    (work / "lessons.jsonl").write_text("".join(lessons))
 
-    before = held_out_kl("")
-    run("train student.sw --data lessons.jsonl --epochs 4 --out run")
-    print(f"KL on held-out text: {before:.2f} before, {held_out_kl('--weights run'):.2f} after")
+    def held_out_kl(**weights: Any) -> float:  # noqa: ANN401
+        with shardwright.Trainer(work / "student.sw", **weights) as student:
+            return student.evaluate(held_out).metrics["kl"]
+
+    before = held_out_kl(random_weights=True)
+    run = shardwright.train(work / "student.sw", lessons, epochs=4, out=work / "run")
+    print(f"KL on held-out text: {before:.2f} before, {held_out_kl(weights=run):.2f} after")
 
 
 if __name__ == "__main__":

@@ -51,11 +51,7 @@ def main(iterations: int = 10) -> None:
     tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
     generator = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     spec = Path(__file__).with_suffix(".sw")
-    actor, critic = (
-        shardwright.Trainer(shardwright.compile(spec, role=role)) for role in ["actor", "critic"]
-    )
-    actor.load_weights(MODEL)
-    critic.load_weights(MODEL)
+    actor, critic = (shardwright.Trainer(spec, role=role, weights=MODEL) for role in ["actor", "critic"])
 
     for iteration in range(iterations):
         rollouts = roll_out(generator, tokenizer)

@@ -2,15 +2,13 @@
 //! 129, 130 or 143, a run saved and stopped on a signal.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
 use std::time::Instant;
 
-use clap::{ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::overrides::OverrideArgs;
 use crate::{
-    calibrate, check, compile, compiler, data, doctor, export, files, format, import, job, score, search,
-    terminal, train, verify,
+    calibrate, check, compile, data, doctor, export, format, import, job, score, search, terminal, train,
+    verify,
 };
 
 /// Compiles a language model's training step into a static plan, and runs it
@@ -67,7 +65,7 @@ pub fn run(words: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Compile(args) => compile::compile(args),
         Command::Search(args) => search::run(args),
         Command::Explain(args) => compile::explain(args),
-        Command::Train(args) => train::run(*args, &words[2..], started),
+        Command::Train(args) => train::run(*args, &words[2..], started, &Default::default()).map(drop),
         Command::Data(args) => data::run(args),
         Command::Score(args) => score::run(args),
         Command::Verify(args) => verify::run(args),
@@ -92,30 +90,4 @@ pub fn run(words: impl IntoIterator<Item = OsString>) -> u8 {
             }
         },
     }
-}
-
-/// What `compile` makes of a spec under these of its flags, with nothing printed or written. Each is `--name=value`, a
-/// switch too.
-pub fn plan(spec: PathBuf, flags: Vec<String>) -> anyhow::Result<shardwright_plan::Plan> {
-    #[derive(Parser)]
-    #[command(no_binary_name = true, disable_help_flag = true)]
-    struct Flags {
-        #[command(flatten)]
-        overrides: OverrideArgs,
-    }
-
-    let command = Flags::command().mut_args(|flag| match flag.get_action() {
-        ArgAction::SetTrue => flag.action(ArgAction::Set).num_args(1).default_value("false"),
-        _ => flag,
-    });
-    let matches = command.try_get_matches_from(flags);
-    let flags = matches.and_then(|matches| Flags::from_arg_matches(&matches)).map_err(|error| {
-        let text = error.to_string();
-        anyhow::anyhow!(
-            "{}",
-            text.split("\nUsage:").next().unwrap_or_default().trim_start_matches("error: ").trim_end()
-        )
-    })?;
-    let (spec, overrides, _) = files::read_spec_with(&spec, &flags.overrides)?;
-    compiler::compile(&spec, &overrides)
 }

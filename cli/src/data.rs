@@ -103,7 +103,7 @@ fn sides(document: &Document) -> impl Iterator<Item = (Option<&str>, &Example)> 
 }
 
 /// Nothing predicts the first token.
-fn labels(example: &Example) -> Vec<i32> {
+pub fn labels(example: &Example) -> Vec<i32> {
     let label = |(at, &id): (usize, &u32)| match example.labels() {
         _ if at == 0 => IGNORE,
         Some(labels) => labels[at],
@@ -127,7 +127,7 @@ fn lines(document: &Document) -> Result<String> {
 }
 
 /// Trained tokens stand between « and », and are green on a terminal.
-fn shown(document: &Document, tokenizer: Option<&Tokenizer>) -> Result<String> {
+pub fn shown(document: &Document, tokenizer: Option<&Tokenizer>) -> Result<String> {
     let place = format!("{}:{}", document.path.display(), document.line);
     if document.pieces.is_empty() {
         let cause = match document.counts {

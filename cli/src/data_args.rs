@@ -13,7 +13,7 @@ pub struct DataArgs {
     /// Where the tokenizer and chat template come from [default: the weights]
     #[arg(long, value_name = "DIR|ID", requires = "data")]
     pub tokenizer: Option<PathBuf>,
-    /// Use this chat template: a file, or another model's, which brings the tokens that it writes
+    /// Use this chat template: a file, its text, or another model's, which brings the tokens that it writes
     #[arg(long, value_name = "FILE|MODEL", requires = "data")]
     pub chat_template: Option<PathBuf>,
     /// Add these special tokens to the tokenizer
@@ -59,7 +59,10 @@ impl DataArgs {
     pub fn tokenizer_changes(&self) -> Result<TokenizerChanges> {
         let mut changes = TokenizerChanges::new();
         if let Some(source) = &self.chat_template {
-            changes = changes.chat_template_from(source).context("--chat-template")?;
+            changes = match source.to_str().filter(|text| text.contains("{{")) {
+                Some(text) => changes.chat_template(text),
+                None => changes.chat_template_from(source).context("--chat-template")?,
+            };
         }
         Ok(changes.add_tokens(self.add_tokens.iter().map(|token| token.trim())))
     }

@@ -82,23 +82,29 @@ fn megatron(path: &Path, output: Option<PathBuf>, force: bool) -> Result<()> {
 fn export(args: Weights, options: ExportOptions) -> Result<()> {
     let options = args.dtype.into_iter().fold(options.force(args.force), ExportOptions::dtype);
     let options = args.base_model.into_iter().fold(options, ExportOptions::base_model);
-    let (latest, folder) = (Checkpoint::open(&args.checkpoint)?, args.checkpoint.display());
-    let checkpoint = match args.best {
-        true => Checkpoint::best(&args.checkpoint)?.with_context(|| {
-            format!(
-                "{folder}: --best needs the --out folder of a run with --eval-data; leave it out for step {}",
-                latest.step()
-            )
-        })?,
-        false => latest,
-    };
+    let checkpoint = checkpoint(&args.checkpoint, args.best)?;
     checkpoint.export(&args.output, &options)?.into_iter().for_each(terminal::notice);
     terminal::status(format_args!("wrote {} from step {}", args.output.display(), checkpoint.step()));
     Ok(())
 }
 
+/// A run's latest, or its best.
+pub fn checkpoint(run: &Path, best: bool) -> Result<Checkpoint> {
+    let latest = Checkpoint::open(run)?;
+    if !best {
+        return Ok(latest);
+    }
+    Checkpoint::best(run)?.with_context(|| {
+        format!(
+            "{}: --best needs the --out folder of a run with --eval-data; leave it out for step {}",
+            run.display(),
+            latest.step()
+        )
+    })
+}
+
 /// As transformers writes sizes: `5GB` is in powers of ten, and `5GiB` in powers of two.
-fn size(text: &str) -> Result<u64, String> {
+pub fn size(text: &str) -> Result<u64, String> {
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
     let units = [
         ("", 1),

@@ -69,11 +69,11 @@ impl Folders {
 
     /// Opens the data once, since it may be long or come from a pipe. A fault in the weights' tokenizer matters only to
     /// data that cannot be read without it.
-    pub fn with_tokenizer(
+    pub fn with_tokenizer<T>(
         &self,
         options: DataOptions,
-        open: impl Fn(DataOptions) -> shardwright::runtime::Result<Dataset>,
-    ) -> Result<Dataset> {
+        open: impl FnOnce(DataOptions) -> shardwright::runtime::Result<T>,
+    ) -> Result<T> {
         match self.load_tokenizer() {
             Ok(Some(tokenizer)) => Ok(open(options.tokenizer(tokenizer))?),
             Ok(None) => Ok(open(options)?),
@@ -124,7 +124,9 @@ impl Folders {
 
     /// Has the trainer's checkpoints carry the tokenizer as it is used, and stop where the trained turns end.
     pub fn give_tokenizer(&self, trainer: &mut Trainer, has_chats: bool) -> Result<()> {
-        self.tokenizer.as_ref().map(|folder| trainer.set_tokenizer_files(folder)).transpose()?;
+        // Loaded weights have brought their tokenizer's files along.
+        let unloaded = self.weights.as_ref().filter(|_| self.is_random && self.loaded.get().is_some());
+        self.tokenizer.as_ref().or(unloaded).map(|folder| trainer.set_tokenizer_files(folder)).transpose()?;
         let Some(tokenizer) = self.loaded.get() else { return Ok(()) };
         let stop_ids = if has_chats { tokenizer.stop_ids() } else { Vec::new() };
         trainer.set_tokenizer_changes(tokenizer.changed_files(), &stop_ids).context("the tokenizer")
@@ -132,6 +134,11 @@ impl Folders {
 
     pub fn is_random(&self) -> bool {
         self.is_random
+    }
+
+    /// Keeps the tokenizer.
+    pub fn make_random(&mut self) {
+        (self.is_random, self.adapter) = (true, None);
     }
 
     pub fn give_weights(&self, trainer: &mut Trainer, seed: u64) -> Result<()> {

@@ -53,7 +53,7 @@ pub fn spec(source: &Path) -> Result<Spec> {
 }
 
 /// Of a hub id or a folder. A folder that holds only a config is of a model that has yet to be trained.
-fn weights_of(model: &Path) -> Pretrained {
+pub fn weights_of(model: &Path) -> Pretrained {
     let named = |path: &Path| path.to_str().map_or(Pretrained::Yes, Pretrained::of);
     let Ok(folder) = model.canonicalize() else { return named(model) };
     let is_weights = |path: PathBuf| {

@@ -45,6 +45,9 @@ pub struct Inputs {
     /// The seed of all that is random [default: 0]
     #[arg(long, value_name = "N")]
     pub seed: Option<u64>,
+    /// A library's caller, whose process is never a launcher's rank.
+    #[arg(skip)]
+    pub is_alone: bool,
     #[command(flatten)]
     pub reading: DataArgs,
     #[command(flatten)]
@@ -62,7 +65,7 @@ pub struct Setup {
 impl Inputs {
     /// Reads the model, and finds this process's place in the job that a launcher started, if any.
     pub fn setup(&self) -> Result<Setup> {
-        let mut rendezvous = if self.simulate { None } else { job::rendezvous()? };
+        let mut rendezvous = if self.simulate || self.is_alone { None } else { job::rendezvous()? };
         if let Some(seconds) = self.timeout {
             let alone = "--timeout is for ranks that a launcher started, and none did; leave it out";
             rendezvous = Some(rendezvous.context(alone)?.timeout(Duration::from_secs(seconds)));

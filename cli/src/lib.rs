@@ -33,6 +33,8 @@ pub mod bench;
 #[doc(hidden)]
 pub mod compiler;
 mod fused_head;
+#[doc(hidden)]
+pub mod library;
 mod plan;
 #[doc(hidden)]
 pub mod probe;

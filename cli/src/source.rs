@@ -69,22 +69,8 @@ impl Blueprint {
         let (mut weights, mut adapter) = (weights.map(PathBuf::from), adapter.map(PathBuf::from));
         let (mut spec, mut role) = match source {
             Source::Plan => {
-                ensure!(
-                    *flags == OverrideArgs::default(),
-                    "{}: a plan's layout, sizes and precision are fixed; give those flags to `compile`, or name \
-                     the spec here",
-                    path.display()
-                );
-                let plan = files::read_plan(path)?;
-                let spec = shardwright_spec::parse("the plan's spec", &plan.envelope().spec)?;
-                return Ok(Self {
-                    source,
-                    spec,
-                    flags: Overrides::default(),
-                    plan: Some(plan),
-                    weights,
-                    adapter,
-                });
+                let blueprint = Self::of_plan(files::read_plan(path)?, flags, weights, adapter);
+                return blueprint.with_context(|| path.display().to_string());
             }
             Source::Spec => (files::read_spec(path)?, None),
             Source::Config => (import::spec(path)?, None),
@@ -118,6 +104,27 @@ impl Blueprint {
         let (spec, mut flags, _) = files::with_overrides(spec, path, flags)?;
         flags.role = flags.role.or(role);
         Ok(Self { source, spec, flags, plan: None, weights, adapter })
+    }
+
+    pub fn of_plan(
+        plan: Plan,
+        flags: &OverrideArgs,
+        weights: Option<PathBuf>,
+        adapter: Option<PathBuf>,
+    ) -> Result<Self> {
+        ensure!(
+            *flags == OverrideArgs::default(),
+            "a plan's layout, sizes and precision are fixed; give those flags to `compile`, or name the spec here"
+        );
+        let spec = shardwright_spec::parse("the plan's spec", &plan.envelope().spec)?;
+        Ok(Self {
+            source: Source::Plan,
+            spec,
+            flags: Overrides::default(),
+            plan: Some(plan),
+            weights,
+            adapter,
+        })
     }
 
     /// The weights that were named, or else those that the spec was made from.

@@ -1,6 +1,7 @@
 //! Results go to standard output, and all else to standard error. A closed pipe is never a panic.
 //! In a job, ranks other than 0 print only errors.
 
+use std::cell::RefCell;
 use std::fmt::Display;
 use std::io::{ErrorKind, IsTerminal, Write, stderr, stdout};
 
@@ -40,8 +41,22 @@ fn report(text: impl Display) {
     let _ = stderr().write_all(format!("{text}\n").as_bytes());
 }
 
+thread_local! {
+    static COLLECTED: RefCell<Option<Vec<String>>> = const { RefCell::new(None) };
+}
+
 pub fn notice(text: impl Display) {
-    status(format_args!("note: {text}"));
+    let text = text.to_string();
+    COLLECTED.with_borrow_mut(|collected| match collected {
+        Some(notices) => notices.push(text),
+        None => status(format_args!("note: {text}")),
+    });
+}
+
+/// Returns the notices that this thread gives during `work`, which are then not printed.
+pub fn collect_notices<T>(work: impl FnOnce() -> T) -> (T, Vec<String>) {
+    let outer = COLLECTED.replace(Some(Vec::new()));
+    (work(), COLLECTED.replace(outer).unwrap_or_default())
 }
 
 pub fn error(error: &anyhow::Error) {

@@ -1,10 +1,11 @@
 """Compiles a language model's training step into a static plan, and runs it."""
 
-from ._arrays import Example
 from ._head import FusedHead, HeadCalls
+from ._jobs import export, train
 from ._native import VERSION
 from ._plan import Plan, compile
-from ._trainer import Job, Pass, Scores, Trainer, Update
+from ._records import Example
+from ._trainer import Evaluation, Job, Pass, Scores, Step, Trainer, Update
 from .errors import BoundError, DeviceError, Error, FileError, InputError, JobError, Notice
 
 __version__ = VERSION
@@ -12,6 +13,7 @@ __all__ = [
     "BoundError",
     "DeviceError",
     "Error",
+    "Evaluation",
     "Example",
     "FileError",
     "FusedHead",
@@ -23,7 +25,10 @@ __all__ = [
     "Pass",
     "Plan",
     "Scores",
+    "Step",
     "Trainer",
     "Update",
     "compile",
+    "export",
+    "train",
 ]

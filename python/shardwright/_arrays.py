@@ -1,6 +1,6 @@
 """A caller's arrays, checked and made into the bytes that the native half takes."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,21 +9,9 @@ from numpy.typing import NDArray
 from . import _native
 from .errors import InputError
 
-Example: TypeAlias = Mapping[str, Any]
-"""One document: `input_ids`, and any of `labels`, `weights`, `mtp_labels`, `routing`, `top_ids`,
-`top_logprobs` and a loss's columns. Each is a list, a NumPy array or a DLPack tensor."""
-
 Floats: TypeAlias = NDArray[np.float32]
 Encoded: TypeAlias = tuple[bytes, tuple[int, ...]]
 
-INTEGERS: dict[str, type[np.uint32 | np.int32]] = {
-    "input_ids": np.uint32,
-    "top_ids": np.uint32,
-    "labels": np.int32,
-    "mtp_labels": np.int32,
-    "routing": np.int32,
-}
-AXES = {"top_ids": 2, "top_logprobs": 2, "routing": 3}
 # DLPack's numbers for CUDA's plain and managed memory, and for its default stream.
 CUDA_DEVICES, DEFAULT_STREAM = (2, 13), 1
 
@@ -69,20 +57,6 @@ def encode(
     if integer and (converted != array).any():
         raise InputError(f"{what} holds {array[converted != array][0]}, which is out of range")
     return converted.tobytes(), array.shape
-
-
-def encode_all(examples: Iterable[Example]) -> list[dict[str, Encoded]]:
-    encoded = []
-    for index, example in enumerate(examples):
-        if not isinstance(example, Mapping):
-            raise InputError(f"example {index} is no mapping; give a list of such as {{'input_ids': [5, 9]}}")
-        encoded.append(
-            {
-                name: encode(f"example {index}: `{name}`", values, INTEGERS.get(name), AXES.get(name, 1))
-                for name, values in example.items()
-            }
-        )
-    return encoded
 
 
 def encode_lists(name: str, lists: Iterable[Any]) -> list[Encoded]:

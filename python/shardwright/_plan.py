@@ -1,19 +1,19 @@
-"""Plans: compiled from a spec, or read from a file."""
+"""Plans: compiled from a spec or a model, or read from a file."""
 
 import json
-from os import PathLike
-from typing import Any, TypeAlias
+from typing import Any
 
 from . import _native
-
-Location: TypeAlias = str | PathLike[str]
+from ._flags import Flag, Location, keywords
 
 
 class Plan:
     """A compiled training step. It holds code: trust it as you would a program. It can be pickled."""
 
-    def __init__(self, native: _native.Plan) -> None:
+    def __init__(self, native: _native.Plan, adapter: Location | None = None) -> None:
         self._native = native
+        # That it was compiled from. A plan's file names only the base model.
+        self._adapter = adapter
 
     @staticmethod
     def load(path: Location) -> "Plan":
@@ -28,7 +28,7 @@ class Plan:
         return self._native.to_bytes()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Plan.from_bytes, (self.to_bytes(),)
+        return Plan.from_bytes, (self.to_bytes(),), {"_adapter": self._adapter}
 
     @property
     def ranks(self) -> int:
@@ -43,16 +43,7 @@ class Plan:
         return dict(json.loads(self._native.explain()))
 
 
-def compile(spec: Location, **flags: bool | int | str | Location | list[int]) -> Plan:
-    """Compiles a spec's file. `flags` are those of `shardwright compile`, as in `micro_batch=2, sp=True`."""
-
-    def text(value: object) -> str:
-        if isinstance(value, list | tuple):
-            return ",".join(map(str, value))
-        return str(value).lower() if isinstance(value, bool) else str(value)
-
-    return Plan(
-        _native.Plan.compile(
-            spec, [f"--{name.replace('_', '-')}={text(value)}" for name, value in flags.items()]
-        )
-    )
+def compile(spec: Location, **flags: Flag) -> Plan:
+    """Compiles a spec's file, a hub id, a model's folder, a checkpoint or an adapter. `flags` are those of
+    `shardwright compile`, as in `micro_batch=2, sp=True`."""
+    return Plan(*_native.Plan.compile(spec, keywords(flags)))

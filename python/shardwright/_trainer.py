@@ -1,17 +1,21 @@
-"""A plan on a device: scoring, training, checkpoints and weights for a rollout engine."""
+"""A model on a device: scoring, training, checkpoints, exports and weights for a rollout engine."""
 
-import warnings
+import os
 from collections.abc import Iterable, Iterator
-from dataclasses import astuple, dataclass
+from dataclasses import asdict, astuple, dataclass
+from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from . import _native
-from ._arrays import Example, Floats, encode_all, encode_lists, floats
-from ._plan import Location, Plan
-from .errors import Notice
+from ._arrays import Floats, encode_lists, floats
+from ._flags import Flag, Location, keywords
+from ._jobs import Format, choices
+from ._plan import Plan
+from ._records import Example, Records
+from .errors import InputError
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,18 @@ class Update:
     """The norm was not finite, so nothing changed."""
 
 
+@dataclass(frozen=True)
+class Step(Pass, Update):
+    """A pass, and the update after it."""
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    loss: float
+    targets: int
+    metrics: dict[str, float]
+
+
 def scores_of(
     scores: bytearray, entropy: bytearray | None, top: tuple[bytearray, bytearray] | None
 ) -> Scores:
@@ -70,26 +86,32 @@ def scores_of(
     return Scores(values, None if entropy is None else floats(entropy), ids, logprobs)
 
 
-def warn(notices: list[str]) -> None:
-    for notice in notices:
-        warnings.warn(notice, Notice, stacklevel=3)
-
-
 class Trainer:
     """Calls release the GIL. In a job, every rank makes the same calls with the same examples."""
 
     def __init__(
         self,
-        plan: Plan,
-        device: Literal["cpu", "cuda"] = "cpu",
+        model: Location | Plan,
+        device: Literal["auto", "cpu", "cuda"] = "auto",
         *,
         job: Job | None = None,
         simulate: bool = False,
         seed: int = 0,
+        **flags: Flag,
     ) -> None:
-        """A plan of several ranks needs a `job`, or `simulate`, which runs them all in this process."""
-        self.plan = plan
-        self._native = _native.Trainer(plan._native, device, simulate, astuple(job) if job else None, seed)
+        """`model` is what `shardwright train` takes, or a plan, and brings its weights and its tokenizer.
+        `flags` are that command's for the model, the records and the rate, as in `lora=16, steps=100`.
+
+        Several ranks need a `job`, or `simulate`, which runs them all in this process."""
+        if device not in ("auto", "cpu", "cuda"):
+            raise InputError(f"there is no device `{device}`; use `auto`, `cpu` or `cuda`")
+        if isinstance(model, Plan) and not flags.get("random_weights"):
+            flags["adapter"] = flags.get("adapter") or model._adapter
+        given = keywords({"device": device, "simulate": bool(simulate), "seed": seed, **flags})
+        source = model._native if isinstance(model, Plan) else os.fspath(model)
+        self._native = _native.Trainer(source, given, astuple(job) if job else None)
+        self._records = Records(given)
+        self.plan = model if isinstance(model, Plan) else Plan(self._native.plan())
 
     def close(self) -> None:
         """Frees the device's memory, and leaves the job."""
@@ -127,33 +149,72 @@ class Trainer:
 
     def load_weights(self, model: Location) -> None:
         """Starts a run from a hub id, a model's folder or a checkpoint, with a fresh optimizer."""
-        warn(self._native.load_weights(model))
+        self._native.load_weights(model)
 
     def load_adapter(self, adapter: Location) -> list[str]:
         """Starts a run from the present weights and a PEFT LoRA. Returns the parameters that it replaced."""
         return self._native.load_adapter(adapter)
 
-    def save(self, folder: Location) -> None:
-        """Publishes a checkpoint of the weights and the optimizer in `folder`."""
-        self._native.save(folder)
+    def save(self, folder: Location, *, eval_loss: float | None = None, force: bool = False) -> None:
+        """Publishes a checkpoint of the weights and the optimizer in `folder`. That with the lowest
+        `eval_loss` is kept for good. `force` replaces another run's checkpoints."""
+        self._native.save(folder, eval_loss, force)
 
     def resume(self, folder: Location) -> None:
         """Goes on from the latest checkpoint in `folder`, which any layout may have written."""
         self._native.resume(folder)
 
+    def export(
+        self,
+        folder: Location,
+        format: Format = "hf",
+        *,
+        dtype: str | None = None,
+        max_shard_size: int | str | None = None,
+        base_model: Location | None = None,
+        force: bool = False,
+    ) -> Path:
+        """Writes the model for transformers, or its adapters for PEFT. `folder` appears whole or not at all,
+        and `force` replaces only an earlier export."""
+        self._native.export(folder, choices(format, dtype, max_shard_size, base_model, force))
+        return Path(folder)
+
+    def encode(self, examples: Iterable[Example]) -> list[dict[str, NDArray[Any]]]:
+        """The `input_ids`, `labels` and any `weights` that are trained, as in `shardwright data --json`."""
+        return [
+            {"input_ids": np.frombuffer(ids, np.int32), "labels": np.frombuffer(labels, np.int32)}
+            | ({} if weights is None else {"weights": floats(weights)})
+            for ids, labels, weights in self._native.encode(list(self._records.lines(examples)))
+        ]
+
+    def show(self, examples: Iterable[Example]) -> str:
+        """The same as text, with the trained tokens between « and »."""
+        return self._native.show(list(self._records.lines(examples)))
+
     def score(self, examples: Iterable[Example]) -> list[Scores]:
-        return [scores_of(*one) for one in self._native.score(encode_all(examples))]
+        """A result for each example, or two for a pair."""
+        return [scores_of(*one) for one in self._native.score(self._records.given(examples))]
+
+    def score_reference(self, pairs: Iterable[Example]) -> None:
+        """For DPO: keeps the reference's scores of the run's pairs, before a step or `resume` changes it."""
+        self._native.score_reference(self._records.given(pairs))
+
+    def evaluate(self, examples: Iterable[Example]) -> Evaluation:
+        """The command's `eval_loss` and metrics. It changes nothing."""
+        return Evaluation(*self._native.evaluate(self._records.given(examples)))
+
+    def step(self, examples: Iterable[Example]) -> Step:
+        """`forward_backward` and `optimizer_step`."""
+        fields, update = self._native.step(self._records.given(examples))
+        return Step(**asdict(Pass(*fields)), **asdict(Update(*update)))
 
     def forward_backward(self, examples: Iterable[Example]) -> Pass:
-        """Adds the gradients of the role's loss. Calls add up until `optimizer_step`, each a mean."""
-        fields, notices = self._native.forward_backward(encode_all(examples))
-        warn(notices)
-        return Pass(*fields)
+        """Adds the gradients of the role's loss. Calls before one `optimizer_step` equal a single call."""
+        return Pass(*self._native.forward_backward(self._records.given(examples)))
 
     def forward_backward_scored(self, examples: Iterable[Example]) -> tuple[Pass, list[Scores]]:
         """As `forward_backward`, and also returns what `score` would, bit for bit."""
-        (fields, notices), scores = self._native.forward_backward_scored(encode_all(examples))
-        warn(notices)
+        fields, scores = self._native.forward_backward_scored(self._records.given(examples))
         return Pass(*fields), [scores_of(*one) for one in scores]
 
     def backward(
@@ -166,14 +227,15 @@ class Trainer:
         entropies = (
             None if entropy_gradients is None else encode_lists("entropy_gradients", entropy_gradients)
         )
-        fields, notices = self._native.backward(
-            encode_all(examples), encode_lists("gradients", gradients), entropies
-        )
-        warn(notices)
-        return Pass(*fields)
+        given = self._records.given(examples)
+        return Pass(*self._native.backward(given, encode_lists("gradients", gradients), entropies))
 
     def optimizer_step(self) -> Update:
         return Update(*self._native.optimizer_step())
+
+    def discard_gradients(self) -> None:
+        """Drops those that have been added up, without an update."""
+        self._native.discard_gradients()
 
     def gradient(self, name: str) -> Floats:
         """That of one of `plan.parameters()`, before clipping."""

@@ -1,6 +1,7 @@
-//! The runtime's errors as the exceptions of `shardwright.errors`.
+//! Errors and notices as the exceptions and the warning of `shardwright.errors`.
 
 use pyo3::prelude::*;
+use shardwright::library::{collect_notices, with_keywords};
 use shardwright::runtime::Error;
 
 pyo3::import_exception!(shardwright.errors, BoundError);
@@ -8,14 +9,35 @@ pyo3::import_exception!(shardwright.errors, DeviceError);
 pyo3::import_exception!(shardwright.errors, FileError);
 pyo3::import_exception!(shardwright.errors, InputError);
 pyo3::import_exception!(shardwright.errors, JobError);
+pyo3::import_exception!(shardwright.errors, Notice);
 
-pub fn raise(error: Error) -> PyErr {
-    let message = error.to_string();
-    match error {
-        Error::Io { .. } | Error::Hub { .. } => FileError::new_err(message),
-        Error::Device(_) | Error::DeviceUnavailable(_) => DeviceError::new_err(message),
-        Error::Job(_) => JobError::new_err(message),
-        Error::Bound { .. } => BoundError::new_err(message),
+pub fn raise(error: impl Into<anyhow::Error>) -> PyErr {
+    let error = error.into();
+    let message = with_keywords(&format!("{error:#}"));
+    match error.downcast_ref() {
+        Some(Error::Io { .. } | Error::Hub { .. }) => FileError::new_err(message),
+        Some(Error::Device(_) | Error::DeviceUnavailable(_)) => DeviceError::new_err(message),
+        Some(Error::Job(_)) => JobError::new_err(message),
+        Some(Error::Bound { .. }) => BoundError::new_err(message),
+        None if error.is::<std::io::Error>() => FileError::new_err(message),
+        None if error.is::<shardwright::library::DeviceError>() => DeviceError::new_err(message),
         _ => InputError::new_err(message),
     }
+}
+
+/// Does `work` without the GIL. Its notices become warnings, at the line that called the package.
+pub fn detached<T: Send, E: Into<anyhow::Error> + Send>(
+    py: Python,
+    work: impl FnOnce() -> Result<T, E> + Send,
+) -> PyResult<T> {
+    let (result, notices) = py.detach(|| collect_notices(work));
+    let result = result.map_err(raise);
+    for notice in notices {
+        let warned =
+            py.import("warnings")?.call_method1("warn", (with_keywords(&notice), py.get_type::<Notice>(), 2));
+        if result.is_ok() {
+            warned?;
+        }
+    }
+    result
 }

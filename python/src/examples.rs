@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::PyByteArray;
-use shardwright::runtime::{Error, Example, Result, Scores};
+use shardwright::library::Input;
+use shardwright::runtime::{DataOptions, Error, Example, Result, Scores};
 
 /// The values, and the shape.
 pub type Array = (PyBackedBytes, Vec<usize>);
@@ -31,11 +32,27 @@ pub fn scored(py: Python, one: Scores) -> Scored {
     (bytes(py, &one.scores), one.entropy.map(|entropy| bytes(py, &entropy)), one.top.map(top))
 }
 
-pub fn examples(all: &[Arrays]) -> Result<Vec<Example>> {
-    all.iter()
-        .enumerate()
-        .map(|(index, arrays)| example(arrays).map_err(|cause| Error::Example { index, cause: cause.into() }))
-        .collect()
+/// An example's arrays, or a record's JSON.
+#[derive(FromPyObject)]
+pub enum Given {
+    Record(String),
+    Arrays(Arrays),
+}
+
+pub fn inputs(all: Vec<Given>) -> Result<Vec<Input>> {
+    let input = |(index, given)| match given {
+        Given::Record(json) => Ok(Input::Record(json)),
+        Given::Arrays(arrays) => example(&arrays)
+            .map(Input::Example)
+            .map_err(|cause| Error::Example { index, cause: cause.into() }),
+    };
+    all.into_iter().enumerate().map(input).collect()
+}
+
+/// Whether some format of records reads a key of this name.
+#[pyfunction]
+pub fn is_column(name: &str) -> bool {
+    DataOptions::is_column(name)
 }
 
 fn example(arrays: &Arrays) -> Result<Example, &'static str> {

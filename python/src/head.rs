@@ -38,7 +38,7 @@ impl FusedHead {
 
     fn score<'py>(&self, py: Python<'py>, inputs: Inputs) -> PyResult<Scored<'py>> {
         let (hidden, weight) = (borrow(&inputs.0, false)?, borrow(&inputs.1, false)?);
-        Ok(scored(py, self.0.with(py, |head| head.score(&hidden, &weight, &numbers(&inputs.2)))?))
+        Ok(scored(py, self.0.with(py, |head| Ok(head.score(&hidden, &weight, &numbers(&inputs.2))?))?))
     }
 
     fn backward<'py>(
@@ -56,8 +56,9 @@ impl FusedHead {
             hidden: borrow(&results.0, true)?,
             weight: results.1.as_ref().map(|capsule| borrow(capsule, true)).transpose()?,
         };
-        let backward =
-            |head: &mut runtime::FusedHead| head.backward(&hidden, &weight, &numbers(&inputs.2), gradients);
+        let backward = |head: &mut runtime::FusedHead| {
+            Ok(head.backward(&hidden, &weight, &numbers(&inputs.2), gradients)?)
+        };
         Ok(scored(py, self.0.with(py, backward)?))
     }
 }

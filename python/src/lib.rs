@@ -4,6 +4,7 @@ mod dlpack;
 mod errors;
 mod examples;
 mod head;
+mod jobs;
 mod owner;
 mod plan;
 mod trainer;
@@ -25,6 +26,9 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     module.add_function(wrap_pyfunction!(command, module)?)?;
     module.add_function(wrap_pyfunction!(dlpack::read, module)?)?;
+    module.add_function(wrap_pyfunction!(examples::is_column, module)?)?;
+    module.add_function(wrap_pyfunction!(jobs::export, module)?)?;
+    module.add_class::<jobs::Run>()?;
     module.add_class::<head::FusedHead>()?;
     module.add_class::<plan::Plan>()?;
     module.add_class::<trainer::Trainer>()?;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use pyo3::prelude::*;
 use shardwright::runtime::{Error, Rendezvous, Result};
 
-use crate::errors::raise;
+use crate::errors::detached;
 
 /// The rank, the world size, the address, the local rank and the timeout in seconds.
 pub type Job = (u32, u32, String, u32, f64);
@@ -23,14 +23,21 @@ pub struct Owner<T> {
 }
 
 impl<T: Send> Owner<T> {
-    pub fn open(py: Python, name: &'static str, open: impl FnOnce() -> Result<T> + Send) -> PyResult<Self> {
-        Ok(Self { name, open: Mutex::new(Some(py.detach(open).map_err(raise)?)) })
+    pub fn open<E: Into<anyhow::Error> + Send>(
+        py: Python,
+        name: &'static str,
+        open: impl FnOnce() -> Result<T, E> + Send,
+    ) -> PyResult<Self> {
+        Ok(Self { name, open: Mutex::new(Some(detached(py, open)?)) })
     }
 
-    pub fn with<R: Send>(&self, py: Python, call: impl FnOnce(&mut T) -> Result<R> + Send) -> PyResult<R> {
+    pub fn with<R: Send>(
+        &self,
+        py: Python,
+        call: impl FnOnce(&mut T) -> anyhow::Result<R> + Send,
+    ) -> PyResult<R> {
         let closed = || Error::Request(format!("this {} is closed", self.name));
-        py.detach(|| call(self.open.lock().map_err(|_| closed())?.as_mut().ok_or_else(closed)?))
-            .map_err(raise)
+        detached(py, || call(self.open.lock().map_err(|_| closed())?.as_mut().ok_or_else(closed)?))
     }
 
     pub fn close(&self, py: Python) {

@@ -3,9 +3,10 @@
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
+use shardwright::library::{self, Keywords};
 use shardwright::runtime;
 
-use crate::errors::{InputError, raise};
+use crate::errors::{InputError, detached, raise};
 
 #[pyclass(frozen, module = "shardwright._native")]
 pub struct Plan(pub runtime::Plan);
@@ -17,12 +18,8 @@ fn refuse(cause: impl std::fmt::Display) -> PyErr {
 #[pymethods]
 impl Plan {
     #[staticmethod]
-    fn compile(py: Python, spec: PathBuf, flags: Vec<String>) -> PyResult<Self> {
-        py.detach(|| {
-            runtime::Plan::from_compiled(shardwright::command::plan(spec, flags).map_err(refuse)?)
-                .map_err(raise)
-        })
-        .map(Self)
+    fn compile(py: Python, source: PathBuf, keywords: Keywords) -> PyResult<(Self, Option<PathBuf>)> {
+        detached(py, || library::compile(&source, &keywords)).map(|(plan, adapter)| (Self(plan), adapter))
     }
 
     #[staticmethod]

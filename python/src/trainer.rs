@@ -4,17 +4,29 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
-use shardwright::runtime::{self, Checkpoint, Device, Error, ModelFolder, Notice, Pass, Result};
+use shardwright::library::{self, Keywords, Model, Session};
+use shardwright::runtime::{self, Pass, Update};
 
-use crate::examples::{Array, Arrays, Bytes, Scored, bytes, examples, numbers, scored};
+use crate::examples::{Array, Bytes, Given, Scored, bytes, inputs, numbers, scored};
+use crate::jobs::{Choices, chosen};
 use crate::owner::{Job, Owner, rendezvous};
 use crate::plan::Plan;
 
-/// The fields of `Pass` in order, and its notices.
-type Report = ((f64, f64, u64, u64, BTreeMap<String, f64>), Vec<String>);
+/// The fields of Python's `Pass` in order.
+type Report = (f64, f64, u64, u64, BTreeMap<String, f64>);
+/// Those of its `Update`.
+type Updated = (u64, f64, f64, bool);
+/// The tokens, the labels and any weights.
+type Encoded<'py> = (Bytes<'py>, Bytes<'py>, Option<Bytes<'py>>);
+
+#[derive(FromPyObject)]
+enum Source<'py> {
+    Compiled(Bound<'py, Plan>),
+    Named(PathBuf),
+}
 
 #[pyclass(frozen, module = "shardwright._native")]
-pub struct Trainer(Owner<runtime::Trainer>);
+pub struct Trainer(Owner<Session>);
 
 #[pyclass(module = "shardwright._native")]
 pub struct WeightStream(runtime::WeightStream);
@@ -27,136 +39,153 @@ impl WeightStream {
     }
 }
 
-fn texts(notices: &[Notice]) -> Vec<String> {
-    notices.iter().map(Notice::to_string).collect()
-}
-
 fn report(pass: Pass) -> Report {
-    ((pass.loss, pass.accuracy, pass.tokens, pass.targets, pass.metrics), texts(&pass.notices))
+    pass.notices.iter().for_each(library::notice);
+    (pass.loss, pass.accuracy, pass.tokens, pass.targets, pass.metrics)
 }
 
-fn open(plan: &runtime::Plan, device: &str, simulate: bool, job: Option<Job>) -> Result<runtime::Trainer> {
-    let device = match device {
-        "cpu" => Device::Cpu,
-        "cuda" => Device::Cuda,
-        _ => return Err(Error::Request(format!("there is no device `{device}`; use `cpu` or `cuda`"))),
-    };
-    match (simulate, job) {
-        (false, None) => runtime::Trainer::new(plan, device),
-        (true, None) => runtime::Trainer::simulated(plan, device),
-        (true, Some(_)) => Err(Error::Request("simulated ranks share one process, and join no job".into())),
-        (false, Some(job)) => runtime::Trainer::join(plan, device, rendezvous(job)?),
-    }
+fn updated(update: Update) -> Updated {
+    (update.step, update.lr, update.grad_norm, update.skipped)
 }
 
 #[pymethods]
 impl Trainer {
     #[new]
-    fn new(
-        py: Python,
-        plan: &Plan,
-        device: &str,
-        simulate: bool,
-        job: Option<Job>,
-        seed: u64,
-    ) -> PyResult<Self> {
-        let seeded = || {
-            let mut trainer = open(&plan.0, device, simulate, job)?;
-            trainer.set_seed(seed);
-            Ok(trainer)
+    fn new(py: Python, source: Source, keywords: Keywords, job: Option<Job>) -> PyResult<Self> {
+        let model = match source {
+            Source::Compiled(plan) => Model::Compiled(plan.get().0.clone()),
+            Source::Named(path) => Model::Named(path),
         };
-        Owner::open(py, "trainer", seeded).map(Self)
+        Owner::open(py, "trainer", || Session::open(model, keywords, job.map(rendezvous).transpose()?))
+            .map(Self)
     }
 
     fn close(&self, py: Python) {
         self.0.close(py);
     }
 
+    fn plan(&self, py: Python) -> PyResult<Plan> {
+        self.0.with(py, |session| Ok(Plan(session.plan().clone())))
+    }
+
     fn offload(&self, py: Python) -> PyResult<()> {
-        self.0.with(py, runtime::Trainer::offload)
+        self.0.with(py, |session| Ok(session.trainer().offload()?))
     }
 
     fn reload(&self, py: Python) -> PyResult<()> {
-        self.0.with(py, runtime::Trainer::reload)
+        self.0.with(py, |session| Ok(session.trainer().reload()?))
     }
 
     fn steps(&self, py: Python) -> PyResult<u64> {
-        self.0.with(py, |trainer| Ok(trainer.steps()))
+        self.0.with(py, |session| Ok(session.trainer().steps()))
     }
 
     fn set_lr(&self, py: Python, lr: f64) -> PyResult<()> {
-        self.0.with(py, |trainer| trainer.set_lr(lr))
+        self.0.with(py, |session| Ok(session.trainer().set_lr(lr)?))
     }
 
     fn set_run_length(&self, py: Python, steps: u64) -> PyResult<()> {
-        self.0.with(py, |trainer| {
-            trainer.set_run_length(steps);
+        self.0.with(py, |session| {
+            session.trainer().set_run_length(steps);
             Ok(())
         })
     }
 
     fn init_weights(&self, py: Python) -> PyResult<()> {
-        self.0.with(py, runtime::Trainer::init_weights)
+        self.0.with(py, Session::init_weights)
     }
 
-    fn load_weights(&self, py: Python, model: PathBuf) -> PyResult<Vec<String>> {
-        self.0.with(py, |trainer| Ok(texts(&trainer.load_weights(&ModelFolder::open(model)?)?)))
+    fn load_weights(&self, py: Python, model: PathBuf) -> PyResult<()> {
+        self.0.with(py, |session| session.load_weights(&model))
     }
 
     fn load_adapter(&self, py: Python, adapter: PathBuf) -> PyResult<Vec<String>> {
-        self.0.with(py, |trainer| trainer.load_adapter(&ModelFolder::open(adapter)?))
+        self.0.with(py, |session| session.load_adapter(&adapter))
     }
 
-    fn save(&self, py: Python, folder: PathBuf) -> PyResult<()> {
-        self.0.with(py, |trainer| trainer.save(folder, None))
+    fn save(&self, py: Python, folder: PathBuf, eval_loss: Option<f64>, force: bool) -> PyResult<()> {
+        self.0.with(py, |session| session.save(&folder, eval_loss, force))
     }
 
     fn resume(&self, py: Python, folder: PathBuf) -> PyResult<()> {
-        self.0.with(py, |trainer| trainer.resume(&Checkpoint::open(folder)?))
+        self.0.with(py, |session| session.resume(&folder))
     }
 
-    fn score<'py>(&self, py: Python<'py>, all: Vec<Arrays>) -> PyResult<Vec<Scored<'py>>> {
-        let scores = self.0.with(py, |trainer| trainer.score_fully(&examples(&all)?))?;
+    fn export(&self, py: Python, folder: PathBuf, choices: Choices) -> PyResult<()> {
+        self.0.with(py, |session| session.export(&folder, chosen(choices)))
+    }
+
+    fn encode<'py>(&self, py: Python<'py>, all: Vec<Given>) -> PyResult<Vec<Encoded<'py>>> {
+        let encoded = |(tokens, labels, weights): library::Encoded| {
+            (bytes(py, &tokens), bytes(py, &labels), weights.map(|weights| bytes(py, &weights)))
+        };
+        Ok(self.0.with(py, |session| session.encode(inputs(all)?))?.into_iter().map(encoded).collect())
+    }
+
+    fn show(&self, py: Python, all: Vec<Given>) -> PyResult<String> {
+        self.0.with(py, |session| session.show(inputs(all)?))
+    }
+
+    fn score<'py>(&self, py: Python<'py>, all: Vec<Given>) -> PyResult<Vec<Scored<'py>>> {
+        let scores = self.0.with(py, |session| session.score(inputs(all)?))?;
         Ok(scores.into_iter().map(|one| scored(py, one)).collect())
     }
 
-    fn forward_backward(&self, py: Python, all: Vec<Arrays>) -> PyResult<Report> {
-        self.0.with(py, |trainer| trainer.forward_backward(&examples(&all)?)).map(report)
+    fn score_reference(&self, py: Python, all: Vec<Given>) -> PyResult<()> {
+        self.0.with(py, |session| session.score_reference(inputs(all)?))
+    }
+
+    fn evaluate(&self, py: Python, all: Vec<Given>) -> PyResult<(f64, u64, BTreeMap<String, f64>)> {
+        let evaluation = self.0.with(py, |session| session.evaluate(inputs(all)?))?;
+        Ok((evaluation.loss, evaluation.targets, evaluation.metrics))
+    }
+
+    fn step(&self, py: Python, all: Vec<Given>) -> PyResult<(Report, Updated)> {
+        self.0.with(py, |session| {
+            session.step(inputs(all)?).map(|step| (report(step.pass), updated(step.update)))
+        })
+    }
+
+    fn forward_backward(&self, py: Python, all: Vec<Given>) -> PyResult<Report> {
+        self.0.with(py, |session| session.forward_backward(inputs(all)?).map(report))
     }
 
     fn forward_backward_scored<'py>(
         &self,
         py: Python<'py>,
-        all: Vec<Arrays>,
+        all: Vec<Given>,
     ) -> PyResult<(Report, Vec<Scored<'py>>)> {
-        let (pass, scores) = self.0.with(py, |trainer| trainer.forward_backward_scored(&examples(&all)?))?;
-        Ok((report(pass), scores.into_iter().map(|one| scored(py, one)).collect()))
+        let (report, scores) = self.0.with(py, |session| {
+            session.forward_backward_scored(inputs(all)?).map(|(pass, scores)| (report(pass), scores))
+        })?;
+        Ok((report, scores.into_iter().map(|one| scored(py, one)).collect()))
     }
 
     fn backward(
         &self,
         py: Python,
-        all: Vec<Arrays>,
+        all: Vec<Given>,
         scores: Vec<Array>,
         entropies: Option<Vec<Array>>,
     ) -> PyResult<Report> {
         let lists = |arrays: Vec<Array>| arrays.iter().map(numbers).collect::<Vec<Vec<f32>>>();
-        let backward = |trainer: &mut runtime::Trainer| match entropies {
-            None => trainer.backward(&examples(&all)?, &lists(scores)),
-            Some(entropies) => {
-                trainer.backward_with_entropy(&examples(&all)?, &lists(scores), &lists(entropies))
-            }
-        };
-        self.0.with(py, backward).map(report)
+        let (scores, entropies) = (lists(scores), entropies.map(lists));
+        self.0.with(py, |session| session.backward(inputs(all)?, &scores, entropies.as_deref()).map(report))
     }
 
-    fn optimizer_step(&self, py: Python) -> PyResult<(u64, f64, f64, bool)> {
-        let update = self.0.with(py, runtime::Trainer::optimizer_step)?;
-        Ok((update.step, update.lr, update.grad_norm, update.skipped))
+    fn optimizer_step(&self, py: Python) -> PyResult<Updated> {
+        self.0.with(py, |session| Ok(updated(session.trainer().optimizer_step()?)))
+    }
+
+    fn discard_gradients(&self, py: Python) -> PyResult<()> {
+        self.0.with(py, |session| {
+            session.trainer().discard_gradients();
+            Ok(())
+        })
     }
 
     fn gradient<'py>(&self, py: Python<'py>, name: &str) -> PyResult<Bytes<'py>> {
-        Ok(bytes(py, &self.0.with(py, |trainer| trainer.gradient(name))?))
+        Ok(bytes(py, &self.0.with(py, |session| Ok(session.trainer().gradient(name)?))?))
     }
 
     fn next_weights<'py>(
@@ -164,7 +193,7 @@ impl Trainer {
         py: Python<'py>,
         stream: &mut WeightStream,
     ) -> PyResult<Vec<(String, Vec<usize>, Bytes<'py>)>> {
-        let bucket = self.0.with(py, |trainer| trainer.next_weights(&mut stream.0))?;
+        let bucket = self.0.with(py, |session| Ok(session.loaded()?.next_weights(&mut stream.0)?))?;
         Ok(bucket.into_iter().map(|weight| (weight.name, weight.shape, bytes(py, &weight.values))).collect())
     }
 }

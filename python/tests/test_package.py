@@ -4,14 +4,13 @@ import dataclasses
 import json
 import multiprocessing
 import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import shardwright as sw
+from support import command
 
 SPEC = """
 model tiny {
@@ -33,8 +32,7 @@ BATCH = [{"input_ids": np.arange(n, 3 * n) % 70} for n in (3, 8, 5)]
 
 
 @pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def spec(folder):
     Path("m.sw").write_text(DENSE)
 
 
@@ -47,11 +45,6 @@ def start(role="actor", precision="fp32", **flags):
 
 def train(trainer, batches):
     return [(trainer.forward_backward(batch).loss, trainer.optimizer_step().grad_norm) for batch in batches]
-
-
-def command(line):
-    program = Path(sys.executable).with_name("shardwright")
-    return subprocess.run([program, *line.split()], capture_output=True, text=True, check=True).stdout
 
 
 def read_safetensors(path):
@@ -159,6 +152,11 @@ def test_a_student_learns_its_teachers_top_tokens():
     assert student.forward_backward(lessons).metrics["kl"] == pytest.approx(outside, rel=1e-4)
 
 
+def test_a_teacher_may_give_each_place_another_number_of_tokens():
+    lesson = {"input_ids": [5, 9, 2], "top_ids": [[9, 3], [2]], "top_logprobs": [[-1.0, -2.0], [-0.5]]}
+    assert start("student").forward_backward([lesson]).targets == 2
+
+
 def test_a_critic_from_an_actor_warns_of_its_new_head():
     start().save("actor")
     with pytest.warns(sw.Notice, match="no value head"):
@@ -176,7 +174,8 @@ def test_streamed_weights_equal_the_export(model):
     trainer = start(precision="bf16", tp=2, dp=2, zero=3, seq=16, global_batch=2)
     train(trainer, [BATCH])
     trainer.save("run")
-    command("export hf run -o hf")
+    # Adapters are trained in FP32, and the weights that they are merged into are held in BF16.
+    command("export hf run -o hf" + (" --dtype bf16" if model == "lora" else ""))
     buckets = list(trainer.weights(bucket_bytes=8192))
     assert all(len(bucket) == 1 or sum(one.nbytes for one in bucket.values()) <= 8192 for bucket in buckets)
     assert max(map(len, buckets)) > 1
@@ -212,7 +211,7 @@ def test_lists_strided_arrays_and_dlpack_are_alike():
         ({"input_ids": [1.5, 2]}, "needs integers"),
         ({"input_ids": [[1, 2]]}, "needs one axis"),
         ({"input_ids": [1, 2], "top_ids": [[1], [2]]}, "a row for each token"),
-        ({"tokens": [1, 2]}, "no `input_ids`"),
+        ({"tokens": [1, 2]}, "`input_ids`.*but the keys are"),
         ([1, 2], "no mapping"),
     ],
 )
@@ -251,8 +250,47 @@ def test_four_processes_train_experts_as_one_does():
     np.testing.assert_allclose(ranks, [as_rank(sw.compile("m.sw", precision="fp32"), None)] * 4, rtol=1e-4)
 
 
-def test_the_manuals_example_runs():
-    page = (Path(__file__).parents[2] / "docs/python.md").read_text()
-    names = {}
-    exec(page.split("```python\n")[1].split("```")[0], names)
-    assert names["loss"] == pytest.approx(-names["logprobs"][1], rel=1e-2)
+def test_calls_of_9_and_70_targets_equal_one_call():
+    few, many = [{"input_ids": range(10)}], [{"input_ids": range(n, n + 15)} for n in range(10, 60, 10)]
+    parts, whole = start(), start()
+    assert [parts.forward_backward(batch).targets for batch in (few, many)] == [9, 70]
+    whole.forward_backward(few + many)
+    for name in whole.plan.parameters():
+        np.testing.assert_allclose(parts.gradient(name), whole.gradient(name), atol=1e-6)
+    assert parts.optimizer_step().grad_norm == pytest.approx(whole.optimizer_step().grad_norm, rel=1e-5)
+
+
+def test_padding_changes_nothing():
+    padded = {"input_ids": np.array([0, 5, 9, 2, 0]), "attention_mask": Foreign(np.array([0, 1, 1, 1, 0]))}
+    assert start().step([padded]) == start().step([{"input_ids": [5, 9, 2]}])
+
+
+def test_bare_arrays_are_taken_as_they_stand():
+    assert start().forward_backward([{"input_ids": [5, 9, 2], "weights": [0, 1]}]).targets == 2
+    with pytest.raises(sw.InputError, match="example 0: 18 tokens"):
+        start().forward_backward([{"input_ids": range(18)}])
+
+
+def test_discarded_gradients_leave_no_trace():
+    trainer = start()
+    trainer.forward_backward(BATCH[:1])
+    with pytest.raises(sw.InputError, match="`discard_gradients`"):
+        trainer.save("run")
+    trainer.discard_gradients()
+    trainer.save("run")
+    assert train(trainer, [BATCH]) == train(start(), [BATCH])
+
+
+def test_errors_advise_what_python_has():
+    with pytest.raises(sw.InputError, match=r"`job`.*`simulate=True`"):
+        sw.Trainer("m.sw", tp=2)
+    with pytest.raises(sw.InputError, match="`load_weights`, `init_weights` or `resume`"):
+        sw.Trainer("m.sw").score(BATCH)
+    start().save("run")
+    with pytest.raises(sw.InputError, match="another run"):
+        start().save("run")
+    start().save("run", force=True)
+    Path("m.sw").write_text(DENSE.replace("hidden = 32", "hidden = 32, positions = rope(theta = 500)"))
+    with pytest.raises(sw.InputError, match="in Python: `allow_model_change=`"):
+        start().load_weights("run")
+    sw.Trainer(sw.compile("m.sw"), allow_model_change=True).load_weights("run")

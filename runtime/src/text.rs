@@ -96,7 +96,7 @@ pub fn replace_non_finite(json: &str, with: impl Fn(&str) -> String) -> Cow<'_, 
 }
 
 /// Parses JSON in which a value that is not finite counts as null, as it does in a table with gaps.
-pub(crate) fn parse_json<T: serde::de::DeserializeOwned>(json: &str) -> serde_json::Result<T> {
+pub fn parse_json<T: serde::de::DeserializeOwned>(json: &str) -> serde_json::Result<T> {
     serde_json::from_str(json).or_else(|error| match replace_non_finite(json, |_| "null".into()) {
         Cow::Owned(json) => serde_json::from_str(&json),
         Cow::Borrowed(_) => Err(error),

@@ -68,9 +68,20 @@ impl HeldOut {
         plan: &Plan,
         references: Option<&References>,
     ) -> Result<Evaluation> {
+        Evaluation::of(plan, references, |take| self.each_group(trainer, take))
+    }
+}
+
+impl Evaluation {
+    /// Over all the examples that `each_group` hands on.
+    pub fn of(
+        plan: &Plan,
+        references: Option<&References>,
+        each_group: impl FnOnce(&mut dyn FnMut(&mut Trainer, Vec<Example>) -> Result<()>) -> Result<()>,
+    ) -> Result<Self> {
         let (mut sums, mut count) = (Evaluation::default(), 0);
         let is_dpo = matches!(plan.body().task.seed, Seed::Dpo { .. });
-        self.each_group(trainer, |trainer, examples| {
+        each_group(&mut |trainer, examples| {
             if is_plain(plan) {
                 for (example, logprobs) in examples.iter().zip(trainer.score(&examples)?) {
                     for (_, logprob) in
@@ -100,9 +111,7 @@ impl HeldOut {
         sums.metrics.values_mut().for_each(|sum| *sum /= weight);
         Ok(Evaluation { loss: sums.loss / count as f64, ..sums })
     }
-}
 
-impl Evaluation {
     /// Its numbers as a log's keys, which start with `prefix`.
     pub fn keys(&self, prefix: &str) -> serde_json::Map<String, serde_json::Value> {
         let own = [("loss", self.loss.into()), ("targets", self.targets.into())];

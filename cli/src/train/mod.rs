@@ -2,22 +2,23 @@
 
 mod args;
 mod blend;
-mod eval;
+pub mod eval;
 mod events;
 pub mod header;
 mod inherit;
 mod log;
 mod output;
 mod progress;
-mod rate;
-mod references;
+pub mod rate;
+pub mod references;
 mod saver;
 mod settings;
 pub mod sizes;
-mod start;
+pub mod start;
 mod stop;
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow};
@@ -31,14 +32,14 @@ use self::log::{Log, Record};
 use self::progress::Progress;
 use self::saver::Saver;
 use self::start::Run;
-use self::stop::Stop;
-pub use self::stop::Stopped;
+pub use self::stop::{Stop, Stopped};
 use crate::terminal::counted;
 use crate::{job, terminal};
 
-/// `words` are the command's own, after `train`.
-pub fn run(args: Args, words: &[OsString], started: Instant) -> Result<()> {
+/// `words` are the command's own, after `train`. Returns the run's folder.
+pub fn run(args: Args, words: &[OsString], started: Instant, stop: &Stop) -> Result<PathBuf> {
     let (mut run, batches) = start::start(&args, words)?;
+    stop.check()?;
     let first_step = run.trainer.steps();
     if job::leads() && first_step == 0 && (args.log.is_some() || args.tensorboard.is_some()) {
         run.output.mark_started()?;
@@ -51,7 +52,7 @@ pub fn run(args: Args, words: &[OsString], started: Instant) -> Result<()> {
         started,
     };
     let mut saver = Saver::new(&run);
-    let early_end = steps(&mut run, batches, &mut saver, &mut reports);
+    let early_end = steps(&mut run, batches, &mut saver, &mut reports, stop);
     drop(reports);
     let early_end = match early_end? {
         Some(End::Diverged(examples, attempts)) => {
@@ -71,7 +72,7 @@ pub fn run(args: Args, words: &[OsString], started: Instant) -> Result<()> {
     early_end.iter().filter_map(|error| error.downcast_ref::<Stopped>()).for_each(terminal::notice);
     match (saver.finish(&mut run), early_end) {
         (Err(unsaved), Some(error)) if !error.is::<Stopped>() => Err(unsaved.context(format!("{error:#}"))),
-        (saved, early_end) => saved.and(early_end.map_or(Ok(()), Err)),
+        (saved, early_end) => saved.and(early_end.map_or(Ok(run.output.folder), Err)),
     }
 }
 
@@ -120,8 +121,14 @@ impl Run {
 }
 
 /// An error here is one of the device or the job, after which nothing can be saved.
-fn steps(run: &mut Run, batches: Batches, saver: &mut Saver, reports: &mut Reports) -> Result<Option<End>> {
-    let (first_step, stop) = (run.trainer.steps(), Stop::default());
+fn steps(
+    run: &mut Run,
+    batches: Batches,
+    saver: &mut Saver,
+    reports: &mut Reports,
+    stop: &Stop,
+) -> Result<Option<End>> {
+    let first_step = run.trainer.steps();
     let mut initial = if first_step == 0 { run.evaluate()? } else { None };
     if let Some(initial) = &initial {
         reports.progress.evaluation(0, initial);

@@ -50,10 +50,7 @@ pub enum Basis {
 /// For a trainer that has its weights. `length` counts the steps from the start of the run.
 pub fn set(trainer: &mut Trainer, args: &Args, basis: Basis, length: Steps) -> Result<()> {
     let before = (trainer.steps() > 0).then(|| describe(trainer));
-    args.lr.map(|lr| trainer.set_lr(lr)).transpose().context("--lr")?;
-    args.weight_decay.map(|decay| trainer.set_weight_decay(decay)).transpose().context("--weight-decay")?;
-    args.clip.map(|norm| trainer.set_clip(norm)).transpose().context("--clip")?;
-
+    set_numbers(trainer, args)?;
     let last = length.count;
     if basis != Basis::Stored || trainer.schedule().decay == Decay::Constant {
         trainer.set_run_length(last);
@@ -73,6 +70,13 @@ pub fn set(trainer: &mut Trainer, args: &Args, basis: Basis, length: Steps) -> R
         terminal::notice(format_args!("the run had {was}, and goes on with {now}"));
     }
     check_steps(trainer, basis, length)
+}
+
+/// The flags that need no length.
+pub fn set_numbers(trainer: &mut Trainer, args: &Args) -> Result<()> {
+    args.lr.map(|lr| trainer.set_lr(lr)).transpose().context("--lr")?;
+    args.weight_decay.map(|decay| trainer.set_weight_decay(decay)).transpose().context("--weight-decay")?;
+    args.clip.map(|norm| trainer.set_clip(norm)).transpose().context("--clip").map(drop)
 }
 
 fn recipe(steps: u64) -> RateSchedule {

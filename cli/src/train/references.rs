@@ -20,6 +20,7 @@ const TOLERANCE: f64 = 0.02;
 
 type Key = [u8; 16];
 
+#[derive(Default)]
 pub struct References {
     path: PathBuf,
     /// The reference's score of the run's first example, by which it is known again.
@@ -40,7 +41,7 @@ impl References {
         Self { scores: own.as_chunks().0.iter().filter_map(entry).collect(), probe, path }
     }
 
-    fn lacks(&self, example: &Example) -> bool {
+    pub fn lacks(&self, example: &Example) -> bool {
         example.column(COLUMN).is_none() && !self.scores.contains_key(&key(example))
     }
 
@@ -57,7 +58,7 @@ impl References {
     }
 
     /// Scores them together, as the step will, so that the first step's loss is ln 2.
-    fn score(&mut self, trainer: &mut Trainer, examples: &[Example]) -> Result<()> {
+    pub fn score(&mut self, trainer: &mut Trainer, examples: &[Example]) -> Result<()> {
         if examples.iter().any(|example| self.lacks(example)) {
             for (example, scores) in examples.iter().zip(trainer.score(examples)?) {
                 self.scores.entry(key(example)).or_insert(sum(example, &scores));

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail, ensure};
 use shardwright::runtime::{Batches, Checkpoint, DataOptions, DataPosition, Dataset, Plan, Steps, Trainer};
 use shardwright_plan::task::Seed;
-use shardwright_spec::Spec;
+use shardwright_spec::{Model, Spec};
 
 use super::blend::Data;
 use super::eval::{self, HeldOut};
@@ -162,6 +162,10 @@ fn draft(args: &Args, setup: &Setup, folders: &Folders, checkpoint: Option<&Chec
         model.lora.is_none() || !folders.is_random() || args.inputs.random_weights,
         "LoRA adapts a pretrained model, and none is named; give it with --weights, or ask for --random-weights"
     );
+    check_positions(args, model, &plan, folders).map(|()| plan)
+}
+
+pub fn check_positions(args: &Args, model: &Model, plan: &Plan, folders: &Folders) -> Result<()> {
     if let Some(positions) = model.max_positions.filter(|&positions| plan.seq() as u64 > positions) {
         let cause =
             format!("rows of {} tokens are longer than the model's {positions} positions", plan.seq());
@@ -171,7 +175,7 @@ fn draft(args: &Args, setup: &Setup, folders: &Folders, checkpoint: Option<&Chec
         );
         terminal::notice(format_args!("{cause}, so its export will have that many"));
     }
-    Ok(plan)
+    Ok(())
 }
 
 fn data_options(
@@ -221,7 +225,7 @@ fn held_out(args: &Args, settings: &Settings, folders: &Folders, plan: &Plan) ->
 }
 
 /// A rate that is named for a spec or a plan, with no schedule, is a constant one.
-fn basis(
+pub fn basis(
     args: &Args,
     blueprint: &Blueprint,
     stored: Option<&Spec>,

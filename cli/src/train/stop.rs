@@ -1,5 +1,6 @@
 //! Turns SIGTERM, SIGHUP and Ctrl-C into a request that all ranks answer between the same steps.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Result, anyhow};
@@ -22,15 +23,41 @@ impl Stopped {
 }
 
 #[derive(Default)]
-pub struct Stop(Arc<OnceLock<Stopped>>);
+pub struct Stop {
+    request: Arc<OnceLock<Stopped>>,
+    /// A library's caller keeps its own handlers of signals.
+    is_by_caller: bool,
+    has_begun: AtomicBool,
+}
 
 impl Stop {
+    pub fn by_caller() -> Self {
+        Self { is_by_caller: true, ..Self::default() }
+    }
+
+    /// As Ctrl-C. Returns whether the steps have begun, so that there will be something to save.
+    pub fn request(&self) -> bool {
+        _ = self.request.set(Stopped { signal: 2 });
+        self.has_begun.load(Ordering::SeqCst)
+    }
+
     pub fn requested(&self) -> Option<Stopped> {
-        self.0.get().copied()
+        self.request.get().copied()
+    }
+
+    /// Before the first step, a request ends the run at once.
+    pub fn check(&self) -> Result<()> {
+        self.requested().map_or(Ok(()), |stopped| Err(stopped.into()))
+    }
+
+    /// The steps begin.
+    pub fn listen(&self) -> Result<()> {
+        self.has_begun.store(true, Ordering::SeqCst);
+        if self.is_by_caller { self.check() } else { self.listen_for_signals() }
     }
 
     #[cfg(unix)]
-    pub fn listen(&self) -> Result<()> {
+    fn listen_for_signals(&self) -> Result<()> {
         use std::time::{Duration, Instant};
 
         use anyhow::Context;
@@ -47,7 +74,7 @@ impl Stop {
         };
         let heard = [SIGINT, SIGTERM].into_iter().chain((!under_nohup).then_some(SIGHUP));
         let mut signals = signal_hook::iterator::Signals::new(heard).context("cannot listen for signals")?;
-        let request = Arc::clone(&self.0);
+        let request = Arc::clone(&self.request);
         let listen = move || {
             let mut first = None;
             for signal in signals.forever() {
@@ -71,7 +98,7 @@ impl Stop {
     }
 
     #[cfg(not(unix))]
-    pub fn listen(&self) -> Result<()> {
+    fn listen_for_signals(&self) -> Result<()> {
         Ok(())
     }
 }
