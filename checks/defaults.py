@@ -8,10 +8,11 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import harness
 import torch
-from harness import say
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import harness
+from harness import say
 
 EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
 MOST_RISE = 0.03
@@ -19,7 +20,7 @@ ROW = 512
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 
-def mean_loss(model: Any, examples: list[tuple[list[int], int]]) -> float:
+def mean_loss(model: Any, examples: list[tuple[list[int], int]]) -> float:  # noqa: ANN401
     """Over each example's tokens from the given index on."""
     total, count = 0.0, 0
     for ids, first in examples:

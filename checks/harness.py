@@ -40,7 +40,7 @@ class Binary:
             raise argparse.ArgumentTypeError(f"{path} is not a file; run `cargo build --release`")
 
     def attempt(self, *arguments: object, **flags: object) -> subprocess.CompletedProcess[str]:
-        """`micro_batch=2` is `--micro-batch 2`, and `json=True` is `--json`. A run without `out` is not kept."""
+        """`micro_batch=2` is `--micro-batch 2`, and `json=True` is `--json`. Only a run with `out` stays."""
         command = [str(self.path), *map(str, arguments)]
         for name, value in flags.items():
             command += ["--" + name.replace("_", "-"), *([] if value is True else [str(value)])]
