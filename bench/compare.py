@@ -1,183 +1,184 @@
 """Runs Shardwright and its peers one after the other on one GPU, and prints a line of JSON for each result.
 
-    python bench/compare.py --peers DIR [--only step lora head ...] [--out results.jsonl]
+    python bench/compare.py --out results.jsonl              # every figure of docs/performance.md and fp8.md
+    python bench/compare.py step/qwen3-0.6b 'head/*/peers'   # the jobs that start so; --list names them
 
-DIR holds the peers' scripts, which print such lines too: `step.py MODEL PEER`, `loss.py` and `ceilings.py`.
-docs/performance.md says what they measure. One failure does not stop the rest, and sets the exit status.
+Each job is a process of its own. One that fails does not stop the rest, and sets the exit status.
 """
 
 import argparse
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from peers.cases import ATTENTIONS, HEADS
+from start import first_step
+
 ROOT = Path(__file__).resolve().parent.parent
+SMALLEST, FP8_MODEL, LORA_MODEL = "qwen3-0.6b", "llama3-8b-8l", "qwen3-8b-lora"
 # Each with its peers. Liger takes minutes over a step of the last.
-MODELS = {name: ["compile", "liger"] for name in ["qwen3-0.6b", "llama3.2-1b", "llama3-8b-8l"]}
+MODELS = {name: ["compile", "liger"] for name in [SMALLEST, "llama3.2-1b", FP8_MODEL]}
 MODELS["qwen3-30b-a3b-4l"] = ["compile"]
-SMALLEST = "qwen3-0.6b"
-HEADS = {  # tokens, hidden, vocabulary
-    "qwen3-0.6b": (16384, 1024, 151936),
-    "qwen3-30b-a3b": (8192, 2048, 151936),
-    "llama3-8b": (8192, 4096, 128256),
-}
 HEAD_VARIANTS = {
-    "whole": ["--errors"],
-    "half-masked": ["--masked", "50"],
-    "frozen": ["--frozen"],
-    "256-mib": ["--scratch-mib", "256"],
+    "whole": "--errors",
+    "half-masked": "--masked 50",
+    "frozen": "--frozen",
+    "256-mib": "--scratch-mib 256",
 }
-ATTENTIONS = [(4, 16, 128), (2, 32, 128), (4, 32, 64)]  # rows, heads, head size
-# The card's copy bandwidth, counting bytes read and written.
-COPY = """
-import json, time, torch
-source = torch.randn(1 << 29, device="cuda")
-target = source.clone()
-torch.cuda.synchronize()
-start = time.perf_counter()
-for _ in range(50):
-    target.copy_(source)
-torch.cuda.synchronize()
-print(json.dumps({"gb_per_s": 50 * 2 * source.nbytes / (time.perf_counter() - start) / 1e9}))
-"""
+PRECISIONS = {
+    "bf16": "default = bf16",
+    "tensorwise": "default = fp8(tensorwise)",
+    "blockwise": "default = fp8(blockwise)",
+    "everywhere": "default = fp8(tensorwise), lm = fp8(tensorwise), attention.core = fp8(tensorwise)",
+}
+BF16_STATE, FP32_STATE = "state = bf16", "state = fp32"
 
 Row = dict[str, Any]
+Job = Callable[[], list[Row]]
 
 
-def run(command: list[Any], labels: Row, env: dict[str, str] | None = None) -> Iterator[Row]:
-    """The lines of JSON that a command prints, then one more if it fails."""
-    with tempfile.TemporaryFile("w+") as errors:
-        words = list(map(str, command))
-        with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=errors, text=True, env=env) as process:
-            yield from (labels | json.loads(line) for line in process.stdout or [] if line.startswith("{"))
-        if process.returncode != 0:
-            errors.seek(0)
-            yield labels | {"failed": errors.read()[-400:]}
+def flags(sizes: dict[str, int]) -> str:
+    return " ".join(f"--{name.replace('_', '-')} {size}" for name, size in sizes.items())
+
+
+def rows_of(command: list[Any], timeout: float | None = None) -> list[Row]:
+    """The lines of JSON that a command prints, and one more if it fails without saying so in them."""
+    try:
+        done = subprocess.run(command, capture_output=True, timeout=timeout, check=False)
+        output, failure = done.stdout, done.returncode and f"status {done.returncode}"
+        sys.stderr.write(done.stderr.decode(errors="replace")[-2000:] if failure else "")
+    except subprocess.TimeoutExpired as late:
+        output, failure = late.stdout or b"", f"not done in {timeout:g} s"
+    rows = [json.loads(line) for line in output.splitlines() if line.startswith(b"{")]
+    return [*rows, {"failed": failure}] if failure and not any("failed" in row for row in rows) else rows
 
 
 @dataclass
 class Suite:
     binary: Path
-    peers: Path
     folder: Path
-    models: list[str]
+    timeout: float
 
-    def ours(self, arguments: list[Any], **labels: object) -> Iterator[Row]:
-        return run([self.binary, "bench", *arguments, "--json"], {"peer": "shardwright"} | labels)
-
-    def peer(self, script: str, /, *arguments: str, **labels: object) -> Iterator[Row]:
-        return run([sys.executable, self.peers / script, *arguments], labels)
-
-    def plan(self, model: str, state: str, *flags: str) -> Path:
-        plan = self.folder / f"{model}-{state}{''.join(flags)}.plan"
-        if not plan.exists():
-            command = [
-                self.binary,
-                "compile",
-                ROOT / f"examples/{model}.sw",
-                "--state",
-                state,
-                *flags,
-                "-o",
-                plan,
-            ]
-            subprocess.run(list(map(str, command)), check=True, stdout=subprocess.DEVNULL)
+    def plan(self, model: str, precision: str, *options: str) -> Path:
+        """Of an example, with another `precision` section."""
+        spec, plan = self.folder / "m.sw", self.folder / "m.plan"
+        source = re.sub(r"precision \{.*?\}", "", (ROOT / f"examples/{model}.sw").read_text(), flags=re.S)
+        spec.write_text(f"{source}\nprecision {{ {precision} }}\n")
+        command = [str(self.binary), "compile", str(spec), *options, "-o", str(plan), "--force"]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         return plan
 
-    def step(self) -> Iterator[Row]:
-        for model in self.models:
-            variants: dict[str, list[Any]] = {"plain": [self.plan(model, "bf16")]}
-            if model == SMALLEST:
-                variants["mixed"] = [self.plan(model, "bf16"), "--mixed"]
-                variants["fp32-state"] = [self.plan(model, "fp32")]
-                variants["deterministic"] = [self.plan(model, "bf16", "--deterministic")]
-            for variant, arguments in variants.items():
-                yield from self.ours(["step", *arguments, "--repeats", 3], model=model, variant=variant)
-            for peer in MODELS[model]:
-                yield from self.peer("step.py", model, peer, model=model, peer=peer)
+    def ours(self, words: str, *files: Path, **labels: str) -> list[Row]:
+        rows = rows_of([self.binary, "bench", *words.split(), *files, "--json"], self.timeout)
+        return [{"peer": "shardwright"} | labels | row for row in rows]
 
-    def fp8(self) -> Iterator[Row]:
-        model = "llama3-8b-8l"
-        for precision in ("bf16", "fp8"):
-            plan = self.plan(model, "bf16", "--precision", precision)
-            yield from self.ours(["step", plan, "--repeats", 3], model=model, variant=precision)
-        yield from self.peer("step.py", model, "compile-fp8", model=model, peer="compile-fp8")
+    def peer(self, words: str) -> list[Row]:
+        return rows_of([sys.executable, ROOT / "bench/peer.py", *words.split()], self.timeout)
 
-    def lora(self) -> Iterator[Row]:
-        yield from self.ours(["step", self.plan("qwen3-8b-lora", "fp32"), "--repeats", 3])
-        for peer in ("compile", "liger"):
-            yield from run([sys.executable, ROOT / "bench/lora_peer.py", peer], {"peer": peer})
+    def step(self, model: str, variant: str, precision: str, *options: str) -> list[Row]:
+        words = "step --repeats 3" + " --mixed" * (variant == "mixed")
+        return self.ours(words, self.plan(model, precision, *options), model=model, variant=variant)
 
-    def save(self) -> Iterator[Row]:
-        return self.ours(["save", self.plan(SMALLEST, "fp32"), "--repeats", 2])
-
-    def head(self) -> Iterator[Row]:
-        for shape, (tokens, hidden, vocab) in HEADS.items():
-            sizes = ["--tokens", tokens, "--hidden", hidden, "--vocab", vocab]
-            for variant, flags in HEAD_VARIANTS.items():
-                yield from self.ours(["head", *sizes, *flags], shape=shape, variant=variant)
-        yield from self.peer("loss.py")
-
-    def attention(self) -> Iterator[Row]:
-        for rows, heads, dim in ATTENTIONS:
-            yield from self.ours(
-                ["attention", "--rows", rows, "--heads", heads, "--head-dim", dim], heads=heads, dim=dim
-            )
-        yield from self.peer("ceilings.py")
-
-    def copy(self) -> Iterator[Row]:
-        return run([sys.executable, "-c", COPY], {})
-
-    def start(self) -> Iterator[Row]:
+    def start(self) -> list[Row]:
         """Seconds from the start of `train` to the end of its first step, drawing the weights included."""
         data, draw = self.folder / "tokens.jsonl", random.Random(0)
         rows = ({"input_ids": draw.choices(range(151936), k=4097)} for _ in range(16))
         data.write_text("".join(json.dumps(row) + "\n" for row in rows))
         env = os.environ | {"SHARDWRIGHT_CACHE": str(self.folder / "cache")}
-        for cache in ("cold", "warm"):
-            log = self.folder / f"{cache}.jsonl"
-            flags = ["--device", "cuda", "--data", data, "--steps", 1, "--log", log, "--force"]
-            yield from run([self.binary, "train", self.plan(SMALLEST, "bf16"), *flags], {"cache": cache}, env)
-            if log.exists() and log.stat().st_size > 0:
-                yield {"cache": cache, "seconds": json.loads(log.read_text())["elapsed_s"]}
+        command = [self.binary, "train", self.plan(SMALLEST, BF16_STATE), "--data", data, "--steps", "100"]
+        return [
+            {"cache": cache, "seconds": first_step([*command, "--device", "cuda"], env)[0]}
+            for cache in ("cold", "warm")
+        ]
+
+    def jobs(self) -> Iterator[tuple[str, Job]]:
+        for model, peers in MODELS.items():
+            yield f"step/{model}/ours", partial(self.step, model, "plain", BF16_STATE)
+            for peer in peers:
+                yield f"step/{model}/{peer}", partial(self.peer, f"step {model} {peer}")
+        for variant, arguments in {
+            "mixed": [BF16_STATE],
+            "fp32-state": [FP32_STATE],
+            "deterministic": [BF16_STATE, "--deterministic"],
+        }.items():
+            yield f"variants/{variant}/ours", partial(self.step, SMALLEST, variant, *arguments)
+        for model, variants in {FP8_MODEL: list(PRECISIONS), "deepseek-v3-4l": ["bf16", "blockwise"]}.items():
+            for variant in variants:
+                precision = f"{PRECISIONS[variant]}, {BF16_STATE}"
+                yield f"fp8/{model}/{variant}", partial(self.step, model, variant, precision)
+        yield f"fp8/{FP8_MODEL}/torchao", partial(self.peer, f"step {FP8_MODEL} torchao")
+        yield "lora/ours", partial(self.step, LORA_MODEL, "plain", FP32_STATE)
+        for peer in ("compile", "liger"):
+            yield f"lora/{peer}", partial(self.peer, f"step {LORA_MODEL} {peer}")
+        for shape, head in HEADS.items():
+            for variant, options in HEAD_VARIANTS.items():
+                words = f"head {flags(head._asdict())} {options}"
+                yield f"head/{shape}/{variant}", partial(self.ours, words, shape=shape, variant=variant)
+            yield f"head/{shape}/peers", partial(self.peer, f"head --shapes {shape}")
+        for shape, sizes in ATTENTIONS.items():
+            words = f"attention {flags(sizes._asdict())}"
+            yield f"attention/{shape}/ours", partial(self.ours, words, shape=shape)
+        yield "attention/peers", partial(self.peer, "attention")
+        yield "card", partial(self.peer, "card")
+        yield "start", self.start
+        yield "save", lambda: self.ours("save --repeats 2", self.plan(SMALLEST, FP32_STATE))
 
 
-def main() -> None:
-    parts = ["step", "fp8", "lora", "start", "save", "head", "attention", "copy"]
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+def matches(job: str, pattern: str) -> bool:
+    return fnmatch(job, pattern) or fnmatch(job, f"{pattern.rstrip('/')}/*")
+
+
+def record(row: Row, out: Path | None) -> None:
+    if out:
+        with out.open("a") as file:
+            print(json.dumps(row), file=file)
+    brief = {key: float(f"{value:.5g}") if isinstance(value, float) else value for key, value in row.items()}
+    print(json.dumps({key: brief[key] for key in brief if key not in ("kernels", "bench")}), flush=True)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("patterns", nargs="*", default=["*"], metavar="JOB")
+    parser.add_argument("--list", action="store_true", help="name the jobs, and run none")
     parser.add_argument("--binary", type=Path, default=ROOT / "target/release/shardwright")
-    parser.add_argument("--peers", type=Path, required=True)
-    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS), help="for `step`")
+    parser.add_argument("--timeout", type=float, default=600, help="the most seconds that one job may take")
     parser.add_argument("--out", type=Path, help="add the results here, with each table of kernels")
-    arguments = parser.parse_args()
+    args = parser.parse_args()
     failed = False
     with tempfile.TemporaryDirectory() as folder:
-        suite = Suite(arguments.binary, arguments.peers, Path(folder), arguments.models)
-        for part in arguments.only:
-            for result in getattr(suite, part)():
-                row = {"bench": part} | result
+        jobs = dict(Suite(args.binary, Path(folder), args.timeout).jobs())
+        chosen: dict[str, Job] = {}
+        for pattern in args.patterns:
+            found = {name: job for name, job in jobs.items() if matches(name, pattern)}
+            if not found:
+                parser.error(f"no job is called {pattern}; --list names them")
+            chosen |= found
+        if args.list:
+            print("\n".join(chosen))
+            return 0
+        for name, job in chosen.items():
+            began = time.perf_counter()
+            try:
+                rows = job()
+            except (OSError, RuntimeError, subprocess.CalledProcessError) as error:
+                rows = [{"failed": str(error)}]
+            labels = {"job": name, "bench": name.split("/")[0], "job_s": round(time.perf_counter() - began)}
+            for row in rows:
+                record(labels | row, args.out)
                 failed |= "failed" in row
-                if arguments.out:
-                    with arguments.out.open("a") as out:
-                        print(json.dumps(row), file=out)
-                brief = {
-                    key: float(f"{value:.5g}") if isinstance(value, float) else value
-                    for key, value in row.items()
-                }
-                brief.pop("kernels", None)
-                print(json.dumps(brief), flush=True)
-    sys.exit(failed)
+    return int(failed)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -3,17 +3,16 @@
     python bench/losses.py [--shapes qwen3-0.6b] [--losses grpo liger-grpo] [--out results.jsonl]
 
 It prints a line of JSON for each, with its time over cross-entropy's. Cross-entropy runs again at the end,
-which shows how far the card has drifted. Liger needs torch and liger-kernel.
+which shows how far the card has drifted. Liger needs the packages of bench/requirements.txt.
 """
 
 import argparse
 import json
-import statistics
-import subprocess
+import sys
 from pathlib import Path
-from typing import Any
 
-from compare import HEADS, ROOT
+from compare import ROOT, Row, flags, rows_of
+from peers.cases import GRPO_PEERS, HEADS
 
 LOSSES = {
     "grpo": "--loss grpo",
@@ -26,44 +25,21 @@ LOSSES = {
     "score": "--loss none",
     "score-top": "--loss none --top-k 512",
 }
-BASE, SEQUENCE = "cross-entropy", 1024
-# Whether each allows TF32. Liger's gradient GEMMs are in FP32.
-LIGER = {"liger-grpo": False, "liger-grpo-tf32": True}
+BASE = "cross-entropy"
 
 
-def ours(binary: Path, shape: str, flags: str, repeats: int) -> dict[str, Any]:
-    sizes = "--tokens {} --hidden {} --vocab {}".format(*HEADS[shape])
-    words = f"bench head {sizes} {flags} --repeats {repeats} --json".split()
-    return dict(json.loads(subprocess.run([binary, *words], check=True, stdout=subprocess.PIPE).stdout))
-
-
-def liger(shape: str, tf32: bool) -> dict[str, Any]:
-    """On the inputs of `bench head --loss grpo`. Its scratch is the peak above the inputs and gradients."""
-    import torch
-    from liger_kernel.chunked_loss import LigerFusedLinearGRPOLoss
-
-    torch.backends.cuda.matmul.allow_tf32 = tf32
-    tokens, hidden, vocab = HEADS[shape]
-    with torch.device("cuda"):
-        x = torch.randn(tokens // SEQUENCE, SEQUENCE, hidden).bfloat16().requires_grad_()
-        weight = (torch.randn(vocab, hidden) * 2 / hidden**0.5).bfloat16().requires_grad_()
-        targets, advantages = torch.randint(vocab, x.shape[:2]), torch.randn(len(x))
-        mask, old = torch.ones(x.shape[:2]), torch.full(x.shape[:2], -2 - torch.tensor(vocab).log().item())
-    loss, times = LigerFusedLinearGRPOLoss(beta=0.04), []
-    torch.cuda.reset_peak_memory_stats()
-    held = torch.cuda.memory_allocated() + x.nbytes + weight.nbytes
-    for _ in range(5):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
-        value, _ = loss(
-            x, weight, targets, mask, advantages, ref_per_token_logps=old, old_per_token_logps=old
+def measure(binary: Path, shape: str, name: str, repeats: int) -> Row:
+    if name in GRPO_PEERS:
+        command = [sys.executable, ROOT / "bench/peer.py", "grpo", "--shapes", shape, "--peers", name]
+    else:
+        words = (
+            f"bench head {flags(HEADS[shape]._asdict())} {LOSSES.get(name, '')} --repeats {repeats} --json"
         )
-        torch.autograd.grad(value, (x, weight))
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end))
-    scratch = (torch.cuda.max_memory_allocated() - held) / 2**30
-    return {"ms": statistics.median(times[2:]), "scratch_gib": scratch}
+        command = [binary, *words.split()]
+    row = rows_of(command)[-1]
+    if "failed" in row:
+        sys.exit(f"{name} failed on {shape}: {row['failed']}")
+    return row
 
 
 def main() -> None:
@@ -72,17 +48,15 @@ def main() -> None:
     )
     parser.add_argument("--binary", type=Path, default=ROOT / "target/release/shardwright")
     parser.add_argument("--shapes", nargs="+", choices=HEADS, default=list(HEADS))
-    parser.add_argument("--losses", nargs="+", choices=[*LOSSES, *LIGER], default=[*LOSSES, *LIGER])
+    losses = [*LOSSES, *GRPO_PEERS]
+    parser.add_argument("--losses", nargs="+", choices=losses, default=losses)
     parser.add_argument("--repeats", type=int, default=20)
     parser.add_argument("--out", type=Path, help="add the results here, with each table of kernels")
     arguments = parser.parse_args()
     for shape in arguments.shapes:
         base = None
         for name in [BASE, *arguments.losses, BASE]:
-            if name in LIGER:
-                row = liger(shape, LIGER[name])
-            else:
-                row = ours(arguments.binary, shape, LOSSES.get(name, ""), arguments.repeats)
+            row = measure(arguments.binary, shape, name, arguments.repeats)
             base = base or row["ms"]
             row |= {"loss": name, "shape": shape, "ratio": row["ms"] / base}
             if arguments.out:

@@ -18,6 +18,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 MIB = 1 << 20
@@ -80,17 +81,17 @@ def vocabulary_size(folder: Path) -> int:
     return max([len(tokenizer["model"]["vocab"]), *(token["id"] + 1 for token in tokenizer["added_tokens"])])
 
 
-def first_step(command: list[str | Path]) -> tuple[float, int]:
-    """The seconds until the log has a step, and the peak resident bytes by then."""
+def first_step(command: list[Any], env: dict[str, str] | None = None) -> tuple[float, int]:
+    """The seconds until the log has a step, and the peak resident bytes by then. The run is then killed."""
     with tempfile.TemporaryDirectory() as folder, Path(folder, "output").open("w+") as output:
         log, start = Path(folder, "log.jsonl"), time.perf_counter()
         command = [*command, "--log", log, "--out", Path(folder, "run")]
-        with subprocess.Popen(command, stdout=output, stderr=output) as child:
+        with subprocess.Popen(command, stdout=output, stderr=output, env=env) as child:
             try:
                 while not (log.exists() and '"loss"' in log.read_text()):
                     if child.poll() is not None:
                         output.seek(0)
-                        sys.exit(f"train ended before its first step:\n{output.read()}")
+                        raise RuntimeError(f"train ended before its first step:\n{output.read()}")
                     time.sleep(0.005)
                 seconds, status = time.perf_counter() - start, Path(f"/proc/{child.pid}/status").read_text()
             finally:

@@ -1,0 +1,1 @@
+"""What Shardwright's figures are held against. bench/peer.py runs one; bench/compare.py runs both sides."""

@@ -1,0 +1,49 @@
+"""The clock and the memory gauge of every peer. A smoke run has the CPU's clock, and no gauge."""
+
+import gc
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+Figures = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Meter:
+    smoke: bool
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cpu" if self.smoke else "cuda")
+
+    def ms(self, work: Callable[[], object], timed: int = 5) -> float:
+        """The median of `timed` calls after two more, which is how `shardwright bench` counts."""
+        return statistics.median([self._once(work) for _ in range(2 + timed)][2:])
+
+    def _once(self, work: Callable[[], object]) -> float:
+        if self.smoke:
+            began = time.perf_counter()
+            work()
+            return 1e3 * (time.perf_counter() - began)
+        stream = torch.cuda.current_stream()
+        before = stream.record_event(torch.cuda.Event(enable_timing=True))
+        work()
+        after = stream.record_event(torch.cuda.Event(enable_timing=True))
+        stream.synchronize()
+        return float(before.elapsed_time(after))
+
+    def forget_peak(self) -> int:
+        """Returns the bytes that are in use, from which the next peak starts."""
+        if self.smoke:
+            return 0
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        return int(torch.cuda.max_memory_allocated())
+
+    def peak(self, name: str, above: int = 0) -> Figures:
+        """The allocator's peak in GiB. It leaves out the CUDA context, as our arena does."""
+        return {} if self.smoke else {name: (torch.cuda.max_memory_allocated() - above) / 2**30}
