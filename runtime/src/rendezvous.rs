@@ -1,9 +1,9 @@
 //! Who a process is in a job, and where it meets the others: given by the caller, or read from a launcher's variables.
 
 use std::fmt;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use crate::link::{Hook, Store};
+use crate::link::{Hook, Setting, Store};
 use crate::{Error, Result};
 
 /// A process's place in a job, for [`Trainer::join`](crate::Trainer::join).
@@ -14,8 +14,9 @@ pub struct Rendezvous {
     /// Rank 0's.
     pub(crate) host: String,
     pub(crate) port: Port,
-    /// Tells apart two jobs that chose one port.
-    pub(crate) job: String,
+    /// The variables that tell apart a user's launches on one port. They are no secret.
+    pub(crate) launch: Setting,
+    pub(crate) born: Instant,
     pub(crate) timeout: Duration,
     pub(crate) on_failure: Option<Hook>,
 }
@@ -65,10 +66,34 @@ const LAUNCHERS: [Launcher; 4] = [
 ];
 
 const LOOPBACK: &str = "127.0.0.1";
+/// The user's own name for a launch.
+const JOB: &str = "SHARDWRIGHT_JOB";
+
+type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+fn values(names: &[&str], get: Variables) -> Setting {
+    names.iter().filter_map(|&name| Some((name.into(), get(name)?))).collect()
+}
+
+/// Only what the launcher itself gives alike to all ranks. Each of torchrun's agents counts its own restarts.
+fn launch(get: Variables, [by_mpirun, by_srun, one_machine]: [bool; 3]) -> Setting {
+    let names: &[_] = match get("TORCHELASTIC_RUN_ID") {
+        Some(_) if one_machine => &["TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"],
+        Some(_) => &["TORCHELASTIC_RUN_ID"],
+        None if by_mpirun => &["PMIX_NAMESPACE"],
+        None if by_srun => &["SLURM_JOB_ID", "SLURM_RESTART_COUNT", "SLURM_STEP_ID"],
+        None => &["SLURM_JOB_ID"],
+    };
+    values(&[names, &[JOB]].concat(), get)
+}
 
 impl Rendezvous {
     /// `address` is `host:port`, where rank 0 listens and the others connect. The local rank is 0, and the timeout
-    /// ten minutes.
+    /// ten minutes. All ranks need the user's key: a home folder in common, or one `SHARDWRIGHT_KEY`.
     pub fn new(rank: u32, world_size: u32, address: &str) -> Result<Self> {
         let parts = address.rsplit_once(':').and_then(|(host, port)| Some((host, port.parse().ok()?)));
         let refusal =
@@ -90,7 +115,8 @@ impl Rendezvous {
             local_rank: 0,
             host,
             port,
-            job: String::new(),
+            launch: values(&[JOB], &variable),
+            born: Instant::now(),
             timeout,
             on_failure: None,
         })
@@ -98,10 +124,10 @@ impl Rendezvous {
 
     /// Reads what torchrun, mpirun (Open MPI or MPICH) or Slurm's srun has set. `None` if none started this process.
     pub fn from_env() -> Result<Option<Self>> {
-        Self::from_variables(&|name| std::env::var(name).ok().filter(|value| !value.is_empty()))
+        Self::from_variables(&variable)
     }
 
-    fn from_variables(get: &dyn Fn(&str) -> Option<String>) -> Result<Option<Self>> {
+    fn from_variables(get: Variables) -> Result<Option<Self>> {
         let number = |name: &str, range: std::ops::RangeInclusive<u32>| {
             let parse = |text: String| {
                 let refusal = || {
@@ -127,9 +153,20 @@ impl Rendezvous {
             |name| number(name, 0..=shardwright_plan::MAX_RANKS as u32).map(Option::unwrap_or_default);
         let (rank, world_size) = (count(launcher.rank)?, count(launcher.world_size)?);
         let port = |name| number(name, 1..=u16::MAX.into()).map(|port| port.map(|port| port as u16));
-        let is_slurm = launcher.rank == "SLURM_PROCID";
+        // A wrapper may copy a launcher's rank and size to other names. The rest of what that launcher says still holds.
+        let says = |name, number: u32| get(name).is_some_and(|text| text.trim() == number.to_string());
+        let alike = LAUNCHERS.iter().filter(|one| says(one.rank, rank) && says(one.world_size, world_size));
+        let launchers: Vec<_> = std::iter::once(launcher).chain(alike).collect();
+        let first = |name: fn(&Launcher) -> &'static str| {
+            launchers.iter().map(|one| name(one)).find(|name| get(name).is_some())
+        };
+        let [by_mpirun, is_slurm] =
+            ["OMPI_COMM_WORLD_RANK", "SLURM_PROCID"].map(|name| launchers.iter().any(|one| one.rank == name));
+        // Ranks fill one machine after another, and take its GPUs in turn.
+        let local_rank = first(|one| one.local_rank).map_or(Ok(rank), count)?;
 
-        let one_machine = world_size == 1 || get(launcher.local_size) == Some(world_size.to_string());
+        let one_machine =
+            world_size == 1 || first(|one| one.local_size).is_some_and(|name| says(name, world_size));
         let named = get("MASTER_ADDR")
             .or_else(|| get("SLURM_STEP_NODELIST").filter(|_| is_slurm).map(|list| first_node(&list)));
         let host = if one_machine { Some(LOOPBACK.into()) } else { named.clone() };
@@ -153,14 +190,8 @@ impl Rendezvous {
             }
             (None, None, _) => Port::Fixed(29_500),
         };
-        let job = ["TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "PMIX_NAMESPACE"]
-            .into_iter()
-            .find_map(get)
-            .unwrap_or_default();
-        Ok(Some(Self {
-            job,
-            ..Self::at(rank, world_size, &host, port)?.local_rank(count(launcher.local_rank)?)
-        }))
+        let launch = launch(get, [by_mpirun, is_slurm, one_machine]);
+        Ok(Some(Self { launch, ..Self::at(rank, world_size, &host, port)?.local_rank(local_rank) }))
     }
 
     /// Chooses the GPU among those that `CUDA_VISIBLE_DEVICES` leaves. More ranks than GPUs take them in turn.
@@ -196,8 +227,9 @@ impl Rendezvous {
 
 impl fmt::Debug for Rendezvous {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { rank, world_size, local_rank, host, port, .. } = self;
-        write!(f, "rank {rank} of {world_size}, local {local_rank}, at {host} {port:?}")
+        let Self { rank, world_size, local_rank, host, port, launch, .. } = self;
+        write!(f, "rank {rank} of {world_size}, local {local_rank}, at {host} {port:?}")?;
+        launch.iter().try_for_each(|(name, value)| write!(f, " {name}={value}"))
     }
 }
 
@@ -254,5 +286,34 @@ mod tests {
         check("RANK=x WORLD_SIZE=2", "RANK is `x`");
         check("RANK=2 WORLD_SIZE=2 MASTER_ADDR=a", "a job of 2 has no rank 2");
         check("RANK=1 WORLD_SIZE=2 MASTER_ADDR=a MASTER_PORT=70000", "from 1 to 65535");
+    }
+
+    const SRUN: &str = "SLURM_PROCID=5 SLURM_STEP_NUM_TASKS=8 SLURM_LOCALID=1 SLURM_STEP_NODELIST=n[1-2] \
+                        SLURM_JOB_ID=1 SLURM_STEP_ID=2 SLURM_RESTART_COUNT=3";
+
+    #[test]
+    fn ranks_without_a_local_rank_get_a_gpu_each() {
+        check(&format!("RANK=5 WORLD_SIZE=8 {SRUN}"), "rank 5 of 8, local 1, at n1 Fixed(20103)");
+        let mpirun = "OMPI_COMM_WORLD_RANK=5 OMPI_COMM_WORLD_SIZE=8 OMPI_COMM_WORLD_LOCAL_RANK=2";
+        check(&format!("RANK=5 WORLD_SIZE=8 MASTER_ADDR=a {mpirun}"), "local 2");
+        check("RANK=5 WORLD_SIZE=8 MASTER_ADDR=a", "local 5");
+        // Each task has started several ranks.
+        check(&format!("RANK=21 WORLD_SIZE=32 MASTER_ADDR=a {SRUN}"), "local 21");
+    }
+
+    #[test]
+    fn a_launch_is_known_by_what_all_its_ranks_share() {
+        check(SRUN, ") SLURM_JOB_ID=1 SLURM_RESTART_COUNT=3 SLURM_STEP_ID=2)");
+        check(&format!("RANK=5 WORLD_SIZE=8 {SRUN}"), "SLURM_STEP_ID=2)");
+        check(
+            &format!("RANK=0 WORLD_SIZE=2 MASTER_ADDR=a SHARDWRIGHT_JOB=x {SRUN}"),
+            ") SLURM_JOB_ID=1 SHARDWRIGHT_JOB=x)",
+        );
+        let mpirun = "OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=2 MASTER_ADDR=a PMIX_NAMESPACE=p";
+        check(&format!("{mpirun} {SRUN}"), ") PMIX_NAMESPACE=p)");
+        let torchrun =
+            "RANK=0 WORLD_SIZE=2 MASTER_ADDR=a TORCHELASTIC_RUN_ID=none TORCHELASTIC_RESTART_COUNT=1";
+        check(&format!("{torchrun} LOCAL_WORLD_SIZE=1 {SRUN}"), ") TORCHELASTIC_RUN_ID=none)");
+        check(&format!("{torchrun} LOCAL_WORLD_SIZE=2"), "=none TORCHELASTIC_RESTART_COUNT=1)");
     }
 }

@@ -18,15 +18,25 @@ fn folder(layout: &str) -> Folder {
     folder
 }
 
+fn free_port() -> u16 {
+    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+}
+
 /// Its processes are killed when it is dropped.
 pub struct Job(Vec<(Child, BufReader<ChildStderr>)>);
 
 impl Job {
     /// Starts those of `size` ranks that have a command.
     pub fn of(size: u32, command: impl Fn(u32) -> Option<Command>) -> Self {
-        let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+        Self::at(free_port(), size, command)
+    }
+
+    /// A rank's home, where its key is made, is the folder that it runs in.
+    fn at(port: u16, size: u32, command: impl Fn(u32) -> Option<Command>) -> Self {
         let start = |rank: u32| {
             let mut command = command(rank)?;
+            let home = command.get_current_dir().unwrap().to_owned();
+            command.env("HOME", home);
             command.env("RANK", rank.to_string()).env("WORLD_SIZE", size.to_string());
             command.env("MASTER_ADDR", "127.0.0.1").env("MASTER_PORT", port.to_string());
             let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
@@ -155,6 +165,28 @@ fn a_job_that_cannot_start_says_why() {
     let (first, second) = (without(0), without(1));
     first.fails(&[0, 1], "rank 0 did not arrive within 2s");
     second.fails(&[0, 1], "rank 1 did not arrive within 2s");
+}
+
+#[test]
+fn a_job_admits_only_its_own_users_ranks_of_its_own_launch() {
+    let (ours, theirs, port) = (folder("--dp 2"), folder("--dp 2"), free_port());
+    let start = |folder: &Folder, rank: u32, variables: &[(&str, &str)]| {
+        Job::at(port, 2, |own| {
+            let mut command = folder.command("score p.plan --data d.jsonl");
+            command.envs(variables.iter().copied());
+            (own == rank).then_some(command)
+        })
+    };
+    let [earlier, now] = ["7", "8"].map(|id| [("SLURM_JOB_ID", id)]);
+    let (left_over, host) = (start(&ours, 1, &earlier), start(&ours, 0, &now));
+    left_over.fails(&[0], "its SLURM_JOB_ID is 8, and this rank's is 7");
+    start(&theirs, 1, &now).fails(&[0], "where machines share no home folder");
+    start(&ours, 1, &[("SHARDWRIGHT_KEY", "1234")]).fails(&[0], "SHARDWRIGHT_KEY has 4 characters");
+    // As the refusal advises.
+    let key = ours.text(".config/shardwright/key");
+    let visitor = start(&theirs, 1, &[now[0], ("SHARDWRIGHT_KEY", key.trim())]);
+    assert_eq!(host.ok().logprobs().len(), 24);
+    visitor.ok();
 }
 
 #[test]

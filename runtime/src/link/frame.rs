@@ -1,24 +1,29 @@
-//! What passes over a job's TCP connections: two lengths, a head in JSON, and a message's bytes.
+//! What passes under the seal of a job's TCP connections: two lengths, a head in JSON, and a message's bytes.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::Bytes;
 use super::inbox::Wait;
+use super::{Bytes, Setting};
 
 const LONGEST_HEAD: u64 = 1 << 20;
+
+/// Its fields never change, so that any two versions can tell each other apart.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Hello {
+    pub(super) rank: u32,
+    pub(super) launch: Setting,
+    pub(super) setting: Setting,
+    /// Since the process learnt of its rank.
+    pub(super) age: Duration,
+}
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Head {
-    /// Its fields never change, so that any two versions can tell each other apart.
-    Hello {
-        job: String,
-        rank: u32,
-        setting: Vec<(String, String)>,
-    },
+    Hello(Hello),
     /// All have arrived. Rank 0's timeout holds for the job.
     Welcome(Duration),
     Message {

@@ -1,17 +1,27 @@
-//! The start of a job: every rank connects to rank 0, which lets them go once all have come with the same setting.
+//! The start of a job: every rank connects to rank 0, which lets them go once all have come with the same key, from the
+//! same launch, and with the same setting.
 
-use std::collections::btree_map::{BTreeMap, Entry};
+use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use super::frame::{Frame, Head};
+use super::door::{Caller, Door};
+use super::frame::{Head, Hello};
+use super::greet::{Line, Refusal};
+use super::key::{ADVICE, Key, random_text};
+use super::torchrun::Notice;
 use super::watch::listed;
 use crate::rendezvous::{Port, Rendezvous};
 
-/// How long a new connection has to say who it is, and how much longer than rank 0 the others wait for its verdict.
+/// How long one call to rank 0 may take, and how much longer than rank 0 the others wait for its verdict.
 const GREETING: Duration = Duration::from_secs(5);
+/// A rank that is this much older than rank 0 may be left over from a launch that no variable tells from this one. Its
+/// successor then gets as long as that lead to come, up to `SUCCESSION`.
+const SUSPECT_LEAD: Duration = Duration::from_secs(1);
+const SUCCESSION: Duration = Duration::from_secs(5);
+const TICKET: &str = "ticket in torchrun's store";
 
 /// What all ranks must have in common, each under the name that a refusal gives it.
 pub(crate) type Setting = Vec<(String, String)>;
@@ -19,12 +29,13 @@ pub(crate) type Setting = Vec<(String, String)>;
 /// A connection to each other rank, or to rank 0 alone; and the job's timeout.
 pub(super) fn meet(
     at: &Rendezvous,
+    key: Key,
     setting: Setting,
-) -> Result<(BTreeMap<u32, TcpStream>, Duration), String> {
+) -> Result<(BTreeMap<u32, Line>, Duration), String> {
     let deadline = Instant::now() + at.timeout;
     match at.rank {
-        0 => Ok((host(at, setting, deadline)?, at.timeout)),
-        _ => visit(at, setting, deadline).map(|(stream, timeout)| ([(0, stream)].into(), timeout)),
+        0 => Ok((host(at, key, setting, deadline)?, at.timeout)),
+        _ => visit(at, &key, &setting, deadline).map(|(line, timeout)| ([(0, line)].into(), timeout)),
     }
 }
 
@@ -47,92 +58,119 @@ pub(super) fn connect(host: &str, port: u16) -> io::Result<TcpStream> {
     Err(failure)
 }
 
-/// A name may stand for loopback here and for this machine elsewhere, so only an address narrows the interfaces.
-fn listen(host: &str, port: u16) -> io::Result<TcpListener> {
-    let mut address = resolve(host, port)?[0];
-    if host != "localhost" && !(host.parse() == Ok(address.ip()) && address.ip().is_loopback()) {
-        address.set_ip(if address.is_ipv4() {
-            Ipv4Addr::UNSPECIFIED.into()
-        } else {
-            Ipv6Addr::UNSPECIFIED.into()
-        });
-    }
-    let listener = TcpListener::bind(address)?;
-    listener.set_nonblocking(true).map(|()| listener)
+/// A rank that has come.
+struct Guest {
+    line: Line,
+    setting: Setting,
+    /// The seconds by which it is older than rank 0.
+    lead: f64,
 }
 
-fn host(at: &Rendezvous, setting: Setting, deadline: Instant) -> Result<BTreeMap<u32, TcpStream>, String> {
+fn host(
+    at: &Rendezvous,
+    key: Key,
+    setting: Setting,
+    deadline: Instant,
+) -> Result<BTreeMap<u32, Line>, String> {
     let (host, port) = (&at.host, if let Port::Fixed(port) = at.port { port } else { 0 });
     let deaf = |cause| {
         format!("rank 0 cannot listen at {host}:{port}: {cause}; choose another address or MASTER_PORT")
     };
-    let listener = listen(host, port).map_err(deaf)?;
-    let announce = |port: Option<u16>| match &at.port {
+    let door = resolve(host, port).and_then(|addresses| Door::open(host, &addresses, key, deadline));
+    let mut door = door.map_err(deaf)?;
+    let (address, mut launch) = (door.address().map_err(deaf)?, at.launch.clone());
+    let announce = |notice: Option<&Notice>| match &at.port {
         Port::Fixed(_) => Ok(()),
-        Port::InStore(store) => store.publish(port).map_err(|cause| store.unusable(&cause)),
+        Port::InStore(store) => {
+            store.open().and_then(|mut board| board.publish(notice)).map_err(|cause| store.unusable(&cause))
+        }
     };
-    announce(Some(listener.local_addr().map_err(deaf)?.port()))?;
-
-    let (mut streams, mut settings) = (BTreeMap::new(), BTreeMap::from([(0, setting)]));
-    while settings.len() < at.world_size as usize && Instant::now() < deadline {
-        let stream = match listener.accept() {
-            Ok((stream, _)) => stream,
-            Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::ConnectionAborted) => {
-                sleep(Duration::from_millis(5));
-                continue;
-            }
-            Err(cause) => {
-                return Err(format!("rank 0 cannot accept a rank: {cause}; it needs an open file for each"));
-            }
-        };
-        let greeting = stream.set_nonblocking(false).and_then(|()| stream.set_read_timeout(Some(GREETING)));
-        // A stranger is no reason to end the job.
-        let Ok(Frame { head: Head::Hello { job, rank, setting }, .. }) =
-            greeting.and_then(|()| Frame::read(&stream))
-        else {
-            continue;
-        };
-        let refusal = if job != at.job {
-            format!("{host}:{port} is in use by another job; choose another address or MASTER_PORT")
-        } else if rank >= at.world_size {
-            format!("rank {rank} is not among the {} ranks that rank 0 expects", at.world_size)
-        } else if let Entry::Vacant(place) = settings.entry(rank) {
-            place.insert(setting);
-            streams.insert(rank, stream);
-            continue;
-        } else {
-            format!(
-                "{host}:{port} has a rank {rank} already; give each process its own, and each job its own port"
-            )
-        };
-        let _ = Frame::from(Head::Failed(refusal)).write(&stream);
+    if matches!(at.port, Port::InStore(_)) {
+        let notice = Notice { port: address.port(), ticket: random_text().map_err(deaf)? };
+        announce(Some(&notice))?;
+        launch.push((TICKET.into(), notice.ticket));
     }
+
+    let (mut guests, mut other_key, opened) = (BTreeMap::new(), None, Instant::now());
+    let is_settled = |guest: &Guest| {
+        guest.lead < SUSPECT_LEAD.as_secs_f64()
+            || opened.elapsed().as_secs_f64() >= guest.lead.min(SUCCESSION.as_secs_f64())
+    };
+    while !(guests.len() + 1 == at.world_size as usize && guests.values().all(is_settled))
+        && Instant::now() < deadline
+    {
+        let caller = door.next().map_err(|cause| {
+            format!("rank 0 cannot accept a rank: {cause}; it needs an open file for each")
+        })?;
+        match caller {
+            Some(Caller::Rank(hello, line)) => admit(at, &launch, &mut guests, hello, *line),
+            // A stranger is no reason to end the job.
+            Some(Caller::OtherKey(from)) => other_key = Some(from),
+            None => {}
+        }
+    }
+    drop(door);
     announce(None)?;
 
-    let missing: Vec<_> = (0..at.world_size).filter(|rank| !settings.contains_key(rank)).collect();
+    let missing: Vec<_> = (1..at.world_size).filter(|rank| !guests.contains_key(rank)).collect();
     let absence = (!missing.is_empty()).then(|| {
-        format!(
-            "{} did not arrive within {:?}; check that each rank starts, and can reach {host}",
-            listed(&missing),
-            at.timeout
-        )
+        let advice = match other_key {
+            Some(from) => format!("a process at {from} came with another key: {ADVICE}"),
+            None => {
+                format!("check that each rank starts, and can reach {host}; rank 0 listened at {address}")
+            }
+        };
+        format!("{} did not arrive within {:?}; {advice}", listed(&missing), at.timeout)
     });
-    let failure = difference(&settings).or(absence);
-    let verdict = Frame::from(failure.clone().map_or(Head::Welcome(at.timeout), Head::Failed));
+    let settings = guests.iter().map(|(&rank, guest)| (rank, &guest.setting)).chain([(0, &setting)]);
+    let failure = difference(&settings.collect()).or(absence);
+    let verdict = failure.clone().map_or(Head::Welcome(at.timeout), Head::Failed);
     // A rank that has died since it arrived is found once its connection is read.
-    streams.values().for_each(|stream| _ = verdict.write(stream));
-    failure.map_or(Ok(streams), Err)
+    guests.values_mut().for_each(|guest| _ = guest.line.send(verdict.clone()));
+    failure.map_or(Ok(guests.into_iter().map(|(rank, guest)| (rank, guest.line)).collect()), Err)
+}
+
+/// Of two that claim one rank, the younger stays.
+fn admit(at: &Rendezvous, launch: &Setting, guests: &mut BTreeMap<u32, Guest>, hello: Hello, line: Line) {
+    let Hello { rank, launch: theirs, setting, age } = hello;
+    let mut guest = Guest { line, setting, lead: age.as_secs_f64() - at.born.elapsed().as_secs_f64() };
+    let mut names = launch.iter().chain(&theirs).map(|(name, _)| name);
+    let refusal = if let Some(name) = names.find(|name| value(launch, name) != value(&theirs, name)) {
+        format!(
+            "rank 0 at {} is of another launch: its {name} is {}, and this rank's is {}; end what is left of the \
+             earlier one, or choose another address or MASTER_PORT",
+            at.host,
+            value(launch, name),
+            value(&theirs, name)
+        )
+    } else if !(1..at.world_size).contains(&rank) {
+        format!("rank {rank} is not among the {} ranks that rank 0 expects", at.world_size)
+    } else if let Some(rival) = guests.get_mut(&rank) {
+        if guest.lead < rival.lead {
+            std::mem::swap(rival, &mut guest);
+        }
+        format!(
+            "a process that started later is rank {rank} at {}; unless this one is left over from an earlier \
+             launch, give each process its own rank, and each job its own port",
+            at.host
+        )
+    } else {
+        guests.insert(rank, guest);
+        return;
+    };
+    let _ = guest.line.send(Head::Failed(refusal));
+}
+
+fn value<'a>(setting: &'a Setting, name: &str) -> &'a str {
+    setting.iter().find(|(key, _)| key == name).map_or("none", |(_, value)| value)
 }
 
 /// Names the ranks that differ from most.
-fn difference(settings: &BTreeMap<u32, Setting>) -> Option<String> {
+fn difference(settings: &BTreeMap<u32, &Setting>) -> Option<String> {
     settings[&0].iter().find_map(|(name, _)| {
         let mut holders = BTreeMap::<_, Vec<u32>>::new();
         for (&rank, setting) in settings {
-            holders
-                .entry(setting.iter().find(|(key, _)| key == name).map_or("none", |(_, value)| value))
-                .or_default()
-                .push(rank);
+            holders.entry(value(setting, name)).or_default().push(rank);
         }
         let mut holders: Vec<_> = holders.into_iter().collect();
         holders.sort_by_key(|(_, ranks)| (std::cmp::Reverse(ranks.len()), ranks[0]));
@@ -145,16 +183,45 @@ fn difference(settings: &BTreeMap<u32, Setting>) -> Option<String> {
     })
 }
 
-fn visit(at: &Rendezvous, setting: Setting, deadline: Instant) -> Result<(TcpStream, Duration), String> {
-    let (host, mut pause) = (&at.host, Duration::from_millis(5));
-    let stream = loop {
+fn visit(
+    at: &Rendezvous,
+    key: &Key,
+    setting: &Setting,
+    deadline: Instant,
+) -> Result<(Line, Duration), String> {
+    let (host, mut pause, mut board) = (&at.host, Duration::from_millis(5), None);
+    loop {
+        let mut launch = at.launch.clone();
         let port = match &at.port {
             Port::Fixed(port) => Some(*port),
-            Port::InStore(store) => store.look_up().map_err(|cause| store.unusable(&cause))?,
+            Port::InStore(store) => {
+                let unusable = |cause| store.unusable(&cause);
+                let open = board.take().map_or_else(|| store.open(), Ok).map_err(unusable)?;
+                board.insert(open).look_up().map_err(unusable)?.map(|Notice { port, ticket }| {
+                    launch.push((TICKET.into(), ticket));
+                    port
+                })
+            }
         };
-        let cause = match port.map(|port| (port, connect(host, port))) {
-            Some((_, Ok(stream))) => break stream,
-            Some((port, Err(cause))) => format!("{host}:{port}: {cause}"),
+        let call = |port| Line::call(connect(host, port)?, key, Instant::now() + GREETING);
+        let cause = match port.map(|port| (port, call(port))) {
+            Some((_, Ok(line))) => {
+                let hello = Hello { rank: at.rank, launch, setting: setting.clone(), age: at.born.elapsed() };
+                return await_verdict(at, line, hello);
+            }
+            Some((port, Err(Refusal::Cut(cause)))) => format!("{host}:{port}: {cause}"),
+            Some((port, Err(Refusal::Foreign))) => {
+                return Err(format!(
+                    "another program has {host}:{port}; choose another address or MASTER_PORT"
+                ));
+            }
+            Some((port, Err(Refusal::OtherKey))) => {
+                return Err(format!(
+                    "rank 0 at {host}:{port} has another key than this rank's {}; {ADVICE}. If it is another user's \
+                     job, choose another MASTER_PORT",
+                    key.source
+                ));
+            }
             None => "it has told torchrun no port".into(),
         };
         if Instant::now() >= deadline {
@@ -162,18 +229,22 @@ fn visit(at: &Rendezvous, setting: Setting, deadline: Instant) -> Result<(TcpStr
         }
         sleep(pause);
         pause = (2 * pause).min(Duration::from_millis(500));
-    };
-    let hello = Frame::from(Head::Hello { job: at.job.clone(), rank: at.rank, setting });
-    let sent = hello.write(&stream).and_then(|()| stream.set_read_timeout(Some(at.timeout + GREETING)));
-    match sent.and_then(|()| Frame::read(&stream)).map(|frame| frame.head) {
-        Ok(Head::Welcome(timeout)) => Ok((stream, timeout)),
+    }
+}
+
+fn await_verdict(at: &Rendezvous, mut line: Line, hello: Hello) -> Result<(Line, Duration), String> {
+    let sent = line.send(Head::Hello(hello));
+    let patient = sent.and_then(|()| line.stream.set_read_timeout(Some(at.timeout + GREETING)));
+    match patient.and_then(|()| line.receive()) {
+        Ok(Head::Welcome(timeout)) => Ok((line, timeout)),
         Ok(Head::Failed(cause)) => Err(cause),
         Ok(other) => Err(format!("rank 0 answered {other:?}; give every rank the same Shardwright")),
         Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::TimedOut) => {
-            Err(format!("rank 0 at {host} did not start the job within {:?}", at.timeout))
+            Err(format!("rank 0 at {} did not start the job within {:?}", at.host, at.timeout))
         }
-        Err(cause) => Err(format!(
-            "rank 0 died before the job began, or another program has its port at {host}: {cause}"
-        )),
+        Err(cause) => Err(format!("rank 0 at {} died, or began the job without this rank: {cause}", at.host)),
     }
 }
+
+#[cfg(test)]
+mod tests;

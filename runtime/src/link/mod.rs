@@ -1,9 +1,13 @@
 //! Messages between the hosts of a job's ranks, which are threads of this process or processes joined by TCP.
 //! Sending never blocks, and two ranks' messages keep their order. Once any rank fails, every wait ends with its cause.
 
+mod door;
 mod frame;
+mod greet;
 mod inbox;
+mod key;
 mod meet;
+mod seal;
 mod sockets;
 pub(crate) mod staged;
 mod torchrun;
@@ -13,7 +17,8 @@ use std::sync::Arc;
 
 pub(crate) use self::inbox::{Bytes, Hook};
 use self::inbox::{GpuWait, Inbox, Message};
-use self::meet::Setting;
+use self::key::Key;
+pub(crate) use self::meet::Setting;
 use self::sockets::Sockets;
 pub(crate) use self::torchrun::Store;
 use crate::Rendezvous;
@@ -49,10 +54,11 @@ impl Link {
 
     /// Returns once all the job's processes have arrived with the same `setting`. The last clone to drop leaves the job.
     pub(crate) fn join(mut at: Rendezvous, setting: Setting) -> Result<Link, DeviceError> {
-        let (streams, timeout) = meet::meet(&at, setting).map_err(DeviceError::Job)?;
+        let met = Key::find().and_then(|key| meet::meet(&at, key, setting));
+        let (lines, timeout) = met.map_err(DeviceError::Job)?;
         let (rank, inbox) = (at.rank, Arc::<Inbox>::default());
         at.on_failure.take().into_iter().for_each(|hook| inbox.on_failure(hook));
-        let sockets = Sockets::start(rank, streams, timeout, inbox.clone()).map_err(|cause| {
+        let sockets = Sockets::start(rank, lines, timeout, inbox.clone()).map_err(|cause| {
             DeviceError::Job(format!("rank {rank} cannot serve its connections: {cause}"))
         })?;
         Ok(Link { rank, ranks: at.world_size, inbox, route: Route::Sockets(sockets.into()) })

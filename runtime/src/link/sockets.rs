@@ -2,7 +2,7 @@
 //! while they watch it. Threads read and write each connection, so a rank answers whatever its own work is doing.
 
 use std::collections::BTreeMap;
-use std::io::{self, BufReader, Read};
+use std::io::{self, BufReader, ErrorKind, Read};
 use std::net::{Shutdown, TcpStream};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 use std::sync::mpsc::{Receiver, Sender, channel};
@@ -11,7 +11,9 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::frame::{Frame, Head};
+use super::greet::Line;
 use super::inbox::{Inbox, Message, Wait};
+use super::seal::Seal;
 use super::watch::{Pulse, blame};
 
 /// How long a failed job waits for its last words to be read.
@@ -29,7 +31,7 @@ struct Star {
 }
 
 struct Peer {
-    stream: TcpStream,
+    stream: Arc<TcpStream>,
     outgoing: Sender<Frame>,
     /// Counted in beats, so that time which this process spent suspended is held against no one.
     silent_beats: AtomicU32,
@@ -42,7 +44,7 @@ struct Peer {
 /// Any byte is a sign of life, since a long message holds up the beats behind it.
 impl Read for &Peer {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        (&self.stream).read(buffer).inspect(|_| self.silent_beats.store(0, SeqCst))
+        (&*self.stream).read(buffer).inspect(|_| self.silent_beats.store(0, SeqCst))
     }
 }
 
@@ -52,10 +54,12 @@ impl Peer {
         let _ = self.outgoing.send(frame.into());
     }
 
-    fn write_all(&self, queue: Receiver<Frame>) {
+    fn write_all(&self, queue: Receiver<Frame>, mut seal: Seal) {
         for frame in queue {
             // The reader finds out why a write failed.
-            if frame.write(&self.stream).is_err() || matches!(frame.head, Head::Failed(_) | Head::Left) {
+            if frame.write(seal.over(&*self.stream)).is_err()
+                || matches!(frame.head, Head::Failed(_) | Head::Left)
+            {
                 break;
             }
         }
@@ -66,18 +70,17 @@ impl Peer {
 impl Sockets {
     pub(super) fn start(
         rank: u32,
-        streams: BTreeMap<u32, TcpStream>,
+        lines: BTreeMap<u32, Line>,
         timeout: Duration,
         inbox: Arc<Inbox>,
     ) -> io::Result<Self> {
         let (mut peers, mut queues) = (BTreeMap::new(), Vec::new());
-        for (other, stream) in streams {
+        for (other, Line { stream, sending, receiving }) in lines {
             stream.set_read_timeout(None)?;
-            stream.set_nodelay(true)?;
             let (outgoing, queue) = channel();
             let (silent_beats, wait, heard_out, written_out) = Default::default();
             peers.insert(other, Peer { stream, outgoing, silent_beats, wait, heard_out, written_out });
-            queues.push((other, queue));
+            queues.push((other, queue, sending, receiving));
         }
         let star = Arc::new(Star { rank, timeout, inbox, peers, leaving: AtomicBool::new(false) });
         let spawn = |work: Box<dyn FnOnce(&Star) + Send>| {
@@ -88,9 +91,9 @@ impl Sockets {
                 .spawn(move || work(&star))
                 .map(drop)
         };
-        let started = queues.into_iter().try_for_each(|(other, queue)| {
-            spawn(Box::new(move |star| star.peers[&other].write_all(queue)))?;
-            spawn(Box::new(move |star| star.read_all(other)))
+        let started = queues.into_iter().try_for_each(|(other, queue, sending, receiving)| {
+            spawn(Box::new(move |star| star.peers[&other].write_all(queue, sending)))?;
+            spawn(Box::new(move |star| star.read_all(other, receiving)))
         });
         let started = started.and_then(|()| spawn(Box::new(Star::watch)));
         let sockets = Sockets(star);
@@ -155,9 +158,9 @@ impl Star {
             .close(cause, || self.peers.values().for_each(|peer| peer.send(Head::Failed(cause.into()))));
     }
 
-    fn read_all(&self, other: u32) {
+    fn read_all(&self, other: u32, mut seal: Seal) {
         let peer = &self.peers[&other];
-        let mut reader = BufReader::new(peer);
+        let mut reader = seal.over(BufReader::new(peer));
         loop {
             match Frame::read(&mut reader) {
                 Ok(Frame { head: Head::Beat(wait), .. }) => {
@@ -167,6 +170,9 @@ impl Star {
                 Ok(Frame { head: Head::Left, .. }) => break self.inbox.mark_left(other),
                 Ok(frame) => self.route(frame),
                 Err(_) if self.leaving.load(SeqCst) => break,
+                Err(cause) if cause.kind() == ErrorKind::InvalidData => {
+                    break self.end(&format!("rank {} cannot trust rank {other}: {cause}", self.rank));
+                }
                 Err(_) => {
                     break self.end(&format!("rank {other} died: its connection closed without a word"));
                 }

@@ -1,8 +1,10 @@
 //! torchrun's agent keeps `MASTER_PORT` for a key-value store that it offers to its workers. So rank 0 listens on any
-//! free port, and leaves that port's number in the store. This is the little of PyTorch's TCPStore protocol that it takes.
+//! free port, and leaves a notice of it in the store. This is the little of PyTorch's TCPStore protocol that it takes.
 
 use std::io::{self, Read, Write};
 use std::net::TcpStream;
+
+use serde::{Deserialize, Serialize};
 
 use super::meet::connect;
 
@@ -12,7 +14,8 @@ const GET: u8 = 3;
 const CHECK: u8 = 5;
 const MAGIC: u32 = 0x3c85_f7ce;
 const READY: u8 = 0;
-const KEY: &[u8] = b"/shardwright/port";
+const KEY: &[u8] = b"/shardwright/notice";
+const LONGEST_NOTICE: u64 = 1 << 10;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Store {
@@ -29,36 +32,46 @@ fn answer<const N: usize>(mut stream: &TcpStream) -> io::Result<[u8; N]> {
     stream.read_exact(&mut bytes).map(|()| bytes)
 }
 
-impl Store {
-    fn open(&self) -> io::Result<TcpStream> {
-        let mut stream = connect(&self.host, self.port)?;
-        stream.set_nodelay(true)?;
-        stream.write_all(&[&[VALIDATE][..], &MAGIC.to_ne_bytes()].concat()).map(|()| stream)
+/// Anyone who reaches the store can read it, so it holds no secret.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Notice {
+    pub(super) port: u16,
+    /// Random. It tells this start from all others, which torchrun's variables do not.
+    pub(super) ticket: String,
+}
+
+/// One connection serves a rank's whole wait, so that a rank which outlives its agent never reads the next one's store.
+pub(super) struct Board(TcpStream);
+
+impl Board {
+    fn has_key(&mut self) -> io::Result<bool> {
+        self.0.write_all(&[&[CHECK][..], &1u64.to_ne_bytes(), &counted(KEY)].concat())?;
+        Ok(answer(&self.0)? == [READY])
     }
 
-    fn has_key(mut stream: &TcpStream) -> io::Result<bool> {
-        stream.write_all(&[&[CHECK][..], &1u64.to_ne_bytes(), &counted(KEY)].concat())?;
-        Ok(answer(stream)? == [READY])
-    }
-
-    /// None withdraws the port, since the agent's next workers use the same store.
-    pub(super) fn publish(&self, port: Option<u16>) -> io::Result<()> {
-        let mut stream = self.open()?;
-        stream.write_all(&[vec![SET], counted(KEY), counted(&port.unwrap_or(0).to_be_bytes())].concat())?;
+    /// None withdraws the notice, since the agent's next workers use the same store.
+    pub(super) fn publish(&mut self, notice: Option<&Notice>) -> io::Result<()> {
+        self.0.write_all(&[vec![SET], counted(KEY), counted(&serde_json::to_vec(&notice)?)].concat())?;
         // Setting has no answer, so ask for one.
-        Self::has_key(&stream)?.then_some(()).ok_or_else(|| io::Error::other("it did not keep a key"))
+        self.has_key()?.then_some(()).ok_or_else(|| io::Error::other("it did not keep a key"))
     }
 
-    pub(super) fn look_up(&self) -> io::Result<Option<u16>> {
-        let mut stream = self.open()?;
-        if !Self::has_key(&stream)? {
+    pub(super) fn look_up(&mut self) -> io::Result<Option<Notice>> {
+        if !self.has_key()? {
             return Ok(None);
         }
-        stream.write_all(&[vec![GET], counted(KEY)].concat())?;
-        match u64::from_ne_bytes(answer(&stream)?) {
-            2 => Ok(Some(u16::from_be_bytes(answer(&stream)?)).filter(|&port| port != 0)),
-            _ => Err(io::Error::other("it holds something else than a port")),
-        }
+        self.0.write_all(&[vec![GET], counted(KEY)].concat())?;
+        let length = u64::from_ne_bytes(answer(&self.0)?).min(LONGEST_NOTICE);
+        serde_json::from_reader((&self.0).take(length))
+            .map_err(|_| io::Error::other("it holds something else than a port"))
+    }
+}
+
+impl Store {
+    pub(super) fn open(&self) -> io::Result<Board> {
+        let mut stream = connect(&self.host, self.port)?;
+        stream.set_nodelay(true)?;
+        stream.write_all(&[&[VALIDATE][..], &MAGIC.to_ne_bytes()].concat()).map(|()| Board(stream))
     }
 
     pub(super) fn unusable(&self, cause: &io::Error) -> String {
