@@ -25,6 +25,12 @@ fn library(found: Result<&Library, DeviceError>) -> Finding {
     Ok((format!("{version}, {path}"), json!({ "version": version, "path": path })))
 }
 
+fn block_scales() -> Finding {
+    libraries::cublas_lt().map_err(|_| "none without cuBLASLt")?;
+    libraries::block_scales().map_err(|why| why.to_string())?;
+    Ok(("cuBLASLt has the blockwise scales".into(), json!({})))
+}
+
 fn gpu() -> Finding {
     libraries::driver().map_err(|_| "none can be seen without the driver")?;
     let (name, capability, bytes) = describe_gpu().map_err(|why| why.to_string())?;
@@ -42,11 +48,13 @@ pub fn run(args: Args) -> Result<()> {
         ("driver", "Driver", library(libraries::driver())),
         ("nvrtc", "NVRTC", library(libraries::nvrtc())),
         ("cublas_lt", "cuBLASLt", library(libraries::cublas_lt())),
+        ("blockwise_fp8", "FP8", block_scales()),
         ("nccl", "NCCL", library(libraries::nccl())),
         ("gpu", "GPU", gpu()),
         ("cache", "Kernel cache", cache()),
     ];
-    let ready = findings.iter().all(|(key, _, finding)| finding.is_ok() || *key == "nccl");
+    let ready =
+        findings.iter().all(|(key, _, finding)| finding.is_ok() || ["blockwise_fp8", "nccl"].contains(key));
     let version = env!("CARGO_PKG_VERSION");
     if args.json {
         let mut report = Map::from_iter([("version".into(), version.into()), ("cuda".into(), ready.into())]);

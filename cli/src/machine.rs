@@ -93,7 +93,8 @@ impl Machine {
         let Some(room) = self.host_room().filter(|_| !self.holds(&plan)) else { return Ok(plan) };
         let layout = &plan.envelope().layout;
         let mut profile = (*gpu::of(layout)?).clone();
-        (profile.name, profile.memory_bytes) = ("host".into(), room + gpu::reserve_bytes(layout));
+        (profile.name, profile.memory_bytes) =
+            ("host".into(), room + gpu::reserve_bytes(&spec.model, layout));
         profile.samples.clear();
         compile(&Overrides { gpu_profile: Some(profile), ..flags })
     }

@@ -80,7 +80,7 @@ pub enum Blocks {
     Fixed(u32),
     /// One block for every so many of the chunk's rows, padded to `HEAD_ROW_MULTIPLE`.
     PerChunkRows(u32),
-    /// One block a multiprocessor, rounded down to an even number.
+    /// One block for each multiprocessor that is not left to a `Lane`, rounded down to an even number.
     Persistent,
 }
 

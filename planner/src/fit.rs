@@ -18,7 +18,7 @@ pub fn settle(
 ) -> Result<(Layout, Draft), Error> {
     let mut layout = Layout { stage_layers: workshop.stage_layers(context)?, ..context.layout.clone() };
     let ladders = Ladder::of_stages(context, &layout.stage_layers, automatic);
-    let room = context.gpu.memory_bytes.saturating_sub(gpu::reserve_bytes(&layout));
+    let room = context.gpu.memory_bytes.saturating_sub(gpu::reserve_bytes(&context.spec.model, &layout));
     let mut try_steps = |steps: &[usize]| {
         ladders.iter().zip(steps).for_each(|(ladder, &steps)| ladder.climb(steps, &mut layout.recompute));
         let draft = workshop.draft(&context.with(&layout), None)?;
@@ -159,7 +159,7 @@ pub fn check(context: &Context, draft: &Draft) -> Result<(), Error> {
         who: if context.layout.pp > 1 { format!("stage {stage}") } else { "the plan".into() },
         gpu: context.gpu.name.clone(),
         arena: arena.bytes(),
-        reserve: gpu::reserve_bytes(context.layout),
+        reserve: gpu::reserve_bytes(&context.spec.model, context.layout),
         available: context.gpu.memory_bytes,
         breakdown: groups.join(", "),
         advice: advice::nearest(context)?,
@@ -167,7 +167,8 @@ pub fn check(context: &Context, draft: &Draft) -> Result<(), Error> {
 }
 
 fn holds(context: &Context, draft: &Draft) -> bool {
-    draft.fullest().1.bytes().saturating_add(gpu::reserve_bytes(context.layout)) <= context.gpu.memory_bytes
+    draft.fullest().1.bytes().saturating_add(gpu::reserve_bytes(&context.spec.model, context.layout))
+        <= context.gpu.memory_bytes
 }
 
 /// False too for a layout that does not suit the model.

@@ -1,11 +1,14 @@
 //! GPU profiles: versioned JSON files, of which those in `gpus/` are built in. Every rate says where it comes from.
 
+mod reserve;
+
 use std::cell::RefCell;
 use std::sync::{Arc, LazyLock};
 
 use serde::{Deserialize, Serialize};
 use shardwright_plan::Layout;
 
+pub use self::reserve::{communicator_bytes, reserve_bytes};
 use crate::Error;
 pub use crate::time::Sample;
 use crate::time::{Corrections, Kernel};
@@ -13,16 +16,6 @@ use crate::time::{Corrections, Kernel};
 pub const DEFAULT: &str = "h100-80gb";
 const FORMAT: &str = "shardwright-gpu";
 const VERSION: u32 = 1;
-
-/// An estimate of what lies outside the arena: the CUDA context, the libraries' code, and graphs.
-const RESERVE_BYTES: u64 = 1280 << 20;
-/// NCCL's buffers for each axis of the mesh that has several ranks. It has not been measured.
-const AXIS_RESERVE_BYTES: u64 = 512 << 20;
-
-pub fn reserve_bytes(layout: &Layout) -> u64 {
-    let axes = [layout.tp, layout.cp, layout.dp, layout.pp].into_iter().filter(|&size| size > 1).count();
-    RESERVE_BYTES + axes as u64 * AXIS_RESERVE_BYTES
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

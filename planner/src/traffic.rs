@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use shardwright_plan::op::{Collective, CollectiveKind};
 use shardwright_plan::rounds::{Rounds, collectives};
-use shardwright_plan::{Body, Call, Flow, HeadScratch, Op, Program, Stream, Work, overlaps};
+use shardwright_plan::{Body, Call, Flow, HeadScratch, Lane, Op, Program, Stream, Work, overlaps};
 
 use crate::cost::sent_bytes;
 use crate::time::Prices;
@@ -98,7 +98,12 @@ pub fn of(body: &Body, prices: Option<&Prices>, stage: usize, micro_batches: u64
                 beside || call.stream == Stream::Communication,
                 prices.map_or("unknown", |prices| prices.reach(&op.group).link()),
             );
-            add(key, runs * count, sent_bytes(op), prices.map(|prices| prices.collective(op)));
+            let lane = match call.stream {
+                Stream::Communication => Lane::Communication,
+                Stream::Compute if beside => Lane::Side,
+                Stream::Compute => Lane::Compute,
+            };
+            add(key, runs * count, sent_bytes(op), prices.map(|prices| prices.collective_on(op, lane)));
         }
     }
     for (flow, passes) in [(Flow::Activations, forward_passes(body)), (Flow::Gradients, 1)] {

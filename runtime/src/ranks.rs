@@ -61,7 +61,11 @@ impl Ranks {
             ("device", format!("{device:?}").to_lowercase()),
         ];
         let setting = setting.map(|(name, value)| (name.into(), value)).into_iter().chain(subject).collect();
-        let link = rendezvous.filter(|at| at.world_size > 1).map(|at| Link::join(at, setting)).transpose()?;
+        let rendezvous = rendezvous.filter(|at| at.world_size > 1);
+        if device == Device::Cuda && rendezvous.is_some() {
+            crate::cuda::libraries::order_launches();
+        }
+        let link = rendezvous.map(|at| Link::join(at, setting)).transpose()?;
         let mut ranks = Ranks { job: link.clone(), ..Self::of(Vec::new()) };
         let backend: Box<dyn Backend> = match device {
             Device::Cpu => ranks.agree(

@@ -17,6 +17,7 @@ mod fp8;
 mod fuzz;
 mod interruptions;
 mod jobs;
+mod libraries;
 mod loss;
 mod models;
 mod mtp;

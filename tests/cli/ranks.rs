@@ -1,13 +1,15 @@
 //! Several ranks through the library: logical tensors in and out, explicit rendezvous, and a simulated rank that breaks.
 
+use std::collections::BTreeSet;
 use std::net::TcpListener;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use shardwright::runtime::{Device, Error, Example, Plan, Rendezvous, Trainer};
-use shardwright_plan::{Call, Program};
-use shardwright_planner::{ComputeChoice, Overrides};
+use shardwright_plan::op::CollectiveKind;
+use shardwright_plan::{Call, Lane, Program, Span};
+use shardwright_planner::{ComputeChoice, Overrides, gpu};
 
-use crate::support::{QWEN, assert_close};
+use crate::support::{Folder, QWEN, assert_close};
 
 fn compile([tp, pp, dp]: [u32; 3], zero: u8) -> shardwright_plan::Plan {
     let [tp, pp, dp] = [tp, pp, dp].map(Some);
@@ -111,4 +113,75 @@ fn a_simulated_rank_that_fails_or_panics_ends_all() {
     let mut trainer = broken(|call| call.bindings.clear());
     assert!(catch_unwind(AssertUnwindSafe(|| trainer.step(&examples(0)))).is_err());
     assert_eq!(trainer.step(&examples(0)).unwrap_err().to_string(), "rank 1 failed: it panicked");
+}
+
+/// Has every kind of collective, and heads for 16 ranks.
+const WIDE: &str = "
+model wide {
+  vocab = 1024
+  hidden = 256
+  block dense { attention = gqa(heads = 16, kv_heads = 4, head_dim = 16, qk_norm = true), mlp = swiglu(512) }
+  block sparse { attention = gqa(heads = 16, kv_heads = 4, head_dim = 16), mlp = moe(experts = 16, top_k = 2, ffn = 128) }
+  layers = [dense, sparse, dense, sparse]
+  head lm { tied = true }
+}
+train { seq = 256, micro_batch = 1, global_batch = 64 }
+";
+
+fn wide(layout: &str) -> shardwright_runtime::Plan {
+    let folder = Folder::new();
+    folder.write("wide.sw", WIDE);
+    folder.ok(&format!("compile wide.sw {layout}"));
+    Plan::load(folder.path("wide.plan")).unwrap().as_ref().clone()
+}
+
+#[test]
+fn the_reserve_holds_the_communicators_that_a_plan_has() {
+    // NCCL's users report 3.3 GB for this one.
+    let all_to_all = gpu::communicator_bytes(&(Span::new(1, 8).into(), Lane::Compute), true, 8, 8);
+    assert_eq!(all_to_all / 100_000_000, 33);
+
+    let base = wide("").body().cuda.reserve_bytes;
+    for layout in [
+        "--dp 8",
+        "--dp 16 --zero 3 --replicas 2",
+        "--tp 4 --sp",
+        "--tp 8 --dp 2 --zero 1",
+        "--cp 4",
+        "--cp 8",
+        "--tp 2 --cp 4 --dp 2 --zero 2",
+        "--pp 4",
+        "--dp 8 --ep 8",
+        "--dp 16 --ep 4 --etp 2 --zero 1 --replicas 2",
+        "--tp 2 --sp --cp 2 --dp 4 --ep 8 --pp 2 --zero 1",
+    ] {
+        let plan = wide(layout);
+        let body = plan.body();
+        let needs = body.stages.iter().map(|stage| {
+            let collectives = body.collectives(stage);
+            let bytes = body.channels(stage).into_iter().map(|channel| {
+                let all_to_all = collectives.contains(&(channel.clone(), CollectiveKind::AllToAll));
+                gpu::communicator_bytes(&channel, all_to_all, body.mesh.ranks(), 8)
+            });
+            bytes.sum::<u64>()
+        });
+        let (needed, reserved) = (needs.max().unwrap(), body.cuda.reserve_bytes - base);
+        assert!((needed..=needed * 5 / 4).contains(&reserved), "{layout}: {reserved} for {needed}");
+    }
+}
+
+#[test]
+fn kernels_leave_room_for_what_can_run_beside_them() {
+    let spared = |layout: &str, program| {
+        let plan = wide(layout);
+        let each = plan.body().spared(plan.body().stages[0].calls(program, 0));
+        each.into_iter().flatten().collect::<BTreeSet<_>>().into_iter().collect::<Vec<_>>()
+    };
+    assert_eq!(spared("", Program::Backward), [0]);
+    assert_eq!(spared("--dp 2", Program::Backward), [0]);
+    assert_eq!(spared("--dp 2", Program::LastBackward), [0, 16]);
+    assert_eq!(spared("--tp 2", Program::Forward), [0]);
+    assert_eq!(spared("--tp 2", Program::Backward), [0, 16]);
+    assert_eq!(spared("--pp 2", Program::Forward), [4]);
+    assert_eq!(spared("--tp 2 --pp 2 --dp 2 --zero 3", Program::Backward), [4, 20, 36]);
 }

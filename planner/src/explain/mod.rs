@@ -169,7 +169,7 @@ pub fn explain_parts(envelope: &Envelope, body: &Body) -> Report {
 
 /// Of each routine, and of each stage.
 fn times(body: &Body, prices: &Prices) -> (Vec<Spent>, Vec<StageTimes>) {
-    let routines: Vec<_> = body.routines.iter().map(|routine| prices.ops(&routine.ops)).collect();
+    let routines: Vec<_> = body.routines.iter().map(|routine| prices.routine(routine)).collect();
     let counts = traffic::forward_passes(body) > 1;
     let stages =
         (0..).zip(&body.stages).map(|(index, stage)| StageTimes::of(prices, index, stage, &routines, counts));

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use shardwright_plan::{Body, Flow, Plan, Program, Routine, RoutineId, Stream, Work, overlaps};
 
 use super::{micro_batches, times};
-use crate::time::{Event, Prices, Timer, play};
+use crate::time::{Event, Prices, Timer};
 use crate::{Error, gpu};
 
 const TRACKS: [&str; 5] = ["programs", "compute", "communication", "transfers", "beside the computing"];
@@ -91,7 +91,7 @@ pub fn predicted_trace(plan: &Plan) -> Result<String, Error> {
             let shown = [0, timeline.micro_batches - 1].contains(&action.micro_batch.into());
             let (Work::Run(program), true) = (action.work, shown) else { continue };
             let calls = body.stages[stage].calls(program, action.chunk);
-            for (call, (from, to)) in calls.iter().zip(play(calls, &routines).1) {
+            for (call, (from, to)) in calls.iter().zip(prices.play(calls, &routines).1) {
                 let routine = &body.routines[call.routine.0 as usize];
                 let seconds = to - from;
                 let track = (stage, if call.stream == Stream::Compute { 1 } else { 2 });

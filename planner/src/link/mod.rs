@@ -57,7 +57,7 @@ pub fn link(context: &Context, draft: &Draft) -> Body {
         cuda: cuda::Table {
             capability: context.gpu.capability,
             deterministic: context.layout.deterministic,
-            reserve_bytes: gpu::reserve_bytes(context.layout),
+            reserve_bytes: gpu::reserve_bytes(&context.spec.model, context.layout),
             ..cuda::Table::default()
         },
         state: state::table(&sites),

@@ -190,14 +190,14 @@ impl<'a> Searcher<'a> {
         let workshop = self.workshop.as_mut().expect("a shape was bounded");
         let (layout, draft) = fit::settle(workshop, &context, &space.automatic)?;
         let (context, peak_bytes) = (context.with(&layout), draft.fullest().1.bytes());
-        let needed = peak_bytes.saturating_add(gpu::reserve_bytes(&layout));
+        let needed = peak_bytes.saturating_add(gpu::reserve_bytes(&self.spec.model, &layout));
         let mut outcome = Err(needed);
         if needed <= context.gpu.memory_bytes {
             if space.megatron {
                 megatron::check_layout(self.spec, &layout)?;
             }
             let ((routines, stages), prices) = (link::stages(&context, &draft), context.prices());
-            let routines: Vec<_> = routines.iter().map(|routine| prices.ops(&routine.ops)).collect();
+            let routines: Vec<_> = routines.iter().map(|routine| prices.routine(routine)).collect();
             let counts = draft.kinds.iter().any(|kind| kind.needs_step_load());
             let stages = (0..)
                 .zip(&stages)

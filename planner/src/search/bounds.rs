@@ -109,6 +109,7 @@ impl<'a> Bounds<'a> {
         let most = |of: &dyn Fn(usize) -> f64| (0..given.len()).map(of).fold(0.0, f64::max);
         let count = micro_batches(&context.batch(), layout.dp) as f64;
         let counting = f64::from(given.iter().any(|one| one.counts));
+        let reserve = gpu::reserve_bytes(&context.spec.model, layout) as f64;
         let least = |(point, sharded): &(Point, Vec<Sharded>)| {
             let passes = [0, 1].map(|pass| {
                 beside(mean(&|sort| given[sort].seconds[pass]), mean(&|sort| sharded[sort].exchanges(pass)))
@@ -120,7 +121,7 @@ impl<'a> Bounds<'a> {
                 point: *point,
                 seconds: SLACK
                     * (count * (work + counting * passes[0]) + mean(&|sort| sharded[sort].publish)),
-                bytes: state + gpu::reserve_bytes(layout) as f64,
+                bytes: state + reserve,
             }
         };
         Ok(self.shardings.iter().map(least).collect())
@@ -142,7 +143,8 @@ impl<'a> Bounds<'a> {
             }
             false => layout.stage_layers.clone(),
         };
-        let (parts, reserve) = (self.plain.parts(&layers), gpu::reserve_bytes(layout) as f64);
+        let (parts, reserve) =
+            (self.plain.parts(&layers), gpu::reserve_bytes(&context.spec.model, layout) as f64);
         let count = micro_batches(&context.batch(), layout.dp) as f64;
         let counting = f64::from(given[0].iter().any(|one| one.counts));
         let (shardings, mut all) = (std::mem::take(&mut self.shardings), Vec::new());

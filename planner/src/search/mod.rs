@@ -31,6 +31,7 @@ pub struct Ranking {
 pub struct Candidate {
     pub layout: Layout,
     pub peak_bytes: u64,
+    reserve_bytes: u64,
     pub estimate: Estimate,
     /// Whether any layer's recompute was the search's to choose.
     automatic: bool,
@@ -76,7 +77,8 @@ impl Candidate {
         let layout = fitting.layout.clone();
         let estimate = Estimate::of(step, &layout, &*gpu::of(&layout)?, token_flops(spec, &layout));
         let (automatic, megatron) = (!space.automatic.is_empty(), space.megatron);
-        Ok(Candidate { layout, peak_bytes: fitting.peak_bytes, estimate, automatic, megatron })
+        let reserve_bytes = gpu::reserve_bytes(&spec.model, &layout);
+        Ok(Candidate { layout, peak_bytes: fitting.peak_bytes, reserve_bytes, estimate, automatic, megatron })
     }
 
     fn recomputed(&self) -> usize {

@@ -45,7 +45,7 @@ impl Serialize for Candidate {
             self.recompute().map_or(json!(self.automatic.then_some("auto")), |all| json!(all));
         keys["flags"] = json!(self.flags());
         keys["peak_bytes"] = json!(self.peak_bytes);
-        keys["reserve_bytes"] = json!(crate::gpu::reserve_bytes(&self.layout));
+        keys["reserve_bytes"] = json!(self.reserve_bytes);
         for (key, figure) in json!(self.estimate).as_object().into_iter().flatten() {
             keys[key] = figure.clone();
         }

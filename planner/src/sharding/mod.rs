@@ -4,7 +4,7 @@
 //! Autodiff follows, and transposes each collective. So the gradient of a replicated value is a partial sum, and a
 //! replicated parameter's is summed once a step, with the data-parallel ranks'.
 
-mod digits;
+pub mod digits;
 mod moves;
 
 use std::collections::BTreeMap;

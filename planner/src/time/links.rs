@@ -1,8 +1,8 @@
 //! A collective's or a transfer's time, by its size and the links that its group crosses. Each GPU has a network
 //! adapter of its own, and the network is as fast between any two nodes.
 
-use shardwright_plan::Group;
 use shardwright_plan::op::{Collective, CollectiveKind};
+use shardwright_plan::{Group, Lane};
 
 use super::Prices;
 use crate::cost::sent_bytes;
@@ -11,6 +11,8 @@ use crate::gpu::Link;
 /// What NCCL is reported to reach of a data sheet's bandwidth.
 const NODE_SHARE: f64 = 0.8;
 const NETWORK_SHARE: f64 = 0.92;
+/// What one of NCCL's blocks moves in a second. It is assumed.
+const BLOCK_RATE: f64 = 20e9;
 /// What any collective costs before its first hop, in launches.
 const START_LAUNCHES: f64 = 4.0;
 
@@ -57,7 +59,18 @@ impl Prices<'_> {
         START_LAUNCHES * 1e-6 * self.gpu.launch_us.held(1.0)
     }
 
+    /// What a lane's blocks need for so many bytes, however fast the link.
+    fn through(&self, lane: Lane, bytes: f64) -> f64 {
+        let blocks = lane.blocks().filter(|_| !self.library_kernels);
+        blocks.map_or(0.0, |blocks| bytes / (f64::from(blocks) * BLOCK_RATE))
+    }
+
+    /// With as many blocks as NCCL likes.
     pub fn collective(&self, op: &Collective) -> f64 {
+        self.collective_on(op, Lane::Compute)
+    }
+
+    pub fn collective_on(&self, op: &Collective, lane: Lane) -> f64 {
         let (Reach { local, nodes }, sent) = (self.reach(&op.group), sent_bytes(op) as f64);
         let (local, nodes, members) = (f64::from(local), f64::from(nodes), f64::from(op.group.size()));
         let [(near, near_hop), (far, far_hop)] = self.links();
@@ -78,10 +91,11 @@ impl Prices<'_> {
             CollectiveKind::AllToAll => {
                 let each = sent / (members - 1.0).max(1.0);
                 let (inside, outside) = (each * (local - 1.0) / near, each * (members - local) / far);
-                return self.start() + inside.max(outside) + if nodes > 1.0 { far_hop } else { near_hop };
+                let moving = inside.max(outside).max(self.through(lane, sent));
+                return self.start() + moving + if nodes > 1.0 { far_hop } else { near_hop };
             }
         };
-        self.start() + hops + sent / ring
+        self.start() + hops + (sent / ring).max(self.through(lane, sent))
     }
 
     /// Whether each rank of a stage shares a node with its peer on another.
@@ -92,7 +106,7 @@ impl Prices<'_> {
 
     pub fn transfer(&self, from: u32, to: u32, bytes: u64) -> f64 {
         let (rate, hop) = self.links()[usize::from(!self.stages_share_a_node(from, to))];
-        self.start() + hop + bytes as f64 / rate
+        self.start() + hop + (bytes as f64 / rate).max(self.through(Lane::Pipeline, bytes as f64))
     }
 }
 

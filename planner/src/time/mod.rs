@@ -8,11 +8,11 @@ mod samples;
 mod shapes;
 mod step;
 
-use shardwright_plan::{Batch, Body, Mesh, Op, overlaps};
+use shardwright_plan::{Batch, Body, Lane, Mesh, Op, Phase, Routine, overlaps};
 
 pub use self::kernels::Kernel;
 pub use self::links::{Reach, reach};
-pub use self::program::{OVERLAP_SLOWDOWN, Spent, play};
+pub use self::program::{OVERLAP_SLOWDOWN, Spent};
 pub use self::samples::{Corrections, Sample};
 pub use self::shapes::Shape;
 pub use self::step::{Event, StageTimes, Step, Timeline, Timer};
@@ -25,7 +25,8 @@ pub struct Prices<'a> {
     pub mesh: Mesh,
     pub batch: Batch,
     pub deterministic: bool,
-    /// As in other trainers: attention is on tensor cores whatever its shape, and experts have a tuned GEMM.
+    /// As in other trainers: attention is on tensor cores whatever its shape, experts have a tuned GEMM, and NCCL is left
+    /// to itself.
     pub library_kernels: bool,
 }
 
@@ -35,9 +36,14 @@ impl<'a> Prices<'a> {
         Prices { gpu, mesh: body.mesh, batch, deterministic, library_kernels: false }
     }
 
+    /// By itself, with all of the GPU.
     pub fn op(&self, op: &Op) -> Spent {
+        self.op_on(op, Lane::Compute)
+    }
+
+    fn op_on(&self, op: &Op, lane: Lane) -> Spent {
         let collectives = traffic::collective(op).into_iter();
-        let communication = collectives.map(|(op, count)| count as f64 * self.collective(&op));
+        let communication = collectives.map(|(op, count)| count as f64 * self.collective_on(&op, lane));
         Spent { compute: self.kernels(op), communication: communication.fold(0.0, |sum, one| sum + one) }
     }
 
@@ -45,13 +51,31 @@ impl<'a> Prices<'a> {
         self.in_routine(ops).into_iter().sum()
     }
 
-    /// What each op adds to its routine's time. A collective that runs beside others adds what they do not hide.
+    /// On the stream that its phase gives it.
+    pub fn routine(&self, Routine { phase, ops, .. }: &Routine) -> Spent {
+        match phase {
+            Phase::Exchange => ops.iter().map(|op| self.op_on(op, Lane::Communication)).sum(),
+            _ => self.ops(ops),
+        }
+    }
+
+    /// How much longer kernels take, as a share of their time, when they leave so many multiprocessors to NCCL.
+    fn narrowing(&self, spared: u32) -> f64 {
+        let all = self.gpu.multiprocessors;
+        let spared = if self.library_kernels { 0 } else { spared.min(all / 2) };
+        f64::from(spared) / f64::from(all - spared)
+    }
+
+    /// What each op adds to its routine's time. A collective that runs beside others adds what they do not hide, or
+    /// else what they lose by leaving it room.
     pub fn in_routine(&self, ops: &[Op]) -> Vec<Spent> {
         let mut times: Vec<_> = ops.iter().map(|op| self.op(op)).collect();
         for window in overlaps(ops) {
             let beside: f64 = times[window.start + 1..window.end].iter().map(|time| time.compute).sum();
-            let alone = &mut times[window.start].communication;
-            *alone -= (1.0 - OVERLAP_SLOWDOWN) * alone.min(beside);
+            let alone = self.op_on(&ops[window.start], Lane::Side).communication;
+            let narrowed = beside * self.narrowing(Lane::Side.blocks().unwrap_or(0));
+            times[window.start].communication =
+                narrowed.max(alone - (1.0 - OVERLAP_SLOWDOWN) * alone.min(beside));
         }
         times
     }

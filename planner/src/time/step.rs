@@ -5,9 +5,12 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use shardwright_plan::{Action, Flow, Listing, Program, Schedule, Stage, Stream, Work};
+use shardwright_plan::{Action, Call, Flow, Listing, Program, Schedule, Stage, Stream, Work};
 
-use super::{OVERLAP_SLOWDOWN, Prices, Spent, play};
+use super::{OVERLAP_SLOWDOWN, Prices, Spent};
+
+/// The share of their time that sums cost the kernels which leave them no room, and so run in two waves.
+const SECOND_WAVE: f64 = 0.5;
 
 const TRANSFERS: [Work; 4] = [
     Work::Send(Flow::Activations),
@@ -28,6 +31,8 @@ pub struct StageTimes {
     slots: u32,
     /// Whether the step starts by counting the routers' load.
     counts: bool,
+    /// Whether its passes have collectives, which NCCL starts in one order with the transfers.
+    in_order: bool,
 }
 
 /// The sums of gradients that a chunk's closing program leaves running.
@@ -43,12 +48,14 @@ impl StageTimes {
         let mut programs = vec![[None; Program::ALL.len()]; stage.ports.len().max(1)];
         let mut sums = vec![Sums::default(); programs.len()];
         for Listing { program, chunk, calls } in stage.programs.iter().filter(|one| !one.calls.is_empty()) {
-            let (mut spent, spans) = play(calls, routines);
+            let (mut spent, spans) = prices.play(calls, routines);
             if stage.leaves_sums_running(*program, *chunk) {
                 let on = |stream| calls.iter().zip(&spans).filter(move |(call, _)| call.stream == stream);
                 let after = spent.total() - on(Stream::Compute).next_back().map_or(0.0, |(_, span)| span.1);
-                // What runs on slows the next programs' kernels instead.
-                let late = (1.0 - OVERLAP_SLOWDOWN) * after;
+                // What runs on slows the next programs' kernels instead. None follow the first chunk's.
+                let slows =
+                    if *chunk > 0 && !prices.library_kernels { SECOND_WAVE } else { OVERLAP_SLOWDOWN };
+                let late = (1.0 - slows) * after;
                 let seconds = on(Stream::Communication).map(|(_, (start, end))| end - start).sum();
                 spent.communication -= late;
                 sums[*chunk as usize] = Sums { seconds, late };
@@ -60,7 +67,10 @@ impl StageTimes {
                 Some(prices.transfer(index, work.peer(index, prices.mesh.pp)?, ports.of(work)?.bytes))
             })
         });
-        StageTimes { programs, transfers: transfers.collect(), sums, slots: stage.slots, counts }
+        let talks = |call: &Call| routines[call.routine.0 as usize].communication > 0.0;
+        let in_order = !prices.library_kernels
+            && stage.calls(Program::Backward, 0).iter().chain(stage.calls(Program::Forward, 0)).any(talks);
+        StageTimes { programs, transfers: transfers.collect(), sums, slots: stage.slots, counts, in_order }
     }
 
     /// In the pass that counts, which has the schedule's order and nothing to do with gradients.
@@ -235,6 +245,7 @@ impl Timer {
                 programs: prepare.end,
                 sums: 0.0,
                 transfers: 0.0,
+                launched: stage.in_order.then_some(0.0),
                 slots: vec![0.0; stage.slots as usize],
             });
             record(index, prepare);
@@ -246,8 +257,9 @@ impl Timer {
                 if let Work::Run(program) = action.work {
                     let program =
                         stage.closing(program, action.chunk, action.micro_batch + 1 == micro_batches);
-                    let start = clock.programs.max(clock.slots[action.slot as usize]);
+                    let start = clock.programs.max(clock.free(action));
                     clock.programs = start + stage.program(program, action.chunk).total();
+                    clock.launched = clock.launched.and(Some(clock.programs));
                     if matches!(program, Program::LastBackward | Program::LastWeightGradient) {
                         let Sums { seconds, late } = stage.sums[action.chunk as usize];
                         clock.sums = (clock.sums + seconds).max(clock.programs + late);
@@ -271,6 +283,7 @@ impl Timer {
                 let ends = [(index, action), (peer, theirs)];
                 let start = clocks[index].ready(action).max(clocks[peer].ready(theirs));
                 for (stage, action) in ends {
+                    clocks[stage].launched = clocks[stage].launched.and(Some(clocks[stage].ready(action)));
                     clocks[stage].transfers = start + seconds;
                     clocks[stage].pass(action, start + seconds);
                     record(stage, Event { action, start, end: start + seconds });
@@ -303,12 +316,18 @@ struct Clock {
     programs: f64,
     sums: f64,
     transfers: f64,
+    /// When the last of NCCL's kernels so far starts, if the next must wait for that.
+    launched: Option<f64>,
     slots: Vec<f64>,
 }
 
 impl Clock {
+    fn free(&self, action: Action) -> f64 {
+        self.slots[action.slot as usize].max(self.launched.unwrap_or(0.0))
+    }
+
     fn ready(&self, transfer: Action) -> f64 {
-        self.transfers.max(self.slots[transfer.slot as usize])
+        self.transfers.max(self.free(transfer))
     }
 
     fn pass(&mut self, action: Action, end: f64) {
@@ -338,7 +357,14 @@ mod tests {
             let chunks = schedule.chunks as usize;
             let transfers = vec![[Some(transfer); 4]; chunks];
             let (sums, slots) = (vec![Sums::default(); chunks], schedule.slots(index, count));
-            StageTimes { programs: vec![programs; chunks], transfers, sums, slots, counts: false }
+            StageTimes {
+                programs: vec![programs; chunks],
+                transfers,
+                sums,
+                slots,
+                counts: false,
+                in_order: false,
+            }
         };
         (0..count).map(stage).collect()
     }

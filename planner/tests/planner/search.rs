@@ -101,7 +101,7 @@ fn the_answer_is_that_of_compiling_every_layout() {
 
 #[test]
 fn so_it_is_with_experts_and_fp8() {
-    check_against_every_layout(SPARSE, 3_050, true);
+    check_against_every_layout(SPARSE, 4_200, true);
 }
 
 #[test]

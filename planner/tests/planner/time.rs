@@ -86,8 +86,8 @@ fn a_collective_goes_at_the_rate_of_the_slowest_link_that_it_crosses() {
         let sum = &report.traffic[0][0];
         (sum.link, (sum.sent_bytes as f64 / sum.seconds / 1e10).round() * 10.0)
     };
-    // Two ranks in a node have two adapters.
-    assert_eq!([8, 2, 1].map(gb_per_s), [("node", 360.0), ("network", 90.0), ("network", 50.0)]);
+    // Sums run beside the backward pass, on 16 blocks. Two ranks in a node have two adapters.
+    assert_eq!([8, 2, 1].map(gb_per_s), [("node", 320.0), ("network", 90.0), ("network", 50.0)]);
 }
 
 #[test]

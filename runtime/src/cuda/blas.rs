@@ -48,10 +48,12 @@ pub struct Shape {
     scalings: Option<[Scaling; 2]>,
     fast: bool,
     alignment: u32,
+    /// Where it is not to use all.
+    multiprocessors: Option<u32>,
 }
 
 impl Shape {
-    pub fn of(matmul: &Matmul) -> Self {
+    pub fn of(matmul: &Matmul, multiprocessors: Option<u32>) -> Self {
         let tensors = [matmul.a, matmul.b, matmul.addend.unwrap_or(matmul.out), matmul.out];
         let offsets = tensors
             .iter()
@@ -70,6 +72,7 @@ impl Shape {
             scalings: matmul.scales.as_ref().map(|scales| scales.scalings),
             fast: matmul.scales.as_ref().is_some_and(|scales| scales.fast),
             alignment: 1 << offsets.fold(16, |all, offset| all | offset).trailing_zeros(),
+            multiprocessors,
         }
     }
 
@@ -136,15 +139,22 @@ impl Gemm {
         for (scaling, (mode, pointer)) in shape.scalings.into_iter().flatten().zip(SCALES) {
             use sys::cublasLtMatmulMatrixScale_t::*;
             let kind = match scaling {
-                Scaling::Tensor => CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F,
-                Scaling::Runs128 => CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F,
-                Scaling::Tiles => CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F,
+                // It is the default, and before 12.8 there is no mode to set.
+                Scaling::Tensor => None,
+                Scaling::Runs128 => Some(CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F),
+                Scaling::Tiles => Some(CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F),
                 Scaling::Runs32 => {
                     return Err(DeviceError::Failed("cuBLASLt has no FP32 scales for runs of 32".into()));
                 }
             };
-            gemm.set(mode, kind)?;
+            if let Some(kind) = kind {
+                libraries::block_scales()?;
+                gemm.set(mode, kind)?;
+            }
             gemm.set(pointer, 256u64)?;
+        }
+        if let Some(count) = shape.multiprocessors {
+            gemm.set(Desc::CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, count as i32)?;
         }
         if shape.fast {
             gemm.set(Desc::CUBLASLT_MATMUL_DESC_FAST_ACCUM, 1i8)?;

@@ -1,49 +1,27 @@
 //! A rank among processes: its NCCL communicators, its communication, side and pipeline streams, and the events that order
-//! those against the compute stream. The host issues all in the plan's order, which can end even if everything blocks.
+//! those against the compute stream. The host issues all in the plan's order, which can end even if everything blocks,
+//! and NCCL starts the kernels of all communicators in that order.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use cudarc::driver::{CudaEvent, CudaStream};
-use shardwright_plan::cuda::Launch;
 use shardwright_plan::op::Collective;
-use shardwright_plan::{Body, Group, Stage, Stream, Work};
+use shardwright_plan::{Body, Channel, Group, Lane, Mesh, Stage, Stream, Work};
 
+use super::communicators::Communicators;
 use super::launch::{Frame, Launcher};
 use super::libraries;
-use super::nccl::Communicators;
 use crate::backend::{DeviceError, Transfer, Turn, stage_of};
 use crate::link::{Link, staged};
-
-/// What a communicator serves: a group's collectives on one stream, or the transfers between stages.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Channel {
-    Collectives(Group, Stream),
-    Pipeline,
-}
-
-/// Sorted, so that any two ranks make those that they share in one order, and neither waits for ever.
-fn channels(body: &Body, stage: &Stage) -> Vec<Channel> {
-    let mut channels = BTreeSet::from_iter((body.mesh.pp > 1).then_some(Channel::Pipeline));
-    for call in stage.programs.iter().flat_map(|listing| &listing.calls) {
-        let ops = body.cuda.routines[call.routine.0 as usize].iter();
-        for launch in ops.flat_map(|op| op.launches.iter().chain(&op.per_chunk)) {
-            if let Launch::Collective(op) = launch {
-                channels.insert(Channel::Collectives(op.group.clone(), call.stream));
-            }
-        }
-    }
-    channels.into_iter().collect()
-}
 
 pub struct Cluster {
     pub link: Link,
     channels: Vec<Channel>,
     communicators: Arc<Communicators>,
-    stage_ranks: u32,
+    mesh: Mesh,
     compute: Arc<CudaStream>,
     communication: Arc<CudaStream>,
-    /// For the collectives of the compute stream's routines that overlap. They keep that stream's communicators.
+    /// For the collectives of the compute stream's routines that overlap.
     side: Arc<CudaStream>,
     pipeline: Arc<CudaStream>,
     /// The end of each call of the program in hand. A wait holds on to the mark that was last made before it.
@@ -60,9 +38,9 @@ impl Cluster {
         let events =
             |count: usize| (0..count).map(|_| context.new_event(None)).collect::<Result<Vec<_>, _>>();
         let cluster = Cluster {
-            channels: channels(body, stage),
-            communicators: Arc::new(Communicators::new(api)),
-            stage_ranks: body.mesh.stage_ranks(),
+            channels: body.channels(stage),
+            communicators: Communicators::of_job(api, &link)?,
+            mesh: body.mesh,
             // A higher priority lets their few blocks in between those of a long kernel.
             communication: context.new_stream_with_priority(-1)?,
             side: context.new_stream_with_priority(-1)?,
@@ -73,26 +51,19 @@ impl Cluster {
             compute,
             link,
         };
-        let (link, communicators) = (&cluster.link, Arc::downgrade(&cluster.communicators));
-        link.on_failure(Box::new(move |_| {
-            std::thread::spawn(move || communicators.upgrade().inspect(|all| all.abort()));
-        }));
+        let link = &cluster.link;
         // The arena's zeros must be there before another stream writes to it.
         cluster.compute.synchronize()?;
-        for channel in &cluster.channels {
-            let group = match channel {
-                Channel::Collectives(group, _) => group.clone(),
-                Channel::Pipeline => body.mesh.pipeline().into(),
-            };
-            let (members, what) = (group.members(rank), format!("connect {channel:?}"));
+        for (group, lane) in &cluster.channels {
+            let (members, what) = (group.members(rank), format!("connect {group} {lane:?}"));
             if members[0] == rank {
                 let id = Arc::new(api.unique_id()?);
                 members.iter().for_each(|&to| link.send(to, &what, id.clone()));
             }
             let id = link.receive(members[0], &what)?;
             let _waiting = link.waiting_for_gpu();
-            cluster.communicators.add(&id, group.size(), group.index(rank))?;
-            link.check()?;
+            let added = cluster.communicators.add(&id, group.size(), group.index(rank), lane.blocks());
+            link.check().and(added)?;
         }
         Ok(cluster)
     }
@@ -150,20 +121,25 @@ impl Cluster {
         self.order(&self.compute, &self.pipeline)
     }
 
-    fn number(&self, channel: &Channel) -> Result<usize, DeviceError> {
+    fn number(&self, group: &Group, lane: Lane) -> Result<usize, DeviceError> {
         self.channels
-            .binary_search(channel)
-            .map_err(|_| DeviceError::Failed(format!("no communicator serves {channel:?}")))
+            .binary_search_by_key(&(group, lane), |(group, lane)| (group, *lane))
+            .map_err(|_| DeviceError::Failed(format!("no communicator serves {group} on {lane:?}")))
     }
 
     pub fn collective(&self, launcher: &Launcher, op: &Collective, frame: Frame) -> Result<(), DeviceError> {
-        self.issue(launcher, op, frame, self.stream(frame.call.stream))
+        match frame.call.stream {
+            Stream::Compute => self.issue(launcher, op, frame, (Lane::Compute, &self.compute)),
+            Stream::Communication => {
+                self.issue(launcher, op, frame, (Lane::Communication, &self.communication))
+            }
+        }
     }
 
     /// Starts a collective after what the compute stream has been given, and lets that go on until `join`.
     pub fn fork(&self, launcher: &Launcher, op: &Collective, frame: Frame) -> Result<(), DeviceError> {
         self.order(&self.compute, &self.side)?;
-        self.issue(launcher, op, frame, &self.side)
+        self.issue(launcher, op, frame, (Lane::Side, &self.side))
     }
 
     pub fn join(&self) -> Result<(), DeviceError> {
@@ -175,10 +151,10 @@ impl Cluster {
         launcher: &Launcher,
         op: &Collective,
         frame: Frame,
-        on: &CudaStream,
+        (lane, on): (Lane, &CudaStream),
     ) -> Result<(), DeviceError> {
         let rank = launcher.rank;
-        let number = self.number(&Channel::Collectives(op.group.clone(), frame.call.stream))?;
+        let number = self.number(&op.group, lane)?;
         let [(from, sent), (to, received)] = staged::sides(op, rank, |tensor| frame.offset(tensor, rank));
         let buffers =
             [(launcher.arena.range(from, sent)?, sent), (launcher.arena.range(to, received)?, received)];
@@ -190,13 +166,15 @@ impl Cluster {
 
     pub fn transfer(&self, launcher: &Launcher, transfer: Transfer) -> Result<(), DeviceError> {
         let Transfer { work, peer, slot, offset, bytes } = transfer;
-        let (number, buffer) =
-            (self.number(&Channel::Pipeline)?, (launcher.arena.range(offset, bytes)?, bytes));
+        let (number, buffer) = (
+            self.number(&self.mesh.pipeline().into(), Lane::Pipeline)?,
+            (launcher.arena.range(offset, bytes)?, bytes),
+        );
         let (slot, sends) = (&self.slots[slot as usize], matches!(work, Work::Send(_)));
         self.pipeline.wait(slot)?;
         // SAFETY: the buffer lies in the arena.
         unsafe {
-            self.communicators.transfer(number, sends, peer / self.stage_ranks, buffer, &self.pipeline)
+            self.communicators.transfer(number, sends, peer / self.mesh.stage_ranks(), buffer, &self.pipeline)
         }?;
         Ok(slot.record(&self.pipeline)?)
     }

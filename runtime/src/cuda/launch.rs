@@ -42,11 +42,12 @@ impl Chunk {
     }
 }
 
-/// Where a launch runs: the call that binds its bases, and the slot.
+/// Where a launch runs: the call that binds its bases, the slot, and the multiprocessors that it leaves to NCCL.
 #[derive(Clone, Copy)]
 pub struct Frame<'a> {
     pub call: &'a Call,
     pub slot: u32,
+    pub spared: u32,
 }
 
 impl Frame<'_> {
@@ -71,7 +72,16 @@ enum Value {
     Map(Box<sys::CUtensorMap>),
 }
 
+/// An even number, since blocks come in pairs. On a card too small to spare so many, half.
+fn usable(multiprocessors: u32, spared: u32) -> u32 {
+    (multiprocessors - spared.min(multiprocessors / 2)) / 2 * 2
+}
+
 impl Launcher {
+    pub fn shape(&self, matmul: &Matmul, Frame { spared, .. }: Frame) -> Shape {
+        Shape::of(matmul, (spared > 0).then(|| usable(self.gpu.multiprocessors, spared)))
+    }
+
     pub fn launch(&self, launch: &Launch, frame: Frame, chunk: Chunk) -> Result<(), DeviceError> {
         let address = |tensor: &Tensor| self.arena.address_of(frame.offset(tensor, self.rank));
         match launch {
@@ -81,7 +91,7 @@ impl Launcher {
             }
             Launch::Gemm { matmul, chunked } => {
                 let matmul = chunk.cut(matmul, *chunked);
-                let gemm = self.gemms.get(&Shape::of(&matmul));
+                let gemm = self.gemms.get(&self.shape(&matmul, frame));
                 let gemm = gemm.ok_or_else(|| {
                     DeviceError::Failed("a GEMM has a shape that loading did not see".into())
                 })?;
@@ -110,7 +120,7 @@ impl Launcher {
                 let blocks = match *blocks {
                     Blocks::Fixed(blocks) => blocks,
                     Blocks::PerChunkRows(rows) => (chunk.padded_rows() as u32).div_ceil(rows.max(1)),
-                    Blocks::Persistent => self.gpu.multiprocessors / 2 * 2,
+                    Blocks::Persistent => usable(self.gpu.multiprocessors, frame.spared),
                 };
                 // SAFETY: a plan is trusted like a program. Its arguments were made with the kernel's source.
                 unsafe { self.functions[kernel.0 as usize].launch(&self.gpu, blocks, &mut pointers) }
@@ -172,6 +182,15 @@ mod tests {
         let chunks: Vec<_> =
             Chunk::split(targets, most_rows).map(|chunk| (chunk.start, chunk.rows)).collect();
         assert_eq!(chunks, expected);
+    }
+
+    #[test]
+    fn a_kernel_leaves_what_nccl_may_take() {
+        let cards = [(132, 0), (132, 20), (113, 4), (16, 36)];
+        assert_eq!(
+            cards.map(|(multiprocessors, spared)| usable(multiprocessors, spared)),
+            [132, 112, 108, 8]
+        );
     }
 
     #[test]

@@ -11,11 +11,12 @@ use std::sync::OnceLock;
 use cudarc::{cublaslt, driver, nvrtc};
 
 use super::nccl::Api;
+use super::versions::{self, BLOCK_SCALES, CUBLAS_LT, Driver, NCCL, NVRTC, OLDEST_DRIVER, Part, Version};
 use crate::backend::DeviceError;
 
-/// The first driver with every call that the back end makes, as 1000 major + 10 minor.
-const OLDEST_DRIVER: i32 = 12_080;
-const OLDEST_NCCL: i32 = 21_800;
+/// With it, NCCL starts the kernels of all a GPU's communicators in the order of the host's calls. Without, two ranks
+/// may start two collectives in opposite orders, and each wait for the other.
+const LAUNCH_ORDER: &str = "NCCL_LAUNCH_ORDER_IMPLICIT";
 
 #[derive(Clone, Debug)]
 pub struct Library {
@@ -36,31 +37,33 @@ pub(super) fn has_driver() -> bool {
     open("libcuda.so.1".as_ref())
 }
 
+fn served() -> Driver {
+    let mut version = 0;
+    // SAFETY: the library is loaded, and the call only writes `version`.
+    let told = has_driver() && unsafe { driver::sys::cuDriverGetVersion(&mut version) }.result().is_ok();
+    Driver(told.then_some(Version(version as u32 / 1000, version as u32 % 1000 / 10)))
+}
+
 pub fn driver() -> Result<&'static Library, DeviceError> {
     static FOUND: OnceLock<Found> = OnceLock::new();
-    once(&FOUND, || {
-        if !has_driver() {
-            return Err(
-                "the NVIDIA driver (libcuda.so.1) is missing. Install one for CUDA 12.8 or later; in a \
-                        container, pass the GPU through. Without a GPU, use the CPU device"
-                    .into(),
-            );
+    once(&FOUND, || match served().0 {
+        Some(version) if version >= OLDEST_DRIVER => {
+            Ok(Library { path: mapped("cuda"), version: format!("CUDA {version}") })
         }
-        let mut version = 0;
-        // SAFETY: the library is loaded, and the call only writes `version`.
-        let status = unsafe { driver::sys::cuDriverGetVersion(&mut version) };
-        let text = format!("CUDA {}.{}", version / 1000, version % 1000 / 10);
-        if status.result().is_err() || version < OLDEST_DRIVER {
-            return Err(format!("the NVIDIA driver serves {text}; install one for CUDA 12.8 or later"));
-        }
-        Ok(Library { path: mapped("cuda"), version: text })
+        Some(version) => Err(format!(
+            "the NVIDIA driver serves CUDA {version}; install one for CUDA {OLDEST_DRIVER} or later"
+        )),
+        None => Err(format!(
+            "the NVIDIA driver (libcuda.so.1) is missing. Install one for CUDA {OLDEST_DRIVER} or later; in a \
+             container, pass the GPU through. Without a GPU, use the CPU device"
+        )),
     })
 }
 
 pub fn nvrtc() -> Result<&'static Library, DeviceError> {
     static FOUND: OnceLock<Found> = OnceLock::new();
     once(&FOUND, || {
-        let path = find("nvrtc", "cuda_nvrtc", "nvidia-cuda-nvrtc")?;
+        let path = find(&NVRTC)?;
         // NVRTC opens its builtins by name when it first compiles, and has no path of its own to find them by.
         let is_builtins = |file: &PathBuf| file_name(file).starts_with("libnvrtc-builtins.so.");
         if let Some(builtins) = entries(path.parent().unwrap_or(&path)).into_iter().find(is_builtins) {
@@ -69,21 +72,37 @@ pub fn nvrtc() -> Result<&'static Library, DeviceError> {
         let (mut major, mut minor) = (0, 0);
         // SAFETY: the library is loaded, and the call only writes the two numbers.
         unsafe { nvrtc::sys::nvrtcVersion(&mut major, &mut minor) };
-        recent(path, major as usize, format!("{major}.{minor}"))
+        let version = Version(major as u32, minor as u32);
+        served().check(&NVRTC, &path.to_string_lossy(), version, Some(version.0))?;
+        Ok(Library { path, version: version.to_string() })
     })
 }
 
+/// Of 10,000 major + 100 minor + patch; and all three as text.
+fn decode(code: u32) -> (Version, String) {
+    let version = Version(code / 10_000, code / 100 % 100);
+    (version, format!("{version}.{}", code % 100))
+}
+
 pub fn cublas_lt() -> Result<&'static Library, DeviceError> {
-    static FOUND: OnceLock<Found> = OnceLock::new();
+    Ok(&found_cublas_lt()?.0)
+}
+
+/// Whether cuBLASLt has the scales of blockwise FP8.
+pub fn block_scales() -> Result<(), DeviceError> {
+    let (Library { path, .. }, version) = found_cublas_lt()?;
+    let enough = served().require(&CUBLAS_LT, &path.to_string_lossy(), *version, BLOCK_SCALES);
+    enough.map_err(|why| DeviceError::Unavailable(format!("for blockwise FP8, {why}")))
+}
+
+fn found_cublas_lt() -> Result<&'static (Library, Version), DeviceError> {
+    static FOUND: OnceLock<Result<(Library, Version), String>> = OnceLock::new();
     once(&FOUND, || {
-        let path = find("cublasLt", "cublas", "nvidia-cublas")?;
+        let path = find(&CUBLAS_LT)?;
         // SAFETY: the library is loaded, and the call takes nothing.
-        let version = unsafe { cublaslt::sys::cublasLtGetVersion() };
-        recent(
-            path,
-            version / 10_000,
-            format!("{}.{}.{}", version / 10_000, version / 100 % 100, version % 100),
-        )
+        let (version, text) = decode(unsafe { cublaslt::sys::cublasLtGetVersion() } as u32);
+        served().check(&CUBLAS_LT, &path.to_string_lossy(), version, Some(version.0))?;
+        Ok((Library { path, version: text }, version))
     })
 }
 
@@ -96,38 +115,42 @@ pub(super) fn nccl_api() -> Result<&'static Api, DeviceError> {
     Ok(&found_nccl()?.1)
 }
 
+/// Asks NCCL to keep the host's order, unless the user has said otherwise. It has no call for that, and reads the
+/// variable only once; so this comes before a job starts any thread.
+pub(crate) fn order_launches() {
+    if env::var_os(LAUNCH_ORDER).is_none() {
+        // SAFETY: Rust's own readers are locked out, and a job has no thread in a C library yet. A host whose threads
+        // may read the environment from C sets the variable itself, as docs/clusters.md asks.
+        unsafe { env::set_var(LAUNCH_ORDER, "1") };
+    }
+}
+
 fn found_nccl() -> Result<&'static (Library, Api), DeviceError> {
     const SONAME: &str = "libnccl.so.2";
     static FOUND: OnceLock<Result<(Library, Api), String>> = OnceLock::new();
     once(&FOUND, || {
         let mut names =
-            std::iter::once(SONAME.into()).chain(folders("nccl").map(|folder| folder.join(SONAME)));
+            std::iter::once(SONAME.into()).chain(folders(NCCL.folder).map(|one| one.join(SONAME)));
         // SAFETY: as in `open`.
         let library =
             names.find_map(|name: PathBuf| unsafe { libloading::Library::new(name.as_os_str()) }.ok());
-        let library = library.ok_or(
-            "libnccl is missing, and only several GPUs need it. Run `pip install nvidia-nccl-cu13` (or -cu12, as the \
-             driver serves) in the active Python environment, or put libnccl.so.2 on LD_LIBRARY_PATH",
-        )?;
-        let path = mapped("nccl");
-        let api = Api::of(library).ok().filter(|api| api.version() >= OLDEST_NCCL);
-        let api = api.ok_or_else(|| {
-            format!("{} is too old; put NCCL 2.18 or later before it on LD_LIBRARY_PATH", path.display())
+        let install = || served().install(&NCCL);
+        let library = library.ok_or_else(|| {
+            format!(
+                "libnccl is missing, and only several GPUs need it. Run {}, or put {SONAME} on LD_LIBRARY_PATH",
+                install()
+            )
         })?;
-        let version = api.version();
-        let version = format!("{}.{}.{}", version / 10_000, version / 100 % 100, version % 100);
-        Ok((Library { path, version }, api))
+        let path = mapped(NCCL.stem);
+        let api =
+            Api::of(library).map_err(|_| format!("{} is too old. Run {}", path.display(), install()))?;
+        let (version, text) = decode(api.version() as u32);
+        // SAFETY: the loader has mapped the same file, so nothing may change it.
+        let file = std::fs::File::open(&path).and_then(|file| unsafe { memmap2::Mmap::map(&file) });
+        let cuda = file.ok().and_then(|file| versions::cuda_of_nccl(&file, &text));
+        served().check(&NCCL, &path.to_string_lossy(), version, cuda)?;
+        Ok((Library { path, version: text }, api))
     })
-}
-
-fn recent(path: PathBuf, major: usize, version: String) -> Found {
-    if major < 12 {
-        return Err(format!(
-            "{} is version {version}; put 12 or later before it on LD_LIBRARY_PATH",
-            path.display()
-        ));
-    }
-    Ok(Library { path, version })
 }
 
 /// Loads a library for good.
@@ -136,17 +159,23 @@ fn open(name: &Path) -> bool {
     unsafe { libloading::Library::new(name.as_os_str()) }.map(std::mem::forget).is_ok()
 }
 
-/// Loads the library that cudarc will pick for `stem`, and returns its file.
-fn find(stem: &str, wheel_folder: &str, wheel: &str) -> Result<PathBuf, String> {
-    let sonames = [13, 12].map(|major| format!("lib{stem}.so.{major}"));
-    let in_folders =
-        || folders(wheel_folder).any(|folder| sonames.iter().any(|soname| open(&folder.join(soname))));
-    if cudarc::get_lib_name_candidates(stem).iter().any(|name| open(name.as_ref())) || in_folders() {
+/// Loads the library that cudarc will pick, and returns its file. Of those in the folders, one that the driver cannot
+/// serve is taken last, to be refused by its name.
+fn find(part: &Part) -> Result<PathBuf, String> {
+    let stem = part.stem;
+    let in_folders = |majors: &Vec<u32>| {
+        let holds =
+            |folder: PathBuf| majors.iter().any(|major| open(&folder.join(format!("lib{stem}.so.{major}"))));
+        !majors.is_empty() && folders(part.folder).any(holds)
+    };
+    if cudarc::get_lib_name_candidates(stem).iter().any(|name| open(name.as_ref()))
+        || served().majors().iter().any(in_folders)
+    {
         return Ok(mapped(stem));
     }
     Err(format!(
-        "lib{stem} is missing. Run `pip install {wheel}` in the active Python environment, or install the CUDA \
-         toolkit and set CUDA_HOME"
+        "lib{stem} is missing. Run {}, or install the CUDA toolkit and set CUDA_HOME",
+        served().install(part)
     ))
 }
 

@@ -5,6 +5,7 @@ mod blas;
 pub mod cache;
 pub mod card;
 mod cluster;
+mod communicators;
 pub mod compile;
 mod driver;
 mod launch;
@@ -14,6 +15,7 @@ mod pin;
 mod steps;
 mod transfer;
 mod tune;
+mod versions;
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -22,7 +24,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use cudarc::driver::CudaEvent;
 use shardwright_plan::cuda::{Launch, Lowering};
 use shardwright_plan::op::Collective;
-use shardwright_plan::{Body, Call, Category, Listing, Op, Program, Stream};
+use shardwright_plan::{Body, Category, Listing, Op, Program, Stream};
 
 use self::arena::Arena;
 use self::blas::Blas;
@@ -31,7 +33,7 @@ use self::cluster::Cluster;
 pub(crate) use self::driver::download;
 use self::driver::{Function, Gpu};
 use self::launch::{Chunk, Frame, Launcher};
-use self::steps::{OpIndex, Step, Work, lowering};
+use self::steps::{Calls, OpIndex, Script, Step, Work, lowering};
 use self::transfer::Transfers;
 use crate::backend::{Backend, DeviceError, DeviceMemory, Loan, Pin, Timing, Transfer, Turn, stage_of};
 use crate::link::{Link, staged};
@@ -76,7 +78,7 @@ pub struct CudaBackend {
     body: Arc<Body>,
     peers: Peers,
     /// By program, chunk and slot.
-    steps: Arc<HashMap<(Program, u32, u32), Vec<Step>>>,
+    steps: Arc<HashMap<(Program, u32, u32), Script>>,
     /// While profiling: each launch, between two events.
     profile: Option<Vec<(Timing, CudaEvent, CudaEvent)>>,
     watch: Option<Watch>,
@@ -137,7 +139,7 @@ impl CudaBackend {
 
     fn step(
         &mut self,
-        calls: &[Call],
+        calls: Calls,
         Step { stream, work, graph }: &Step,
         turn: Turn,
     ) -> Result<(), DeviceError> {
@@ -148,17 +150,15 @@ impl CudaBackend {
             }
             (Work::Static(ops), _) => ops.iter().try_for_each(|&op| self.watched(calls, op, turn)),
             (Work::Direct(op), _) => self.watched(calls, *op, turn),
-            (Work::Fork(op), _) if self.watch.is_some() => self.watched(calls, *op, turn),
-            (&Work::Fork((call, op)), _) => {
-                let call = &calls[call];
-                let Op::Collective(op) = &self.body.routines[call.routine.0 as usize].ops[op] else {
+            (&Work::Fork(at), _) => {
+                let (body, frame) = (self.body.clone(), calls.frame(at, turn.slot));
+                let Op::Collective(op) = &body.routines[frame.call.routine.0 as usize].ops[at.1] else {
                     unreachable!("only collectives overlap")
                 };
-                cluster.ok_or_else(DeviceError::alone)?.fork(
-                    &self.launcher,
-                    op,
-                    Frame { call, slot: turn.slot },
-                )
+                self.watching(frame, at.1, |this| {
+                    let cluster = this.cluster().ok_or_else(DeviceError::alone)?;
+                    cluster.fork(&this.launcher, op, frame)
+                })
             }
             (Work::Join, _) => cluster.ok_or_else(DeviceError::alone)?.join(),
             (Work::Mark(call), _) => cluster.ok_or_else(DeviceError::alone)?.mark(*call, *stream),
@@ -186,7 +186,7 @@ impl CudaBackend {
             let compiling = scope.spawn(|| compile::compile_all(&body.cuda, &cache));
             let mut launcher = open(&body, rank, local_rank)?;
             let mut transfers = Transfers::new()?;
-            tune::prepare_gemms(&mut launcher, &mut transfers, &cache, &body, plan)?;
+            tune::prepare_gemms(&mut launcher, &mut transfers, &cache, &body, plan, overlap)?;
             launcher.arena.fill(&launcher.gpu, 0, plan.arena_bytes, 0)?;
             let cubins = compiling.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
             for (kernel, cubin) in body.cuda.kernels.iter().zip(&cubins) {
@@ -207,29 +207,39 @@ impl CudaBackend {
         Ok(CudaBackend { body, peers, steps, profile: None, watch: None, transfers, launcher, closing: None })
     }
 
-    /// Under a watch, an op starts once both streams are idle and ends before the next, whichever stream it is on.
-    fn watched(&mut self, calls: &[Call], (call, index): OpIndex, turn: Turn) -> Result<(), DeviceError> {
-        let Some(mut watch) = self.watch.take() else { return self.launch(calls, (call, index), turn) };
+    fn watched(&mut self, calls: Calls, at: OpIndex, turn: Turn) -> Result<(), DeviceError> {
+        let frame = calls.frame(at, turn.slot);
+        self.watching(frame, at.1, |this| this.launch(frame, at.1, turn))
+    }
+
+    /// Under a watch, an op starts once the streams are idle and ends before the next, whichever stream it is on.
+    fn watching(
+        &mut self,
+        Frame { call, slot, .. }: Frame,
+        index: usize,
+        op: impl FnOnce(&mut Self) -> Result<(), DeviceError>,
+    ) -> Result<(), DeviceError> {
+        let Some(mut watch) = self.watch.take() else { return op(self) };
         let settle = |this: &Self| {
+            this.cluster().map_or(Ok(()), Cluster::join)?;
             let other = this.cluster().map(|cluster| cluster.stream(Stream::Communication));
-            other.into_iter().chain([&*this.launcher.gpu.stream]).try_for_each(|stream| stream.synchronize())
+            let mut streams = other.into_iter().chain([&*this.launcher.gpu.stream]);
+            Ok::<_, DeviceError>(streams.try_for_each(|stream| stream.synchronize())?)
         };
         let (body, rank) = (self.body.clone(), self.launcher.rank);
-        let site = Site { body: &body, call: &calls[call], index, slot: turn.slot, rank };
-        let outcome = watch.around(self, site, |this| {
+        let outcome = watch.around(self, Site { body: &body, call, index, slot, rank }, |this| {
             settle(this)?;
-            this.launch(calls, (call, index), turn)?;
-            Ok(settle(this)?)
+            op(this)?;
+            settle(this)
         });
         self.watch = Some(watch);
         outcome
     }
 
     /// Launches an op outside a graph. NCCL's collectives go to the call's stream, and all else to the compute stream.
-    fn launch(&mut self, calls: &[Call], (call, op): OpIndex, turn: Turn) -> Result<(), DeviceError> {
-        let (body, call) = (self.body.clone(), &calls[call]);
-        let (Lowering { launches, per_chunk, rounds, .. }, frame) =
-            (lowering(&body, call, op), Frame { call, slot: turn.slot });
+    fn launch(&mut self, frame: Frame, op: usize, turn: Turn) -> Result<(), DeviceError> {
+        let (body, call) = (self.body.clone(), frame.call);
+        let Lowering { launches, per_chunk, rounds, .. } = lowering(&body, call, op);
         self.launch_parts(launches, (op, 0), frame, Chunk::default())?;
         let chunks: Vec<_> = match (&body.routines[call.routine.0 as usize].ops[op], rounds) {
             (Op::Head(head), _) => {
@@ -334,8 +344,9 @@ impl Backend for CudaBackend {
         if slot >= stage.slots || u64::from(targets) > body.batch.tokens() {
             return Err(DeviceError::Failed(format!("no slot {slot} holds {targets} targets")));
         }
-        let (calls, mut steps) =
-            (stage.calls(program, chunk), steps.get(&(program, chunk, slot)).into_iter().flatten());
+        let script = steps.get(&(program, chunk, slot));
+        let calls = Calls(stage.calls(program, chunk), script.map_or(&[], |script| &script.spared));
+        let mut steps = script.into_iter().flat_map(|script| &script.steps);
         self.request(|this| {
             this.cluster().map_or(Ok(()), |cluster| cluster.begin(turn))?;
             steps.try_for_each(|step| this.step(calls, step, turn))?;

@@ -35,6 +35,28 @@ pub struct Step {
     pub graph: Option<Graph>,
 }
 
+/// A program on one slot.
+pub struct Script {
+    pub steps: Vec<Step>,
+    pub spared: Vec<Vec<u32>>,
+}
+
+/// A program's calls, and for each op the multiprocessors that it leaves to NCCL.
+#[derive(Clone, Copy)]
+pub struct Calls<'a>(pub &'a [Call], pub &'a [Vec<u32>]);
+
+impl<'a> Calls<'a> {
+    pub fn frame(self, (call, op): OpIndex, slot: u32) -> Frame<'a> {
+        Frame { call: &self.0[call], slot, spared: self.1[call][op] }
+    }
+}
+
+/// Without `overlap`, nothing runs beside a kernel.
+pub fn spared(body: &Body, calls: &[Call], overlap: bool) -> Vec<Vec<u32>> {
+    let none = |call: &Call| vec![0; body.routines[call.routine.0 as usize].ops.len()];
+    if overlap { body.spared(calls) } else { calls.iter().map(none).collect() }
+}
+
 pub fn lowering<'a>(body: &'a Body, call: &Call, op: usize) -> &'a Lowering {
     &body.cuda.routines[call.routine.0 as usize][op]
 }
@@ -74,7 +96,8 @@ pub fn capture(
     calls: &[Call],
     slot: u32,
     overlap: bool,
-) -> Result<Vec<Step>, DeviceError> {
+) -> Result<Script, DeviceError> {
+    let spared = spared(body, calls, overlap);
     let is_collective = |launch: &Launch| matches!(launch, Launch::Collective(_));
     let is_static = |op: &Lowering| op.per_chunk.is_empty() && !op.launches.iter().any(is_collective);
     let ops = |call: &Call| {
@@ -89,8 +112,10 @@ pub fn capture(
         match &work {
             Work::Static(ops) => {
                 let record = |&(call, op): &OpIndex| {
-                    let (frame, launches) =
-                        (Frame { call: &calls[call], slot }, &lowering(body, &calls[call], op).launches);
+                    let (frame, launches) = (
+                        Calls(calls, &spared).frame((call, op), slot),
+                        &lowering(body, &calls[call], op).launches,
+                    );
                     launches.iter().try_for_each(|launch| launcher.launch(launch, frame, Chunk::default()))
                 };
                 graph = Some(launcher.gpu.capture(|| ops.iter().try_for_each(record))?);
@@ -108,7 +133,8 @@ pub fn capture(
         }
         Ok(Step { stream, work, graph })
     };
-    divide(calls, overlap, ops).into_iter().map(step).collect()
+    let steps = divide(calls, overlap, ops).into_iter().map(step).collect::<Result<_, _>>()?;
+    Ok(Script { steps, spared })
 }
 
 #[cfg(test)]

@@ -4,10 +4,11 @@
 use shardwright_plan::cuda::Launch;
 use shardwright_plan::{Body, DType, HEAD_ROW_MULTIPLE, Op, Stage};
 
-use super::blas::{Gemm, Shape};
+use super::blas::Gemm;
 use super::cache::Cache;
 use super::launch::{Chunk, Frame, Launcher};
 use super::libraries;
+use super::steps::spared;
 use super::transfer::Transfers;
 use crate::backend::DeviceError;
 
@@ -29,11 +30,14 @@ fn worth_tuning(dtype: DType, flops: f64) -> bool {
 }
 
 /// Every GEMM launch of a stage, with each size that a chunk can give it.
-fn gemms<'a>(body: &'a Body, stage: &'a Stage) -> Vec<(&'a Launch, Frame<'a>, Chunk, Effort)> {
+fn gemms<'a>(body: &'a Body, stage: &'a Stage, overlap: bool) -> Vec<(&'a Launch, Frame<'a>, Chunk, Effort)> {
     let mut found = Vec::new();
-    for call in stage.programs.iter().flat_map(|listing| &listing.calls) {
-        let (routine, frame) = (call.routine.0 as usize, Frame { call, slot: 0 });
-        for (op, lowering) in body.routines[routine].ops.iter().zip(&body.cuda.routines[routine]) {
+    let calls = stage.programs.iter().flat_map(|one| one.calls.iter().zip(spared(body, &one.calls, overlap)));
+    for (call, spared) in calls {
+        let routine = call.routine.0 as usize;
+        let ops = body.routines[routine].ops.iter().zip(&body.cuda.routines[routine]);
+        for ((op, lowering), spared) in ops.zip(spared) {
+            let frame = Frame { call, slot: 0, spared };
             found.extend(lowering.launches.iter().map(|launch| (launch, frame, Chunk::default(), THOROUGH)));
             if let Op::Head(head) = op {
                 let unmasked = Chunk::split(head.x.rows as u32, head.chunk_rows as u32);
@@ -56,13 +60,14 @@ pub fn prepare_gemms(
     cache: &Cache,
     body: &Body,
     stage: &Stage,
+    overlap: bool,
 ) -> Result<(), DeviceError> {
     let setting =
         format!("{} {:?} {}", launcher.gpu.name, libraries::cublas_lt()?, launcher.blas.workspace_bytes);
     let mut noisy = false;
-    for (launch, frame, chunk, effort) in gemms(body, stage) {
+    for (launch, frame, chunk, effort) in gemms(body, stage, overlap) {
         let Launch::Gemm { matmul, chunked } = launch else { continue };
-        let shape = Shape::of(&chunk.cut(matmul, *chunked));
+        let shape = launcher.shape(&chunk.cut(matmul, *chunked), frame);
         if launcher.gemms.contains_key(&shape) {
             continue;
         }

@@ -114,6 +114,10 @@ impl Link {
         GpuWait::begin(self.inbox.clone())
     }
 
+    pub(crate) fn waits_for_gpu(&self) -> bool {
+        self.inbox.wait().is_some_and(|wait| wait.on.is_none())
+    }
+
     /// Whether the job still stands.
     pub fn check(&self) -> Result<(), DeviceError> {
         self.inbox.check()
