@@ -48,8 +48,12 @@ pub fn data(what: &str, survey: &Survey, plan: &Plan) {
     };
     let verb = if what == "data" { "trained" } else { "scored" };
     let examples = counted(survey.examples, "example");
+    let splits = match survey.splits.as_slice() {
+        [] => String::new(),
+        splits => format!(", from {}", splits.join(" and ")),
+    };
     terminal::status(format_args!(
-        "{what}: {about}{examples} of {tokens} tokens, {targets} of them {verb}{mtp}"
+        "{what}: {about}{examples} of {tokens} tokens, {targets} of them {verb}{mtp}{splits}"
     ));
     if !survey.is_exact {
         terminal::notice("the data is too large to tokenize first, so its counts are from a sample");
