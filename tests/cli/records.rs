@@ -479,7 +479,7 @@ fn data_shows_what_train_trains() {
     let flags = "m.plan --data c.jsonl --tokenizer tok --columns instruction=ask";
     let shown = folder.ok(&format!("data {flags}"));
     shown
-        .says("3 records: 2 examples of 13 tokens, 5 of them trained")
+        .says("data: 2 examples of 13 tokens, 5 of them trained")
         .says("nothing reads these keys: `id`");
     let expected = "── c.jsonl:1: 10 tokens, 3 trained\nu:hi</s>a:«yo</s>»\n\
                     ── c.jsonl:2: left out, since its 27 tokens do not fit a row\n\

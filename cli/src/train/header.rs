@@ -41,7 +41,8 @@ pub fn model(name: &str, trainer: &mut Trainer, plan: &Plan, is_job: bool) -> Re
 /// `what` is `data` or `held out`.
 pub fn data(what: &str, survey: &Survey, plan: &Plan) {
     let about = if survey.is_exact { "" } else { "about " };
-    let [tokens, targets] = [survey.tokens, survey.targets].map(HumanCount);
+    // An example takes one place fewer than it has tokens.
+    let [tokens, targets] = [survey.tokens + survey.examples, survey.targets].map(HumanCount);
     let mtp = match survey.mtp_targets {
         count if survey.targets == 0 && count > 0 => format!(", and {} by the MTP head", HumanCount(count)),
         _ => String::new(),
