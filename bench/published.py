@@ -32,6 +32,13 @@ def predict(binary: Path, model: str, layout: dict[str, Any]) -> dict[str, Any] 
     with tempfile.TemporaryDirectory() as folder:
         spec = Path(folder, "m.sw")
         spec.write_text(f"model m {{\n{model.replace('moe(', 'moe(capacity = 1.25, ')}\n}}\n")
+        # PyTorch leaves NCCL's launches in no order.
+        profile, card = (
+            Path(folder, "h100.json"),
+            json.loads((ROOT / "planner/gpus/h100-80gb.json").read_text()),
+        )
+        profile.write_text(json.dumps(card | {"unordered_launches": True}))
+        flags.append(f"--gpu={profile}")
         for state in ["fp32", "bf16"]:
             command = [str(binary), "compile", str(spec), "--json", "--force", f"--state={state}", *flags]
             done = subprocess.run(command, capture_output=True, text=True, check=False)

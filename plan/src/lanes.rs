@@ -3,17 +3,18 @@
 //! on its blocks, and the kernels beside it leave that many. The runtime does so, and the cost model charges it.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 use crate::cuda::Launch;
-use crate::op::CollectiveKind;
-use crate::{Body, Call, Group, Mesh, Stage, Stream, overlaps};
+use crate::op::{Collective, CollectiveKind};
+use crate::{Body, Call, Group, Mesh, Op, Stage, Stream, Tensor, overlaps};
 
 /// A stream that NCCL's kernels run on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Lane {
     /// Between two ops, with no computing beside it.
     Compute,
-    /// The `overlaps` of the compute stream's routines.
+    /// The `forks` of the compute stream's routines.
     Side,
     Communication,
     Pipeline,
@@ -33,6 +34,25 @@ impl Lane {
     fn spared(self, runs: bool) -> u32 {
         self.blocks().filter(|_| runs).unwrap_or(0)
     }
+}
+
+/// The BF16 FLOPs of GEMMs beside each byte that is sent, up to which leaving room costs them less than waiting would.
+const MOST_FLOPS_A_BYTE: f64 = 12_000.0;
+
+/// Those of a routine's `overlaps` that go to the side lane. A collective that is short beside its GEMMs runs before them.
+pub fn forks(ops: &[Op]) -> impl Iterator<Item = Range<usize>> {
+    overlaps(ops).filter(|window| {
+        let Op::Collective(Collective { kind, group, x, out }) = &ops[window.start] else { return false };
+        let whole = x.iter().chain([out]).map(Tensor::extent_bytes).max().unwrap_or(0) as f64;
+        let rounds = if *kind == CollectiveKind::AllReduce { 2.0 } else { 1.0 };
+        let sent = rounds * whole * (1.0 - 1.0 / f64::from(group.size()));
+        // Two FLOPs for each product, at a rate that halves as the operands' width doubles.
+        let flops = ops[window.clone()].iter().map(|op| match op {
+            Op::Matmul(op) => op.a.elements() as f64 * op.out.cols as f64 * op.a.dtype.bytes() as f64,
+            _ => 0.0,
+        });
+        flops.sum::<f64>() <= MOST_FLOPS_A_BYTE * sent
+    })
 }
 
 /// What a communicator serves.
@@ -67,9 +87,7 @@ impl Body {
         let of_ops = |(call, spared): (&Call, u32)| {
             let ops = &self.routines[call.routine.0 as usize].ops;
             let mut each = vec![spared; ops.len()];
-            overlaps(ops)
-                .flat_map(|window| window.skip(1))
-                .for_each(|op| each[op] += Lane::Side.spared(true));
+            forks(ops).flat_map(|window| window.skip(1)).for_each(|op| each[op] += Lane::Side.spared(true));
             each
         };
         calls.iter().zip(spared_by_calls(&self.mesh, calls)).map(of_ops).collect()
@@ -81,7 +99,7 @@ impl Body {
         let routines: BTreeSet<_> = calls.map(|call| (call.routine.0 as usize, call.stream)).collect();
         let mut found = Vec::new();
         for (routine, stream) in routines {
-            let forks: Vec<_> = overlaps(&self.routines[routine].ops).map(|window| window.start).collect();
+            let forks: Vec<_> = forks(&self.routines[routine].ops).map(|window| window.start).collect();
             for (at, op) in self.cuda.routines[routine].iter().enumerate() {
                 let lane = match stream {
                     Stream::Communication => Lane::Communication,

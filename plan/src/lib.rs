@@ -36,7 +36,7 @@ pub use body::{
 pub use envelope::{Envelope, Layout, Precision, Recompute};
 pub use file::{BODY_VERSION, FileError, MAX_FILE_BYTES, Opened, Plan};
 pub use head::{HEAD_ROW_MULTIPLE, HeadScratch, HeadSize, head_chunk_unit, head_chunks};
-pub use lanes::{Channel, Lane, spared_by_calls};
+pub use lanes::{Channel, Lane, forks, spared_by_calls};
 pub use mesh::{Group, MAX_RANKS, Mesh, Span};
 pub use op::Op;
 pub use operands::Access;

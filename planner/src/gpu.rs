@@ -86,6 +86,9 @@ pub struct Gpu {
     pub node_gpus: u32,
     pub node_link: Link,
     pub network: Link,
+    /// Whether the cluster's jobs run with `NCCL_LAUNCH_ORDER_IMPLICIT=0`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub unordered_launches: bool,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub samples: Vec<Sample>,
     /// Of the samples as they were parsed.

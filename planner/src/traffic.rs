@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use shardwright_plan::op::{Collective, CollectiveKind};
 use shardwright_plan::rounds::{Rounds, collectives};
-use shardwright_plan::{Body, Call, Flow, HeadScratch, Lane, Op, Program, Stream, Work, overlaps};
+use shardwright_plan::{Body, Call, Flow, HeadScratch, Lane, Op, Program, Stream, Work, forks};
 
 use crate::cost::sent_bytes;
 use crate::time::Prices;
@@ -70,7 +70,7 @@ pub fn collective(op: &Op) -> Vec<(Collective, u64)> {
 
 /// Each with its count, and whether it runs beside the ops that follow it.
 fn in_routine(ops: &[Op]) -> Vec<(Collective, u64, bool)> {
-    let beside: Vec<_> = overlaps(ops).map(|window| window.start).collect();
+    let beside: Vec<_> = forks(ops).map(|window| window.start).collect();
     let all =
         ops.iter().enumerate().flat_map(|(at, op)| collective(op).into_iter().map(move |one| (at, one)));
     all.map(|(at, (op, count))| (op, count, beside.contains(&at))).collect()

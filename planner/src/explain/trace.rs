@@ -1,7 +1,7 @@
 //! A step in the Chrome trace format, which Perfetto opens: a process for each stage, and a track for each stream.
 
 use serde_json::{Value, json};
-use shardwright_plan::{Body, Flow, Plan, Program, Routine, RoutineId, Stream, Work, overlaps};
+use shardwright_plan::{Body, Flow, Plan, Program, Routine, RoutineId, Stream, Work, forks};
 
 use super::{micro_batches, times};
 use crate::time::{Event, Prices, Timer};
@@ -44,7 +44,7 @@ impl Trace {
         routine: &Routine,
         (mut now, last): (f64, f64),
     ) {
-        let (times, mut windows) = (prices.in_routine(&routine.ops), overlaps(&routine.ops).peekable());
+        let (times, mut windows) = (prices.in_routine(&routine.ops), forks(&routine.ops).peekable());
         let mut wait = (0, 0.0);
         for (at, (op, label)) in routine.ops.iter().zip(&routine.labels).enumerate() {
             let args = json!({ "op": op.name() });

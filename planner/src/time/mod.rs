@@ -8,7 +8,7 @@ mod samples;
 mod shapes;
 mod step;
 
-use shardwright_plan::{Batch, Body, Lane, Mesh, Op, Phase, Routine, overlaps};
+use shardwright_plan::{Batch, Body, Lane, Mesh, Op, Phase, Routine, forks, overlaps};
 
 pub use self::kernels::Kernel;
 pub use self::links::{Reach, reach};
@@ -59,6 +59,11 @@ impl<'a> Prices<'a> {
         }
     }
 
+    /// Whether NCCL starts the kernels of all communicators in the order of their calls.
+    fn keeps_order(&self) -> bool {
+        !(self.library_kernels || self.gpu.unordered_launches)
+    }
+
     /// How much longer kernels take, as a share of their time, when they leave so many multiprocessors to NCCL.
     fn narrowing(&self, spared: u32) -> f64 {
         let all = self.gpu.multiprocessors;
@@ -70,7 +75,9 @@ impl<'a> Prices<'a> {
     /// else what they lose by leaving it room.
     pub fn in_routine(&self, ops: &[Op]) -> Vec<Spent> {
         let mut times: Vec<_> = ops.iter().map(|op| self.op(op)).collect();
-        for window in overlaps(ops) {
+        let windows: Vec<_> =
+            if self.library_kernels { overlaps(ops).collect() } else { forks(ops).collect() };
+        for window in windows {
             let beside: f64 = times[window.start + 1..window.end].iter().map(|time| time.compute).sum();
             let alone = self.op_on(&ops[window.start], Lane::Side).communication;
             let narrowed = beside * self.narrowing(Lane::Side.blocks().unwrap_or(0));

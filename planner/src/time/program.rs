@@ -58,7 +58,7 @@ impl Prices<'_> {
         let mut launched = 0.0f64;
         for (call, spared) in calls.iter().zip(spared_by_calls(&self.mesh, calls)) {
             let alone = routines[call.routine.0 as usize];
-            let in_order = alone.communication > 0.0 && !self.library_kernels;
+            let in_order = alone.communication > 0.0 && self.keeps_order();
             let ready = call.after.map_or(0.0, |earlier| spans[earlier as usize].1);
             let ready = if in_order { ready.max(launched) } else { ready };
             let (start, end) = match call.stream {

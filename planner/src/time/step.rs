@@ -68,7 +68,7 @@ impl StageTimes {
             })
         });
         let talks = |call: &Call| routines[call.routine.0 as usize].communication > 0.0;
-        let in_order = !prices.library_kernels
+        let in_order = prices.keeps_order()
             && stage.calls(Program::Backward, 0).iter().chain(stage.calls(Program::Forward, 0)).any(talks);
         StageTimes { programs, transfers: transfers.collect(), sums, slots: stage.slots, counts, in_order }
     }

@@ -98,6 +98,34 @@ fn gradients_are_summed_mostly_under_the_backward_pass() {
 }
 
 #[test]
+fn a_collective_overlaps_only_where_that_is_worth_the_room() {
+    let overlapped = |tp| {
+        let report = llama(flags!(tp = tp, sp = true));
+        report.traffic[0]
+            .iter()
+            .filter(|row| row.overlapped && row.kind != "all_reduce")
+            .map(|row| row.count)
+            .sum::<u64>()
+    };
+    // The fewer the ranks, the longer their GEMMs and the less they send.
+    assert!(overlapped(2) < overlapped(8), "{} and {}", overlapped(2), overlapped(8));
+}
+
+#[test]
+fn the_order_of_launches_costs_where_two_streams_communicate() {
+    let cost = |layout: Overrides| {
+        let [ordered, free] = [false, true].map(|unordered_launches| {
+            let mut profile = h100();
+            profile.unordered_launches = unordered_launches;
+            llama(Overrides { gpu_profile: Some(profile), ..layout.clone() }).estimate.step_seconds
+        });
+        ordered / free
+    };
+    assert_eq!([cost(flags!(dp = 8, zero = 3)), cost(flags!(pp = 4))], [1.0; 2]);
+    assert!(cost(flags!(tp = 2, dp = 4, zero = 3)) > 1.0 && cost(flags!(tp = 2, pp = 4, vpp = 2)) > 1.0);
+}
+
+#[test]
 fn a_sample_corrects_the_shapes_near_it() {
     let micros = |samples: Vec<Sample>, label: &str| {
         let mut profile = h100();

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use shardwright_plan::cuda::{Launch, Lowering};
-use shardwright_plan::{Body, Call, Stream, overlaps};
+use shardwright_plan::{Body, Call, Stream, forks};
 
 use super::driver::Graph;
 use super::launch::{Chunk, Frame, Launcher};
@@ -61,7 +61,7 @@ pub fn lowering<'a>(body: &'a Body, call: &Call, op: usize) -> &'a Lowering {
     &body.cuda.routines[call.routine.0 as usize][op]
 }
 
-/// For each of a call's ops whether it is static, and the call's `overlaps`.
+/// For each of a call's ops whether it is static, and the call's `forks`.
 type Ops = (Vec<bool>, Vec<Range<usize>>);
 
 /// Without `overlap`, all is on the compute stream.
@@ -104,7 +104,7 @@ pub fn capture(
         let routine = call.routine.0 as usize;
         (
             body.cuda.routines[routine].iter().map(is_static).collect(),
-            overlaps(&body.routines[routine].ops).collect(),
+            forks(&body.routines[routine].ops).collect(),
         )
     };
     let step = |(stream, work)| {
