@@ -1,10 +1,11 @@
-"""Holds `export megatron` against Megatron-LM's own parser and checks, and imports each list again.
+"""Holds `export megatron` against Megatron-LM's own parser and checks, and imports each script again.
 
     pip install megatron-core==0.21.0 pyyaml triton    # Python 3.12; no GPU and no Transformer Engine
     python checks/megatron_arguments.py [--binary target/release/shardwright]
 
-Each list goes through `parse_args`, `validate_args` and the model's `TransformerConfig`. Their questions
-about the GPU and about Transformer Engine's version are answered as on an H100 with a current one.
+Each script is run by the command in docs/megatron.md, with a `torchrun` that only records what it is given.
+That goes through `parse_args`, `validate_args`, the run's configs and the tokenizer. Their questions about
+the GPU and about Transformer Engine are answered as on an H100 with a current one.
 """
 
 import argparse
@@ -15,7 +16,6 @@ import json
 import logging
 import os
 import re
-import shlex
 import subprocess
 import sys
 import tempfile
@@ -33,9 +33,10 @@ WINDOWS = """model windows { vocab = 32000, hidden = 1024, layers = [near * 5, f
   positions = rope(theta = 150000, scaling = yarn(32, original_positions = 4096))
   block far { attention = gqa(heads = 16, kv_heads = 4, qkv_bias = true), mlp = swiglu(4096) }
   block near : far { attention = gqa(heads = 16, kv_heads = 4, qkv_bias = true, window = 512) } }"""
+LATENT = """model latent { vocab = 32000, hidden = 1024, layers = [b * 4]
+  block b { attention = mla(heads = 8, kv_rank = 256), mlp = swiglu(4096) } }"""
 FP8 = "\nprecision { default = fp8(%s) %s }"
-# What a user adds. The fused RoPE is Transformer Engine's.
-OWN = ["--train-iters", "100000", "--mock-data", "--no-rope-fusion"]
+RECORDER = "import json, os, sys; print(json.dumps([sys.argv[1:], dict(os.environ)]))"
 # An example or a spec, what to add to it, and flags.
 PLANS = [
     ("smollm2-135m", "", ""),
@@ -61,6 +62,8 @@ PLANS = [
     ("qwen3-30b-a3b", "", "--gpus 32 --pp 2 --ep 16 --zero 1 --recompute full"),
     ("qwen3-30b-a3b", "", "--gpus 64 --tp 2 --sp --cp 2 --ep 32 --zero 1 --recompute full"),
     ("deepseek-v2-lite", "", "--gpus 16 --pp 2 --ep 8 --zero 1 --recompute full"),
+    (LATENT, "", "--tp 2 --sp"),
+    ("qwen3-0.6b", "", "--tp 2 --dp 8 --zero 3"),
     ("glm-4.5-air", "", "--gpus 128 --pp 8 --ep 16 --zero 1 --recompute full"),
     ("deepseek-v3", "", "--gpus 1024 --tp 2 --sp --pp 16 --ep 64 --zero 1 --recompute full --precision bf16"),
     ("llama3.2-1b", FP8 % ("tensorwise", ", layers[..2] = bf16, layers[-1] = bf16"), "--pp 2 --vpp 2"),
@@ -70,8 +73,10 @@ PLANS = [
 ]
 
 
-def run(*command: object) -> str:
-    done = subprocess.run([str(word) for word in command], capture_output=True, text=True, check=False)
+def run(*command: object, env: dict[str, str] | None = None) -> str:
+    done = subprocess.run(
+        [str(word) for word in command], capture_output=True, text=True, env=env, check=False
+    )
     if done.returncode != 0:
         raise RuntimeError(done.stderr.strip())
     return done.stdout
@@ -84,37 +89,56 @@ def example(name: str) -> str:
     return "".join(section for section in sections if section.startswith(("model", "precision")))
 
 
-def validate(words: list[str], layout: dict[str, Any]) -> None:
+def launched(script: Path, inherited: dict[str, str]) -> tuple[list[str], dict[str, str]]:
+    """What the script gives `pretrain_gpt.py` when it is run as the manual says, and in what environment."""
+    manual = re.search(r"^sh best\.sh ([^#\n]*)", (ROOT / "docs/megatron.md").read_text(), re.MULTILINE)
+    assert manual, "the manual has no command that runs the script"
+    recorder = script.with_name("torchrun")
+    recorder.write_text(f"#!{sys.executable}\n{RECORDER}")
+    recorder.chmod(0o755)
+    node = {"PATH": f"{script.parent}:{os.defpath}", "MASTER_ADDR": "localhost", "NODE_RANK": "0"}
+    words, environment = json.loads(run("sh", script, *manual[1].split(), env=inherited | node))
+    launch = importlib.import_module("torch.distributed.run").parse_args(words)
+    ranks = int(launch.nnodes.split(":")[0]) * int(launch.nproc_per_node)
+    return launch.training_script_args, environment | {"WORLD_SIZE": str(ranks), "RANK": "0"}
+
+
+def validate(words: list[str], environment: dict[str, str], layout: dict[str, Any]) -> None:
     arguments = importlib.import_module("megatron.training.arguments")
     builder = importlib.import_module("megatron.training.argument_utils")
+    vocabulary = importlib.import_module("megatron.training.vocab_utils")
     config = importlib.import_module("megatron.core.transformer.transformer_config")
-    # Megatron's FSDP wants several connections, and all else one.
-    connections = "8" if layout["zero"] > 1 else "1"
-    environment = {"WORLD_SIZE": str(layout["gpus"]), "RANK": "0", "CUDA_DEVICE_MAX_CONNECTIONS": connections}
     with (
-        mock.patch.dict(os.environ, environment),
-        mock.patch.object(sys, "argv", ["pretrain_gpt.py", *words, *OWN]),
+        mock.patch.dict(os.environ, environment, clear=True),
+        mock.patch.object(sys, "argv", ["pretrain_gpt.py", *words]),
         mock.patch.object(arguments, "get_device_arch_version", return_value=9),
         mock.patch.object(arguments, "is_te_min_version", return_value=True),
         mock.patch.object(config, "is_te_min_version", return_value=True),
+        mock.patch("megatron.core.models.common.embeddings.rope_utils.fused_apply_rotary_pos_emb"),
         mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)),
         contextlib.redirect_stdout(io.StringIO()),
     ):
         args = arguments.validate_args(arguments.parse_args())
         built = builder.core_transformer_config_from_args(args)
+        whole = builder.pretrain_cfg_container_from_args(args, builder.gpt_config_from_args(args, built))
+        vocabulary.build_tokenizer_and_pad_vocab_size(whole.tokenizer)
     theirs = (args.data_parallel_size, built.virtual_pipeline_model_parallel_size or 1)
     if theirs != (layout["dp"], layout["vpp"]):
         raise RuntimeError(f"Megatron derives dp and vpp as {theirs}")
+    if not whole.data.dataset.inter_document_masking:
+        raise RuntimeError("Megatron attends across documents")
 
 
 def check(binary: Path, folder: Path, source: str, flags: list[str]) -> None:
-    spec, again, arguments = folder / "m.sw", folder / "again.sw", folder / "m.args"
+    spec, again, script = folder / "m.sw", folder / "again.sw", folder / "m.sh"
     spec.write_text(source)
     flags = ["--state", "fp32", "--global-batch", "2048", *flags]
     first = json.loads(run(binary, "compile", spec, "--force", "--json", *flags))
-    run(binary, "export", "megatron", folder / "m.plan", "-o", arguments, "--force")
-    validate(shlex.split(arguments.read_text()), first["layout"])
-    run(binary, "import", arguments, "-o", again, "--force")
+    run(binary, "export", "megatron", folder / "m.plan", "--script", "-o", script)
+    # Whichever the user's shell has, some layouts need the other.
+    for inherited in {}, {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}:
+        validate(*launched(script, inherited), first["layout"])
+    run(binary, "import", script, "-o", again, "--force")
     gpus = first["layout"]["gpus"]
     second = json.loads(run(binary, "compile", again, "--force", "--json", f"--gpus={gpus}"))
     for report in first, second:
@@ -122,7 +146,7 @@ def check(binary: Path, folder: Path, source: str, flags: list[str]) -> None:
     for key in "parameters", "layout":
         if first[key] != second[key]:
             raise RuntimeError(f"{key} came back as {second[key]}, from {first[key]}")
-    if run(binary, "export", "megatron", folder / "again.plan") != arguments.read_text():
+    if run(binary, "export", "megatron", folder / "again.plan", "--script") != script.read_text():
         raise RuntimeError("the imported spec gives other arguments")
 
 

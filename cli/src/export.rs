@@ -44,6 +44,9 @@ pub enum Format {
     /// Print the Megatron-LM arguments that train a plan's model in its layout
     Megatron {
         plan: PathBuf,
+        /// Write a shell script that sets the environment that they need, and launches them
+        #[arg(long)]
+        script: bool,
         /// The file to write [default: standard output]
         #[arg(short, long, value_name = "FILE")]
         output: Option<PathBuf>,
@@ -60,23 +63,27 @@ pub fn run(format: Format) -> Result<()> {
             max_shard_size.into_iter().fold(ExportOptions::hf(), ExportOptions::max_shard_bytes),
         ),
         Format::Peft(weights) => export(weights, ExportOptions::peft()),
-        Format::Megatron { plan, output, force } => megatron(&plan, output, force),
+        Format::Megatron { plan, script, output, force } => megatron(&plan, script, output, force),
     }
 }
 
-fn megatron(path: &Path, output: Option<PathBuf>, force: bool) -> Result<()> {
+fn megatron(path: &Path, script: bool, output: Option<PathBuf>, force: bool) -> Result<()> {
     let plan = files::read_plan(path)?;
     let (spec, layout) =
         (shardwright_spec::parse("the plan's spec", &plan.envelope().spec)?, &plan.envelope().layout);
     let arguments = shardwright_planner::megatron::export(&spec, layout)?;
     arguments.notices.iter().for_each(terminal::notice);
-    let processes = terminal::counted(layout.gpus.into(), "GPU");
-    terminal::notice(format_args!(
-        "run these on {processes}, with your own tokenizer, data and --train-iters"
-    ));
-    let Some(output) = output else { return terminal::print(arguments.line()) };
+    let text = if script { arguments.script(layout)? } else { arguments.line() + "\n" };
+    if !script {
+        let processes = terminal::counted(layout.gpus.into(), "GPU");
+        let first: String = arguments.environment().map(|line| format!(" after `{line}`,")).collect();
+        terminal::notice(format_args!(
+            "run these on {processes},{first} with your own --tokenizer-type, data and --train-iters; --script writes the whole command"
+        ));
+    }
+    let Some(output) = output else { return terminal::print(text.trim_end()) };
     files::keep_inputs(&output, [path])?;
-    files::write(&output, (arguments.line() + "\n").as_bytes(), force)
+    files::write(&output, text.as_bytes(), force)
 }
 
 fn export(args: Weights, options: ExportOptions) -> Result<()> {

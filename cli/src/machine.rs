@@ -7,8 +7,8 @@ use clap::ValueEnum;
 use shardwright::compiler;
 use shardwright::runtime::{Device, Plan, Rendezvous};
 use shardwright_planner::gpu::{self, Gpu};
-use shardwright_planner::{Field, Overrides};
-use shardwright_runtime::cpu::available_bytes;
+use shardwright_planner::{Field, Overrides, human_bytes};
+use shardwright_runtime::cpu::Room;
 use shardwright_runtime::cuda::card::{self, Card};
 use shardwright_spec::{Choice, Parallel, Spec};
 
@@ -94,21 +94,23 @@ impl Machine {
         let layout = &plan.envelope().layout;
         let mut profile = (*gpu::of(layout)?).clone();
         (profile.name, profile.memory_bytes) =
-            ("host".into(), room + gpu::reserve_bytes(&spec.model, layout));
+            ("host".into(), room.bytes + gpu::reserve_bytes(&spec.model, layout));
         profile.samples.clear();
-        compile(&Overrides { gpu_profile: Some(profile), ..flags })
+        let free =
+            || format!("a plan may take {} of the host's memory{}", human_bytes(room.bytes), room.limit);
+        compile(&Overrides { gpu_profile: Some(profile), ..flags }).with_context(free)
     }
 
     /// The planner has held a GPU's plan against its memory already.
     pub fn holds(&self, plan: &Plan) -> bool {
         let bytes = plan.body().stages.iter().map(|stage| stage.arena_bytes).max().unwrap_or(0);
-        plan.ranks() > 1 || self.host_room().is_none_or(|room| bytes <= room)
+        plan.ranks() > 1 || self.host_room().is_none_or(|room| bytes <= room.bytes)
     }
 
     /// Ranks must make the same plan, so only a process that is alone looks at what is free.
-    fn host_room(&self) -> Option<u64> {
+    fn host_room(&self) -> Option<Room> {
         let is_alone = self.device == Device::Cpu && self.processes.is_none();
-        available_bytes().filter(|_| is_alone).map(|bytes| bytes / 10 * 9)
+        Room::now().filter(|_| is_alone).map(|room| Room { bytes: room.bytes / 10 * 9, ..room })
     }
 
     fn name_card(&self, flags: &mut Overrides) -> Result<()> {

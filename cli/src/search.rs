@@ -7,11 +7,13 @@ use shardwright::compiler;
 use shardwright_plan::Envelope;
 
 use crate::overrides::OverrideArgs;
+use crate::source::{Blueprint, Source};
 use crate::{files, terminal};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The spec
+    /// A spec, a config.json, a model's folder, a checkpoint or a hub id
+    #[arg(value_name = "MODEL")]
     spec: PathBuf,
     /// How many meshes to list
     #[arg(long, value_name = "N", default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
@@ -30,7 +32,17 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let (spec, overrides, profile) = files::read_spec_with(&args.spec, &args.overrides)?;
+    let (spec, overrides, profile) = match Source::of(&args.spec) {
+        Source::Spec | Source::Plan => files::read_spec_with(&args.spec, &args.overrides)?,
+        Source::Config | Source::Model => {
+            let Blueprint { spec, flags, .. } = Blueprint::open(&args.spec, &args.overrides, None, None)?;
+            (
+                spec,
+                flags,
+                args.overrides.gpu.as_ref().map(PathBuf::from).filter(|name| files::is_profile(name)),
+            )
+        }
+    };
     if let Some(output) = &args.output {
         files::keep_inputs(output, profile.as_deref().into_iter().chain([args.spec.as_path()]))?;
     }

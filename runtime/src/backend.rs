@@ -13,8 +13,8 @@ pub enum DeviceError {
     /// A driver, library or GPU that the plan needs is not here. The message says how to get it.
     #[error("{0}")]
     Unavailable(String),
-    #[error("the plan needs {needed} bytes of {device} memory, and {available} are free")]
-    OutOfMemory { device: String, needed: u64, available: u64 },
+    #[error("the plan needs {needed} bytes of {device} memory, and {available} are free{limit}")]
+    OutOfMemory { device: String, needed: u64, available: u64, limit: crate::cpu::Limit },
     #[error("{0}")]
     Failed(String),
     /// The job has ended, for a cause that names a rank.

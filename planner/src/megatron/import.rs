@@ -2,20 +2,22 @@
 
 use shardwright_spec::hf::Imported;
 use shardwright_spec::{
-    Attention, Balance, BalanceOver, Block, BlockId, Dropout, ExpertGroups, GroupScore, Latent, LmHead, Mlp,
-    Model, Moe, Mtp, Norm, NormKind, Positions, Rope, RopeScaling, Rotary, Scoring, SharedExpert, Spec, Yarn,
-    limits,
+    Attention, Balance, BalanceOver, Block, BlockId, Choice, Dropout, ExpertGroups, GroupScore, Latent,
+    LmHead, Mlp, Model, Moe, Mtp, Norm, NormKind, Positions, Rope, RopeScaling, Rotary, Scoring,
+    SharedExpert, Spec, Yarn, limits,
 };
 
-use super::settings;
 use super::words::Words;
+use super::{NARROWER_OUTPUTS, padded_vocab, padding_notice, settings};
 use crate::Error;
 
 pub fn import(name: &str, text: &str) -> Result<Imported, Error> {
     let mut words =
         Words::of(text).ok_or_else(|| Error::Invalid("the argument list has an unclosed quote".into()))?;
-    let mut spec = Spec::new(model(&mut words, name));
+    let padded = words.size("padded-vocab-size");
+    let mut spec = Spec::new(model(&mut words, name, padded));
     settings::read(&mut words, &mut spec);
+    departures(&mut words, &spec, padded);
     words.finish();
     if !words.problems.is_empty() {
         return Err(Error::Invalid(words.problems.join("\n")));
@@ -28,7 +30,34 @@ pub fn import(name: &str, text: &str) -> Result<Imported, Error> {
     Ok(Imported { spec, notices: words.notices })
 }
 
-fn model(words: &mut Words, name: &str) -> Model {
+/// States what the spec will do otherwise, and has no setting for.
+fn departures(words: &mut Words, spec: &Spec, padded: Option<u64>) {
+    let [packed, masked, restarted, ended] =
+        ["dataloader-inter-document-masking", "reset-attention-mask", "reset-position-ids", "eod-mask-loss"]
+            .map(|name| words.flag(name));
+    let is_learned = matches!(spec.model.positions, Positions::Learned { .. });
+    let stated = [
+        (true, NARROWER_OUTPUTS),
+        (!packed && !masked, "this run attends across the documents in a row, and Shardwright never does"),
+        (
+            !packed && masked,
+            "Shardwright never attends across documents; Megatron-LM's fused causal attention does, despite --reset-attention-mask",
+        ),
+        (
+            !packed && !restarted && is_learned,
+            "this run counts positions from a row's start, and Shardwright from each document's",
+        ),
+        (
+            !ended,
+            "this run predicts each document's first token from the one before, and Shardwright never does",
+        ),
+    ];
+    words.notices.extend(stated.into_iter().filter(|one| one.0).map(|one| one.1.into()));
+    let tp = if let Choice::Fixed(tp) = spec.parallel.tp { tp } else { 1 };
+    words.notices.extend(padding_notice(spec, padded.unwrap_or_else(|| padded_vocab(spec, tp))));
+}
+
+fn model(words: &mut Words, name: &str, padded: Option<u64>) -> Model {
     let (mut count, hidden) = (words.required("num-layers") as usize, words.required("hidden-size"));
     if count > limits::LAYERS {
         words.refuse("num-layers", &format!("can be up to {}", limits::LAYERS));
@@ -85,7 +114,6 @@ fn model(words: &mut Words, name: &str) -> Model {
     });
     let printable = name.chars().map(|c| if c == '"' || c == '\\' || c.is_control() { '_' } else { c });
     let positions = positions(words, longest, attention.latent.is_some());
-    let padded = words.size("padded-vocab-size");
     Model {
         name: printable.take(limits::NAME_BYTES / 4).collect(),
         family: None,

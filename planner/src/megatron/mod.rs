@@ -3,6 +3,7 @@
 mod import;
 mod model;
 mod run;
+mod script;
 mod settings;
 mod words;
 
@@ -20,8 +21,16 @@ pub struct Arguments {
     pub words: Vec<String>,
     /// Each way in which Megatron-LM will depart from the plan, short of computing another model.
     pub notices: Vec<String>,
+    /// Of the environment. One without a value must be unset.
+    variables: Vec<(&'static str, Option<&'static str>)>,
     refused: Vec<String>,
 }
+
+/// Without it, Transformer Engine's blockwise scales are powers of two.
+const FP32_SCALES: &str = "NVTE_FP8_BLOCK_SCALING_FP32_SCALES";
+/// No argument changes this.
+const NARROWER_OUTPUTS: &str = "Megatron-LM draws the output projections of attention and the MLPs with the standard deviation \
+    init_std / sqrt(2 * layers), and Shardwright with init_std, so losses from random weights differ";
 
 pub fn export(spec: &Spec, layout: &Layout) -> Result<Arguments, Error> {
     written(&[model::write, run::training, run::precision, run::sizes, run::stages], spec, layout)
@@ -54,7 +63,7 @@ fn written(
 impl Arguments {
     /// On one line, quoted for a POSIX shell.
     pub fn line(&self) -> String {
-        shlex::try_join(self.words.iter().map(String::as_str)).expect("our words have no NUL")
+        quoted(&self.words)
     }
 
     fn flag(&mut self, name: &str, on: bool) {
@@ -72,6 +81,23 @@ impl Arguments {
     fn refuse(&mut self, when: bool, what: &str) {
         self.refused.extend(when.then(|| what.into()));
     }
+}
+
+fn quoted(words: &[String]) -> String {
+    shlex::try_join(words.iter().map(String::as_str)).expect("our words have no NUL")
+}
+
+/// The rows of Megatron-LM's embedding, unless it is told them. Those past the vocabulary take part in its softmax.
+fn padded_vocab(spec: &Spec, tp: u64) -> u64 {
+    let multiple = spec.model.lm_head.pad_multiple.unwrap_or(128);
+    spec.model.vocab.next_multiple_of(multiple.saturating_mul(tp).max(1))
+}
+
+fn padding_notice(spec: &Spec, rows: u64) -> Option<String> {
+    let vocab = spec.model.vocab;
+    (rows > vocab).then(|| {
+        format!("Megatron-LM's softmax is over {rows} padded rows, and Shardwright's over the {vocab} of the vocabulary")
+    })
 }
 
 fn has_mtp(spec: &Spec, layout: &Layout) -> Option<shardwright_spec::Mtp> {

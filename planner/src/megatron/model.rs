@@ -131,6 +131,8 @@ fn rope(out: &mut Arguments, rope: &Rope, attention: &Attention) {
     let (latent, yarn) = (attention.latent.is_some(), matches!(rope.scaling, RopeScaling::Yarn(_)));
     out.set("position-embedding-type", if yarn && !latent { "yarn" } else { "rope" });
     out.maybe("rope-type", latent.then_some(if yarn { "yarn" } else { "rope" }));
+    // Latent attention's fused kernel is for YaRN alone.
+    out.flag("no-rope-fusion", latent && !yarn);
     out.set("rotary-base", rope.theta);
     out.refuse(rope.theta.fract() != 0.0, "a RoPE base that is not whole");
     let (dims, width) = (rope.rotary_dims(attention.head_dim), attention.head_dim as f64);

@@ -1,9 +1,10 @@
 //! The arguments that describe the run: its training, precision and layout.
 
-use shardwright_plan::{Layout, Precision, Recompute};
-use shardwright_spec::{Compute, Curve, Fp8Format, Head, ParameterKind, Recipe, Role, Spec};
+use shardwright_plan::{Layout, Optimizer, Precision, Recompute};
+use shardwright_spec::{Compute, Curve, Fp8Format, Head, ParameterKind, Pretrained, Recipe, Role, Spec};
 
-use super::{Arguments, has_mtp};
+use super::{Arguments, FP32_SCALES, NARROWER_OUTPUTS, has_mtp, padded_vocab, padding_notice};
+use crate::gpu;
 
 pub fn training(out: &mut Arguments, spec: &Spec, layout: &Layout) {
     let (train, adamw) = (&spec.train, spec.train.optimizer);
@@ -12,8 +13,22 @@ pub fn training(out: &mut Arguments, spec: &Spec, layout: &Layout) {
     out.refuse(spec.model.lora.is_some() || !train.freeze.is_empty(), "LoRA or frozen parameters");
     out.refuse(!train.groups.is_empty(), "optimizer groups");
     out.flag("calculate-per-token-loss", true);
-    let (lr, schedule) =
-        (adamw.lr.unwrap_or(shardwright_plan::Optimizer::NEW_WEIGHTS_LR), train.schedule.unwrap_or_default());
+    // A document sees only itself, and its last token predicts nothing. `--reset-attention-mask` gives a mask that
+    // the fused causal kernels do not read.
+    out.flag("dataloader-inter-document-masking", true);
+    out.flag("eod-mask-loss", true);
+    let is_new = spec.model.pretrained == Pretrained::No;
+    let lr = adamw.lr.unwrap_or(if is_new { Optimizer::NEW_WEIGHTS_LR } else { Optimizer::FINE_TUNING_LR });
+    let schedule = train.schedule.unwrap_or_default();
+    out.notices.push(match is_new {
+        true => NARROWER_OUTPUTS.into(),
+        false => "the model is pretrained, and Megatron-LM starts from random weights unless it is given --pretrained-checkpoint".into(),
+    });
+    if !is_new && adamw.lr.is_none() && train.schedule.is_none() {
+        out.notices.push(
+            "the rate is constant: `train`'s warm-up and decay follow from the data, so name a `schedule` in the spec".into(),
+        );
+    }
     out.set("lr", lr);
     out.set("adam-beta1", adamw.betas.0);
     out.set("adam-beta2", adamw.betas.1);
@@ -76,8 +91,9 @@ pub fn precision(out: &mut Arguments, spec: &Spec, layout: &Layout) {
         out.refuse(first + last > 0 || mtp_type == Some(None), "BF16 layers under delayed scaling");
     }
     if fp8.recipe == (Recipe::Blockwise { power_of_two: false }) {
-        out.notices
-            .push("set NVTE_FP8_BLOCK_SCALING_FP32_SCALES=1, or the blocks' scales are powers of two".into());
+        out.variables.push((FP32_SCALES, Some("1")));
+    } else if fp8.recipe == (Recipe::Blockwise { power_of_two: true }) {
+        out.variables.push((FP32_SCALES, None));
     }
     if first + last > 0 {
         out.flag("first-last-layers-bf16", true);
@@ -92,6 +108,20 @@ pub fn sizes(out: &mut Arguments, spec: &Spec, layout: &Layout) {
     let &Layout { tp, cp, pp, vpp, dp, ep, etp, zero, replicas, seq, micro_batch, global_batch, .. } = layout;
     let blocks = || spec.model.blocks_with(&[Head::Lm]);
     let sparse = blocks().any(|block| block.mlp.moe().is_some());
+    // Otherwise the rows follow from the tokenizer, which may have fewer tokens than the model.
+    let is_aligned = spec
+        .model
+        .vocab
+        .is_multiple_of(spec.model.lm_head.pad_multiple.unwrap_or(8).saturating_mul(tp.into()));
+    let vocab = if is_aligned { spec.model.vocab } else { padded_vocab(spec, tp.into()) };
+    out.set("padded-vocab-size", vocab);
+    out.notices.extend(padding_notice(spec, vocab));
+    // Its FSDP refuses one connection. Before Blackwell, its tp and cp refuse any more.
+    if zero > 1 {
+        out.variables.push(("CUDA_DEVICE_MAX_CONNECTIONS", None));
+    } else if tp * cp > 1 && !gpu::of(layout).is_ok_and(|gpu| gpu.capability >= 100) {
+        out.variables.push(("CUDA_DEVICE_MAX_CONNECTIONS", Some("1")));
+    }
     out.set("seq-length", seq);
     out.set("micro-batch-size", micro_batch);
     out.set("global-batch-size", global_batch);

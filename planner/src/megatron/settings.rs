@@ -4,6 +4,7 @@ use shardwright_spec::{
     AdamW, Choice, Compute, Curve, Fp8, Fp8Format, Layers, Recipe, Recompute, Selector, Spec,
 };
 
+use super::FP32_SCALES;
 use super::words::{Words, repeated};
 
 pub fn read(words: &mut Words, spec: &mut Spec) {
@@ -66,7 +67,13 @@ fn precision(words: &mut Words, spec: &mut Spec) {
     let recipe = match words.word("fp8-recipe", &["delayed", "tensorwise", "blockwise", "mxfp8"]) {
         "delayed" => Recipe::Delayed { history: if latest { 1 } else { history }, margin },
         "tensorwise" => Recipe::Tensorwise,
-        "blockwise" => Recipe::Blockwise { power_of_two: false },
+        "blockwise" => {
+            let power_of_two = words.variable(FP32_SCALES) != Some("1");
+            words.notices.extend(power_of_two.then(|| {
+                format!("the blocks' scales are powers of two; if the run has {FP32_SCALES}=1, write that before the arguments")
+            }));
+            Recipe::Blockwise { power_of_two }
+        }
         _ => Recipe::Mxfp8,
     };
     precision.default = Compute::Fp8(Fp8 { recipe, gradients });

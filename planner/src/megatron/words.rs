@@ -14,7 +14,7 @@ const HARMLESS: &str = "log- no-log- tensorboard- wandb- timing- profile eval- s
     cross-entropy-loss-fusion cross-entropy-fusion-impl manual-gc empty-unused no-check-for-nan no-create-attention-mask \
     accumulate-allreduce-grads-in-fp32 grad-reduce-in-bf16 calculate-per-token-loss cp-comm-type cuda-graph- enable-cuda-graph \
     moe-grouped-gemm moe-token-dispatcher-type moe-permute-fusion moe-router-fusion moe-router-dtype moe-enable-deepep \
-    moe-flex-dispatcher moe-shared-expert-overlap moe-per-layer-logging reset-position-ids reset-attention-mask finetune \
+    moe-flex-dispatcher moe-shared-expert-overlap moe-per-layer-logging finetune \
     nproc nnodes node-rank master- rdzv- standalone";
 
 /// Whether a text is such a list, and not a JSON config.
@@ -24,14 +24,22 @@ pub fn is_argument_list(text: &str) -> bool {
 
 pub struct Words {
     flags: BTreeMap<String, Vec<String>>,
+    /// The environment that the command is given.
+    variables: BTreeMap<String, String>,
     pub problems: Vec<String>,
     pub notices: Vec<String>,
 }
 
 impl Words {
-    /// Words before the first flag are the command's. A later flag replaces an earlier one.
+    /// Words before the first flag are the command's. A later flag replaces an earlier one. `NAME=value` in capitals is
+    /// a variable wherever it stands, and `"$@"` is nothing.
     pub fn of(text: &str) -> Option<Self> {
         let (mut flags, mut last) = (BTreeMap::<String, Vec<String>>::new(), None);
+        let mut variables = BTreeMap::new();
+        let is_name = |name: &str| {
+            name.starts_with(|c: char| c.is_ascii_uppercase())
+                && name.chars().all(|c| matches!(c, 'A'..='Z' | '0'..='9' | '_'))
+        };
         for word in shlex::split(&text.replace("\\\r\n", " ").replace("\\\n", " ").replace('\r', " "))? {
             match word.strip_prefix("--") {
                 Some(flag) => {
@@ -41,12 +49,21 @@ impl Words {
                     flags.insert(name.clone(), value.map(String::from).into_iter().collect());
                     last = Some(name);
                 }
+                None if word == "$@" => {}
                 None => {
+                    if let Some((name, value)) = word.split_once('=').filter(|(name, _)| is_name(name)) {
+                        variables.insert(name.into(), value.into());
+                        continue;
+                    }
                     last.iter().for_each(|name| flags.entry(name.clone()).or_default().push(word.clone()))
                 }
             }
         }
-        Some(Words { flags, problems: Vec::new(), notices: Vec::new() })
+        Some(Words { flags, variables, problems: Vec::new(), notices: Vec::new() })
+    }
+
+    pub fn variable(&self, name: &str) -> Option<&str> {
+        self.variables.get(name).map(String::as_str)
     }
 
     pub fn refuse(&mut self, name: &str, why: &str) {

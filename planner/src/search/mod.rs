@@ -5,6 +5,7 @@ mod best;
 mod bounds;
 mod figures;
 mod reasons;
+mod remedies;
 mod shards;
 mod space;
 mod text;

@@ -1,9 +1,10 @@
-//! Why the obvious layouts lost, and what would do if none fits.
+//! Why the obvious layouts lost, or why none fits.
 
-use shardwright_plan::{Layout, MAX_RANKS};
+use shardwright_plan::Layout;
 use shardwright_spec::Spec;
 
 use super::best::{Found, Searcher};
+use super::remedies::remedies;
 use super::space::{Field, Point, Space};
 use super::{Candidate, Rival};
 use crate::bytes::human;
@@ -121,10 +122,7 @@ pub fn nothing_fits(
     };
     let ((_, arena), gpu) = (draft.fullest(), gpu::of(&layout)?);
     let largest = arena.regions.iter().max_by_key(|region| region.bytes).expect("an arena has regions");
-    let remedy = match smallest_cluster(searcher, space, gpu.node_gpus)? {
-        Some(layout) => format!("the smallest cluster found to do is {} GPUs, with {}", layout.gpus, sizes(&layout)),
-        None => "no larger cluster does with the settings that are fixed; free some, shorten seq, or choose a GPU with more memory".into(),
-    };
+    let remedy = remedies(spec, searcher, space)?;
     Ok(Error::NothingFits(format!(
         "no layout fits {gpus} x {name}. The leanest ({}) needs {} and a reserve of {}, of {}, and its largest part is {} at {}; {remedy}",
         sizes(&layout),
@@ -140,27 +138,4 @@ fn leanest(spec: &Spec, space: &Space, point: Point) -> Result<(Layout, Draft), 
     let layout = space.layout(point);
     let context = Context { megatron: space.megatron, ..layout::check(spec, &layout)? };
     fit::settle(&mut Workshop::new(&context), &context, &space.automatic)
-}
-
-/// Doubles the cluster until a layout fits, and then tries the sizes below that in steps of an eighth, or of a node.
-fn smallest_cluster(searcher: &mut Searcher, space: &Space, node_gpus: u32) -> Result<Option<Layout>, Error> {
-    let mut on = |gpus: u32| {
-        let mut larger = space.clone();
-        larger.base.gpus = gpus;
-        Ok::<_, Error>(searcher.fastest(&larger, 1)?.best.first().map(|(fitting, _)| fitting.layout.clone()))
-    };
-    let (asked, mut gpus) = (space.base.gpus, (space.base.gpus + 1).next_power_of_two());
-    while u64::from(gpus) <= MAX_RANKS.min(1 << 17) {
-        if let Some(layout) = on(gpus)? {
-            let step = if gpus > node_gpus { (gpus / 8).next_multiple_of(node_gpus) } else { 1 };
-            for fewer in (step..gpus).step_by(step as usize).filter(|&fewer| fewer > asked.max(gpus / 2)) {
-                if let Some(layout) = on(fewer)? {
-                    return Ok(Some(layout));
-                }
-            }
-            return Ok(Some(layout));
-        }
-        gpus *= 2;
-    }
-    Ok(None)
 }

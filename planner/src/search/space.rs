@@ -114,7 +114,7 @@ pub struct Space {
     pub memory_bytes: u64,
     /// Tensor parallelism may leave the node, and context parallelism goes as far as it can.
     wide: bool,
-    node_gpus: u32,
+    pub node_gpus: u32,
     experts: u64,
 }
 

@@ -3,7 +3,7 @@
 use shardwright_plan::{Layout, Recompute as Layer};
 use shardwright_planner::megatron::{export, import};
 use shardwright_planner::{Overrides, search};
-use shardwright_spec::{Choice, Recompute, Spec};
+use shardwright_spec::{Choice, Compute, Fp8, Fp8Format, Recipe, Recompute, Spec};
 
 use crate::{GPT2, example, flags, llama, parse, plan, qwen};
 
@@ -38,7 +38,8 @@ fn each_family_comes_back_as_the_same_model_and_precision() {
             (vec![ours.model.implied_role()], None, Default::default());
         (ours.train.groups, ours.train.freeze) = Default::default();
         ours.train.optimizer.lr.get_or_insert(1e-3);
-        let theirs = import("m", &export(&ours, &single(&ours)).unwrap().line()).unwrap().spec;
+        let layout = single(&ours);
+        let theirs = import("m", &export(&ours, &layout).unwrap().script(&layout).unwrap()).unwrap().spec;
         let maths = |spec: &Spec| {
             let (model, heads) = (&spec.model, &spec.default_role().heads);
             let blocks: Vec<_> = model
@@ -100,6 +101,63 @@ fn a_search_for_megatron_keeps_to_it() {
     let found = search(&spec, &flags, 100).unwrap().candidates;
     assert!(found.iter().any(|one| one.layout.pp > 1 && one.layout.recompute.contains(&Layer::Full)));
     found.iter().for_each(|one| drop(export(&spec, &one.layout).unwrap()));
+}
+
+#[test]
+fn an_export_has_what_megatron_needs_to_start_and_to_agree() {
+    let check = |source: &str, flags: Overrides, expected: &str, present: bool| {
+        let layout = plan(source, &flags).envelope.layout;
+        let arguments = export(&parse(source), &layout).unwrap();
+        let all = arguments.script(&layout).unwrap() + &arguments.notices.join("\n");
+        assert_eq!(all.contains(expected), present, "{expected}\n{all}");
+    };
+    let (small, one) = (&example("qwen3-0.6b"), "\nexport CUDA_DEVICE_MAX_CONNECTIONS=1\n");
+    check(small, flags!(tp = 2), one, true);
+    check(small, flags!(cp = 2), one, true);
+    check(small, flags!(dp = 2), one, false);
+    check(small, flags!(tp = 2, gpu = "b200".into()), one, false);
+    check(small, flags!(tp = 2, dp = 2, zero = 3), "\nunset CUDA_DEVICE_MAX_CONNECTIONS\n", true);
+    check(small, flags!(tp = 4, pp = 3), "--nnodes 2 ", true);
+
+    let latent = "model m { vocab = 64, hidden = 64, layers = [b], positions = rope()
+      block b { attention = mla(heads = 2, kv_rank = 32), mlp = swiglu(64) } }";
+    let yarn = latent.replace("rope()", "rope(scaling = yarn(4, original_positions = 4096))");
+    check(latent, flags!(), "--no-rope-fusion", true);
+    check(&yarn, flags!(), "--no-rope-fusion", false);
+
+    let blockwise = format!("{small} precision {{ default = fp8(blockwise) }}");
+    check(&blockwise, flags!(), "\nexport NVTE_FP8_BLOCK_SCALING_FP32_SCALES=1\n", true);
+    check(small, flags!(), "--dataloader-inter-document-masking \\\n  --eod-mask-loss", true);
+    check(small, flags!(), "init_std / sqrt(2 * layers)", true);
+    check(small, flags!(tp = 2), "--padded-vocab-size 151936", true);
+    check(&small.replace("151936", "1001"), flags!(tp = 2), "softmax is over 1024 padded rows", true);
+    let pretrained = latent.replace("vocab", "pretrained = true, vocab");
+    check(&pretrained, flags!(), "--lr 0.00002 ", true);
+    check(&pretrained, flags!(), "random weights unless it is given --pretrained-checkpoint", true);
+}
+
+#[test]
+fn an_import_honours_or_states_each_departure() {
+    let states = |more: &str, notice: &str| {
+        import("m", &format!("{SCRIPT} {more}")).unwrap().notices.iter().any(|own| own.contains(notice))
+    };
+    assert!(states("", "init_std / sqrt(2 * layers)"));
+    assert!(states("--reset-attention-mask", "despite --reset-attention-mask"));
+    for (notice, mended_by) in [
+        ("across", "--dataloader-inter-document-masking"),
+        ("counts positions", "--reset-position-ids"),
+        ("first token", "--eod-mask-loss"),
+        ("128 padded rows", "--padded-vocab-size 100"),
+    ] {
+        assert!(states("", notice) && !states(mended_by, notice), "{notice}");
+    }
+    for (before, power_of_two) in [("", true), ("export NVTE_FP8_BLOCK_SCALING_FP32_SCALES=1", false)] {
+        let spec = import("m", &format!("{before}\n{SCRIPT} --fp8-format e4m3 --fp8-recipe blockwise"))
+            .unwrap()
+            .spec;
+        let recipe = Recipe::Blockwise { power_of_two };
+        assert_eq!(spec.precision.default, Compute::Fp8(Fp8 { recipe, gradients: Fp8Format::E4m3 }));
+    }
 }
 
 const SCRIPT: &str = "# a comment\ntorchrun --nproc_per_node 8 pretrain_gpt.py \\\n  --num-layers 14 --hidden-size=64 \

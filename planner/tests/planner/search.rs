@@ -184,3 +184,19 @@ fn where_nothing_fits_the_cluster_that_is_named_does() {
     assert!(message.contains("its largest part is") && message.contains("is 4 GPUs"), "{message}");
     assert!(on(4).is_ok() && on(3).is_err());
 }
+
+#[test]
+fn so_does_the_leaner_state_and_so_do_adapters() {
+    let large = "model m { vocab = 128256, hidden = 8192, layers = [b * 80]
+      block b { attention = gqa(heads = 64, kv_heads = 8), mlp = swiglu(28672) } }";
+    let on = |gpus, more: &str| search(&parse(&format!("{large} {more}")), &flags!(gpus = gpus), 1);
+    let message = on(8, "").unwrap_err().to_string();
+    for remedy in ["is 16 GPUs", "with --state bf16 it fits these 8 (", "with --lora 16 it fits these 8 ("] {
+        assert!(message.contains(remedy), "{message}");
+    }
+    let (lean, adapted) = ("precision { state = bf16 }", "lora { rank = 16, targets = [attention, mlp] }");
+    assert!(on(8, lean).is_ok() && on(8, adapted).is_ok());
+    let message = on(1, lean).unwrap_err().to_string();
+    assert!(!message.contains("--state") && message.contains("with --lora 16 it fits 2 ("), "{message}");
+    assert!(on(2, adapted).is_ok());
+}

@@ -11,6 +11,7 @@ use shardwright_plan::{BaseId, DType, Op, Tensor};
 use super::Checked;
 use super::fp8::{narrow_fp8, widen_fp8};
 use super::math::{narrow, widen};
+use super::room::{Limit, Room};
 use crate::backend::{DeviceError, Loan, lent};
 
 /// The bytes of a cache line.
@@ -24,11 +25,15 @@ pub struct Arena {
 
 impl Arena {
     pub fn allocate(bytes: u64) -> Result<Self, DeviceError> {
-        let map = usize::try_from(bytes).ok().and_then(|bytes| MmapMut::map_anon(bytes).ok());
-        let map = map.ok_or_else(|| DeviceError::OutOfMemory {
-            device: "host".into(),
-            needed: bytes,
-            available: available_bytes().unwrap_or(0),
+        let size = usize::try_from(bytes).ok().filter(|_| !Room::is_beyond_cgroup(bytes));
+        let map = size.and_then(|bytes| MmapMut::map_anon(bytes).ok()).ok_or_else(|| {
+            let room = Room::now().unwrap_or(Room { bytes: 0, limit: Limit::Hardware });
+            DeviceError::OutOfMemory {
+                device: "host".into(),
+                needed: bytes,
+                available: room.bytes,
+                limit: room.limit,
+            }
         })?;
         // Only advice: a kernel without huge pages refuses it, and gives the same results.
         #[cfg(target_os = "linux")]
@@ -99,12 +104,6 @@ impl Arena {
 fn start_of(tensor: &Tensor, base: u64, locate: &impl Fn(u64, u64) -> Option<*mut u8>) -> Option<*mut u8> {
     let offset = base.saturating_add(tensor.offset);
     locate(offset, tensor.extent_bytes()).filter(|_| offset.is_multiple_of(tensor.dtype.bytes()))
-}
-
-pub fn available_bytes() -> Option<u64> {
-    let text = std::fs::read_to_string("/proc/meminfo").ok()?;
-    let line = text.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
-    Some(line.split_whitespace().next()?.parse::<u64>().ok()? * 1024)
 }
 
 /// A row-major matrix in the arena or in a tile. No task may write an element that another task of its op touches.

@@ -17,6 +17,7 @@ mod matmul;
 mod memory;
 mod norm;
 mod optimizer;
+mod room;
 mod routing;
 mod sums;
 mod tile;
@@ -31,8 +32,8 @@ use shardwright_plan::rounds::{Rounds, Step};
 use shardwright_plan::{BaseId, Body, Call, Group, Op, Tensor};
 
 use self::matmul::{Factor, product};
-pub use self::memory::available_bytes;
 use self::memory::{Arena, View};
+pub use self::room::{Limit, Room};
 use crate::backend::{Backend, DeviceError, Loan, Timing, Transfer, Turn, stage_of};
 use crate::executor::floats;
 use crate::link::{Bytes, Link, staged};

@@ -243,9 +243,12 @@ impl Arena {
 
 fn shortage(gpu: &Gpu, needed: u64, error: DriverError) -> DeviceError {
     match (error.0, gpu.memory()) {
-        (sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY, Ok((available, _))) => {
-            DeviceError::OutOfMemory { device: gpu.name.clone(), needed, available }
-        }
+        (sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY, Ok((available, _))) => DeviceError::OutOfMemory {
+            device: gpu.name.clone(),
+            needed,
+            available,
+            limit: crate::cpu::Limit::Hardware,
+        },
         _ => error.into(),
     }
 }
