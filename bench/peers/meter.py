@@ -5,6 +5,8 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
 
 import torch
 
@@ -20,20 +22,23 @@ class Meter:
         return torch.device("cpu" if self.smoke else "cuda")
 
     def ms(self, work: Callable[[], object], timed: int = 5) -> float:
-        """The median of `timed` calls after two more, which is how `shardwright bench` counts."""
-        return statistics.median([self._once(work) for _ in range(2 + timed)][2:])
+        """The median of `timed` calls after two more, which is how `shardwright bench` counts.
 
-    def _once(self, work: Callable[[], object]) -> float:
-        if self.smoke:
-            began = time.perf_counter()
+        The host queues them all without waiting, so the time that it takes to launch one is hidden.
+        """
+        marks = [self._mark()]
+        for _ in range(2 + timed):
             work()
-            return 1e3 * (time.perf_counter() - began)
-        stream = torch.cuda.current_stream()
-        before = stream.record_event(torch.cuda.Event(enable_timing=True))
-        work()
-        after = stream.record_event(torch.cuda.Event(enable_timing=True))
-        stream.synchronize()
-        return float(before.elapsed_time(after))
+            marks.append(self._mark())
+        if self.smoke:
+            return 1e3 * float(statistics.median(after - before for before, after in pairwise(marks[2:])))
+        torch.cuda.synchronize()
+        return float(statistics.median(before.elapsed_time(after) for before, after in pairwise(marks[2:])))
+
+    def _mark(self) -> Any:  # noqa: ANN401
+        if self.smoke:
+            return time.perf_counter()
+        return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
 
     def forget_peak(self) -> int:
         """Returns the bytes that are in use, from which the next peak starts."""

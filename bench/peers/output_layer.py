@@ -36,8 +36,8 @@ class Problem:
         torch.manual_seed(0)
         with meter.device:
             spread = 2 / math.sqrt(head.hidden)
-            self.weight = torch.normal(0, spread, (head.vocab, head.hidden)).bfloat16().requires_grad_()
-            self.states = torch.normal(0, 1, (head.tokens, head.hidden)).bfloat16().requires_grad_()
+            self.weight = (spread * torch.randn(head.vocab, head.hidden)).bfloat16().requires_grad_()
+            self.states = torch.randn(head.tokens, head.hidden).bfloat16().requires_grad_()
             self.targets = torch.randint(head.vocab, (head.tokens,))
 
     @cached_property
