@@ -25,6 +25,8 @@ pub struct Fixture {
     /// Saved by transformers, so its tensors have Hugging Face's names and layouts.
     hugging_face: bool,
     pub spec: Spec,
+    /// Whether the spec is no longer that of the weights.
+    pub is_changed: bool,
     pub examples: Vec<Example>,
     pub expected: Tensors,
     /// Each token's, whether or not the examples carry them.
@@ -60,6 +62,7 @@ impl Fixture {
                 if folder.join("documents.jsonl").exists() { &folder } else { &root },
                 weighted,
             )?,
+            is_changed: false,
             expected,
             folder,
             hugging_face,

@@ -97,6 +97,7 @@ fn a_wrong_window_is_noticed() -> Result<()> {
     let mut fixture = Fixture::open("mistral", false)?;
     let source = shardwright_spec::print(&fixture.spec).replace("window = 21", "window = 22");
     fixture.spec = shardwright_spec::parse("mistral", &source)?;
+    fixture.is_changed = true;
     let Err(error) = check(&fixture, LAYOUTS[0], Device::Cpu) else { bail!("it passed") };
     for tensor in ["logprobs: ", "k_proj.weight: "] {
         ensure!(error.to_string().contains(tensor), "{error}");
@@ -107,6 +108,9 @@ fn a_wrong_window_is_noticed() -> Result<()> {
 fn check(fixture: &Fixture, layout: Layout, device: Device) -> Result<()> {
     let mut trainer = Trainer::new(&compile(&fixture.spec, layout)?, device)?;
     trainer.set_poison(true);
+    if fixture.is_changed {
+        trainer.allow_model_change();
+    }
     fixture.load_weights(&mut trainer)?;
 
     let scores = if trainer.plan().is_critic() { "values" } else { "logprobs" };
