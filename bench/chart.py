@@ -23,6 +23,7 @@ def main() -> None:
         (row["model"], row["peer"]): row
         for row in map(json.loads, arguments.results.read_text().splitlines())
         if "tokens_per_s" in row and row["bench"] == "step" and row.get("variant", "plain") == "plain"
+        if row.get("side") != "against"
     }
     models = list(dict.fromkeys(model for model, _ in steps))
 

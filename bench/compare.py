@@ -2,8 +2,10 @@
 
     python bench/compare.py --out results.jsonl              # every figure of docs/performance.md and fp8.md
     python bench/compare.py step/qwen3-0.6b 'head/*/peers'   # the jobs that start so; --list names them
+    python bench/compare.py 'step/*/ours' --against OLDER    # two binaries in turn
 
-Each job is a process of its own. One that fails does not stop the rest, and sets the exit status.
+Each job is a process of its own, but one process has all the peers of `layers`. A job that fails does not
+stop the rest, and sets the exit status.
 """
 
 import argparse
@@ -11,18 +13,19 @@ import json
 import os
 import random
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from peers.cases import ATTENTIONS, HEADS
+from peers.cases import ATTENTIONS, HEADS, LAYERS
 from start import first_step
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -43,6 +46,14 @@ PRECISIONS = {
     "everywhere": "default = fp8(tensorwise), lm = fp8(tensorwise), attention.core = fp8(tensorwise)",
 }
 BF16_STATE, FP32_STATE = "state = bf16", "state = fp32"
+# A gated activation that the library lacks, and for each model the text that puts it in SwiGLU's place.
+OWN_GATE = "fn own(gate, up) = min(gate, 7) * sigmoid(1.702 * min(gate, 7)) * (clamp(up, -7, 7) + 1)"
+OWN_MLPS = {
+    "dense": (SMALLEST, "swiglu(3072)", "glu(3072, activation = own)"),
+    "experts": ("qwen3-30b-a3b-4l", "ffn = 768", "ffn = 768, activation = own"),
+}
+# How the names of the jobs end that time no binary.
+PEER_JOBS = {"compile", "liger", "torchao", "peers", "card", "warm"}
 
 Row = dict[str, Any]
 Job = Callable[[], list[Row]]
@@ -64,16 +75,44 @@ def rows_of(command: list[Any], timeout: float | None = None) -> list[Row]:
     return [*rows, {"failed": failure}] if failure and not any("failed" in row for row in rows) else rows
 
 
+def example(model: str) -> str:
+    return (ROOT / f"examples/{model}.sw").read_text()
+
+
+def in_turn(rounds: int, **sides: Job) -> list[Row]:
+    """Runs two sides as A B, B A, A B and so on, so that the card's drift falls on both.
+
+    The last row has the first side's speed and peak over the second's.
+    """
+    rows: list[Row] = []
+    names = list(sides)
+    for turn in range(rounds):
+        for side in names[:: -1 if turn % 2 else 1]:
+            rows += [row | {"side": side} for row in sides[side]()]
+    if any("failed" in row for row in rows):
+        return rows
+
+    def ratio(key: str) -> float:
+        first, second = (statistics.median(row[key] for row in rows if row["side"] == side) for side in names)
+        return float(first / second)
+
+    figures = {"speed_ratio": 1 / ratio("ms")} if all("ms" in row for row in rows) else {}
+    figures |= {"peak_ratio": ratio("peak_gib")} if all("peak_gib" in row for row in rows) else {}
+    return [*rows, {"side": " / ".join(names)} | figures] if figures else rows
+
+
 @dataclass
 class Suite:
     binary: Path
     folder: Path
     timeout: float
+    rounds: int
+    chosen: list[str] = field(default_factory=list)
 
-    def plan(self, model: str, precision: str, *options: str) -> Path:
-        """Of an example, with another `precision` section."""
+    def plan(self, source: str, precision: str, *options: str) -> Path:
+        """Of a spec, with another `precision` section."""
         spec, plan = self.folder / "m.sw", self.folder / "m.plan"
-        source = re.sub(r"precision \{.*?\}", "", (ROOT / f"examples/{model}.sw").read_text(), flags=re.S)
+        source = re.sub(r"precision \{.*?\}", "", source, flags=re.S)
         spec.write_text(f"{source}\nprecision {{ {precision} }}\n")
         command = [str(self.binary), "compile", str(spec), *options, "-o", str(plan), "--force"]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
@@ -88,15 +127,48 @@ class Suite:
 
     def step(self, model: str, variant: str, precision: str, *options: str) -> list[Row]:
         words = "step --repeats 3" + " --mixed" * (variant == "mixed")
-        return self.ours(words, self.plan(model, precision, *options), model=model, variant=variant)
+        return self.ours(words, self.plan(example(model), precision, *options), model=model, variant=variant)
+
+    def layers_peer(self, command: str) -> list[Row]:
+        names = [name for name in LAYERS if f"layers/{name}/compile" in self.chosen]
+        return self.peer(f"{command} --examples {' '.join(names or LAYERS)}")
+
+    @cached_property
+    def layer_peers(self) -> list[Row]:
+        return self.layers_peer("layers")
+
+    def layer_peer(self, name: str) -> list[Row]:
+        """It fails unless it trains as many parameters as the spec has."""
+        rows = [row for row in self.layer_peers if row.get("model") == f"layers/{name}"]
+        row = rows[0] if rows else {"failed": self.layer_peers[-1]["failed"]}
+        command = [str(self.binary), "check", str(ROOT / f"examples/layers/{name}.sw"), "--json"]
+        ours = json.loads(subprocess.check_output(command))["parameters"]
+        return [row if "failed" in row or row["trained"] == ours else row | {"failed": f"we train {ours}"}]
+
+    def own_gate(self, model: str, swiglu: str, own: str) -> list[Row]:
+        """Routing is even, since under random weights each activation would load the experts differently."""
+
+        def step(source: str) -> list[Row]:
+            words = "step --repeats 3" + " --even-routing" * ("moe(" in source)
+            return self.ours(words, self.plan(source, BF16_STATE), model=model)
+
+        before, after = example(model).split(swiglu)
+        changed = re.sub(r"family = \w+", "", f"{OWN_GATE}\n{before}{own}{after}")
+        return in_turn(self.rounds, own=partial(step, changed), swiglu=partial(step, example(model)))
+
+    def own_loss(self) -> list[Row]:
+        words = f"head {flags(HEADS[SMALLEST]._asdict())} --repeats 20"
+        own = partial(self.ours, f"{words} --spec", ROOT / "examples/layers/cispo.sw")
+        return in_turn(self.rounds, own=own, grpo=partial(self.ours, f"{words} --loss grpo"))
 
     def start(self) -> list[Row]:
         """Seconds from the start of `train` to the end of its first step, drawing the weights included."""
         data, draw = self.folder / "tokens.jsonl", random.Random(0)
         rows = ({"input_ids": draw.choices(range(151936), k=4097)} for _ in range(16))
         data.write_text("".join(json.dumps(row) + "\n" for row in rows))
-        env = os.environ | {"SHARDWRIGHT_CACHE": str(self.folder / "cache")}
-        command = [self.binary, "train", self.plan(SMALLEST, BF16_STATE), "--data", data, "--steps", "100"]
+        env = os.environ | {"SHARDWRIGHT_CACHE": tempfile.mkdtemp(dir=self.folder)}
+        plan = self.plan(example(SMALLEST), BF16_STATE)
+        command = [self.binary, "train", plan, "--data", data, "--steps", "100"]
         return [
             {"cache": cache, "seconds": first_step([*command, "--device", "cuda"], env)[0]}
             for cache in ("cold", "warm")
@@ -121,6 +193,13 @@ class Suite:
         yield "lora/ours", partial(self.step, LORA_MODEL, "plain", FP32_STATE)
         for peer in ("compile", "liger"):
             yield f"lora/{peer}", partial(self.peer, f"step {LORA_MODEL} {peer}")
+        yield "layers/warm", partial(self.layers_peer, "warm")
+        for name in LAYERS:
+            yield f"layers/{name}/ours", partial(self.step, f"layers/{name}", "plain", BF16_STATE)
+            yield f"layers/{name}/compile", partial(self.layer_peer, name)
+        for name, change in OWN_MLPS.items():
+            yield f"own/{name}", partial(self.own_gate, *change)
+        yield "own/loss", self.own_loss
         for shape, head in HEADS.items():
             for variant, options in HEAD_VARIANTS.items():
                 words = f"head {flags(head._asdict())} {options}"
@@ -132,7 +211,7 @@ class Suite:
         yield "attention/peers", partial(self.peer, "attention")
         yield "card", partial(self.peer, "card")
         yield "start", self.start
-        yield "save", lambda: self.ours("save --repeats 2", self.plan(SMALLEST, FP32_STATE))
+        yield "save", lambda: self.ours("save --repeats 2", self.plan(example(SMALLEST), FP32_STATE))
 
 
 def matches(job: str, pattern: str) -> bool:
@@ -154,16 +233,26 @@ def main() -> int:
     parser.add_argument("--binary", type=Path, default=ROOT / "target/release/shardwright")
     parser.add_argument("--timeout", type=float, default=600, help="the most seconds that one job may take")
     parser.add_argument("--out", type=Path, help="add the results here, with each table of kernels")
+    parser.add_argument("--against", type=Path, metavar="BINARY", help="run our jobs under this one too")
+    turns = "how often each side runs, in `own` and with --against"
+    parser.add_argument("--rounds", type=int, choices=range(1, 10), default=2, metavar="N", help=turns)
     args = parser.parse_args()
     failed = False
     with tempfile.TemporaryDirectory() as folder:
-        jobs = dict(Suite(args.binary, Path(folder), args.timeout).jobs())
+        suite = Suite(args.binary, Path(folder), args.timeout, args.rounds)
+        jobs = dict(suite.jobs())
         chosen: dict[str, Job] = {}
         for pattern in args.patterns:
             found = {name: job for name, job in jobs.items() if matches(name, pattern)}
             if not found:
                 parser.error(f"no job is called {pattern}; --list names them")
             chosen |= found
+        suite.chosen = list(chosen)
+        if args.against:
+            others = dict(replace(suite, binary=args.against).jobs())
+            for name, job in chosen.items():
+                if not matches(name, "own") and name.split("/")[-1] not in PEER_JOBS:
+                    chosen[name] = partial(in_turn, args.rounds, binary=job, against=others[name])
         if args.list:
             print("\n".join(chosen))
             return 0

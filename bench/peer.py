@@ -37,6 +37,12 @@ def parse() -> argparse.Namespace:
         command = commands.add_parser(name, help=about)
         command.add_argument("--shapes", nargs="+", choices=shapes, default=shapes)
         command.add_argument("--peers", nargs="+", choices=peers, default=peers)
+    for name, about in [
+        ("layers", "a step of each model of examples/layers, under torch.compile"),
+        ("warm", "compile those side by side, so that `layers` finds them in the cache"),
+    ]:
+        command = commands.add_parser(name, help=about)
+        command.add_argument("--examples", nargs="+", choices=cases.LAYERS, default=list(cases.LAYERS))
     commands.add_parser("card", help="the sustained rates of a GEMM in BF16 and FP8, and of a copy")
     return parser.parse_args()
 
@@ -51,6 +57,15 @@ def trials(args: argparse.Namespace) -> Iterator[Trial]:
 
         model = cases.MODELS[args.model].tiny() if args.smoke else cases.MODELS[args.model]
         yield {"model": args.model, "peer": args.peer}, partial(trainer.measure, meter, model, args.peer)
+    elif args.what == "layers":
+        from peers import layers
+
+        for name in args.examples:
+            yield {"model": f"layers/{name}", "peer": "compile"}, partial(layers.measure, meter, name)
+    elif args.what == "warm":
+        from peers import layers
+
+        yield {"peer": "compile"}, partial(layers.warm, meter, args.examples)
     elif args.what == "card":
         for kind in libraries.GEMM_TYPES:
             yield {"peer": f"gemm-{kind}"}, partial(libraries.gemm, meter, kind)

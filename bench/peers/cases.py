@@ -56,6 +56,13 @@ MODELS = {
 }  # fmt: skip
 STEP_PEERS = ["compile", "liger", "torchao"]
 
+# The specs of examples/layers.
+LAYERS = dict.fromkeys(
+    ["squared-relu", "trained-activation", "gated-attention", "sandwich", "parallel", "full-q-norm", "cispo"],
+    MODELS["qwen3-0.6b"],
+)
+LAYERS["geglu-experts"] = replace(MODELS["qwen3-0.6b"], ffn=768, experts=Experts(count=16, top_k=4))
+
 
 class Head(NamedTuple):
     tokens: int

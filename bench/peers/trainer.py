@@ -5,17 +5,16 @@ cuDNN's attention, static shapes, and no recompute.
 """
 
 import importlib
-import math
 from collections.abc import Callable
 
 import torch
 import transformers
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .cases import Model
 from .meter import Figures, Meter
 from .output_layer import whole_logits
+from .step import time_step
 
 # Of the output layer's weight, the hidden states and the targets.
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -65,39 +64,14 @@ def prepare(network: nn.Module, model: Model, peer: str, smoke: bool) -> Loss:
 
 def measure(meter: Meter, model: Model, peer: str) -> Figures:
     torch.manual_seed(0)
-    micro_batches = model.global_batch // model.micro_batch
     # Triton's interpreter has no BF16 arithmetic.
     dtype = torch.float32 if meter.smoke and peer == "liger" else torch.bfloat16
     with meter.device:
         network = transformers.AutoModelForCausalLM.from_config(configuration(model), dtype=dtype)
-        ids = torch.randint(model.vocab, (micro_batches, model.micro_batch, model.seq + 1))
-    loss_of = prepare(network, model, peer, meter.smoke)
-    trained = [weight for weight in network.parameters() if weight.requires_grad]
-    adamw = torch.optim.AdamW(trained, lr=1e-4 if model.lora_rank else 1e-5, fused=True)
-    losses: list[Tensor] = []
+    head = prepare(network, model, peer, meter.smoke)
 
-    def accumulate(rows: Tensor) -> Tensor:
+    def loss_of(rows: Tensor) -> Tensor:
         states = network.base_model(input_ids=rows[:, :-1]).last_hidden_state.reshape(-1, model.hidden)
-        share = loss_of(network.lm_head.weight, states, rows[:, 1:].reshape(-1)) / micro_batches
-        share.backward()
-        return share.detach()
+        return head(network.lm_head.weight, states, rows[:, 1:].reshape(-1))
 
-    def step() -> None:
-        losses[:] = map(accumulate, ids)
-        nn.utils.clip_grad_norm_(trained, max_norm=1.0)
-        adamw.step()
-        adamw.zero_grad(set_to_none=True)
-
-    fastest_first = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION]
-    with sdpa_kernel(fastest_first, set_priority=True):
-        ms = meter.ms(step, timed=3)
-    loss = float(sum(losses))
-    if not math.isfinite(loss):
-        raise ArithmeticError(f"the loss is {loss}")
-    return {
-        "ms": ms,
-        "tokens_per_s": 1e3 * model.global_batch * model.seq / ms,
-        **meter.peak("peak_gib"),
-        "trained": sum(weight.numel() for weight in trained),
-        "loss": loss,
-    }
+    return time_step(meter, model, network, loss_of)

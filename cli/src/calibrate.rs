@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
+use crate::bench::calibrate;
 use anyhow::{Context, Result, ensure};
-use shardwright::bench::calibrate;
 use shardwright_planner::gpu::{self, Gpu, Sample};
 use shardwright_runtime::cuda::{describe_gpu, multiprocessors};
 

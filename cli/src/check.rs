@@ -74,7 +74,7 @@ fn errors(error: &anyhow::Error) -> Vec<Value> {
     };
     let entry = |error| {
         let (line, column) = diagnostics.position(error);
-        json!({ "line": line, "column": column, "message": error.message, "help": error.help })
+        json!({ "file": diagnostics.origin(error), "line": line, "column": column, "message": error.message, "help": error.help })
     };
     diagnostics.errors().iter().map(entry).collect()
 }

@@ -6,9 +6,10 @@ use std::time::Instant;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
+use crate::data_args::BadUsage;
 use crate::{
-    calibrate, check, compile, data, doctor, export, format, import, job, score, search, terminal, train,
-    verify,
+    calibrate, check, compile, data, doctor, export, format, import, job, library, score, search, terminal,
+    train, verify,
 };
 
 /// Compiles a language model's training step into a static plan, and runs it
@@ -27,6 +28,8 @@ enum Command {
     Check(check::Args),
     /// Lay specs out in one style, keeping their comments
     Fmt(format::Args),
+    /// List the functions, layers and losses that a spec can use, or print one to copy and change
+    Library(library::Args),
     /// Compile a spec into a plan
     Compile(compile::CompileArgs),
     /// Rank the layouts that fit
@@ -49,7 +52,7 @@ enum Command {
     /// Measure this machine's GPU, and write its profile
     Calibrate(calibrate::Args),
     /// Time the fused head, attention or a whole step on the GPU, kernel by kernel
-    Bench(shardwright::bench::BenchArgs),
+    Bench(crate::bench::BenchArgs),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
 }
@@ -62,6 +65,7 @@ pub fn run(words: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Import(args) => import::run(args),
         Command::Check(args) => check::run(args),
         Command::Fmt(args) => format::run(args),
+        Command::Library(args) => library::run(args),
         Command::Compile(args) => compile::compile(args),
         Command::Search(args) => search::run(args),
         Command::Explain(args) => compile::explain(args),
@@ -72,7 +76,7 @@ pub fn run(words: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Export(format) => export::run(format),
         Command::Doctor(args) => doctor::run(args),
         Command::Calibrate(args) => calibrate::run(args),
-        Command::Bench(args) => shardwright::bench::run(&args),
+        Command::Bench(args) => crate::bench::run(&args),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "shardwright", &mut script);
@@ -86,7 +90,7 @@ pub fn run(words: impl IntoIterator<Item = OsString>) -> u8 {
             Some(stopped) => stopped.exit_status(),
             None => {
                 terminal::error(&error);
-                1
+                if error.is::<BadUsage>() { 2 } else { 1 }
             }
         },
     }

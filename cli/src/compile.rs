@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use shardwright::compiler;
 use shardwright_plan::Plan;
 use shardwright_planner::{self as planner, Printed, human_bytes};
+use shardwright_runtime::PlanInternals;
 
 use crate::overrides::OverrideArgs;
 use crate::{files, terminal};
@@ -69,7 +69,7 @@ pub fn compile(args: CompileArgs) -> Result<()> {
             terminal::print(format_args!("== {kind}: {pass} ==\n{text}"))?;
         }
     }
-    let plan = compiler::compile(&spec, &overrides)?;
+    let plan = shardwright_driver::compile(&spec, &overrides)?;
     files::write(&output, &plan.to_bytes()?, args.force)?;
     let report = planner::explain(&plan);
     if args.json {

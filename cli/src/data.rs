@@ -5,7 +5,8 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use serde::Serialize;
-use shardwright::runtime::{Dataset, Document, Example, IGNORE, Plan, Tokenizer};
+use shardwright_driver::Plan;
+use shardwright_runtime::{Dataset, Document, Example, IGNORE, PlanInternals, Tokenizer};
 
 use crate::data_args::DataArgs;
 use crate::folders::Folders;
@@ -87,7 +88,7 @@ pub fn run(args: Args) -> Result<()> {
 fn open(args: &Args, blueprint: &Blueprint, folders: &Folders) -> Result<(Plan, Dataset)> {
     let machine = Machine::find(DeviceArg::Cpu, None)?;
     let draft = blueprint.compile(&machine, Picks::Memory)?;
-    let (data, options) = (Data::new(&args.data)?, args.reading.data_options().allow_pairs());
+    let (data, options) = (Data::new(&args.data)?, args.reading.data_options(&draft)?.allow_pairs());
     let dataset = folders.with_tokenizer(options, |options| data.open(&draft, options))?;
     Open::of(blueprint, !folders.is_random(), &args.reading).fit(
         blueprint,

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
-use shardwright::runtime::{DataCounts, DataOptions, Overlong, Plan, TokenizerChanges};
+use shardwright_driver::Plan;
+use shardwright_runtime::{DataCounts, DataOptions, Overlong, TokenizerChanges};
 
 use crate::terminal::{self, counted};
 
@@ -42,18 +43,46 @@ pub enum OverlongArg {
     Refuse,
 }
 
+/// A flag that only the plan shows to be wrong.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct BadUsage(String);
+
+/// Whether a format of records, or the plan's loss, reads a column of this name.
+pub fn is_column(name: &str, plan: &Plan) -> bool {
+    DataOptions::is_column(name) || plan.loss_columns().iter().any(|own| own == name)
+}
+
 impl DataArgs {
-    pub fn data_options(&self) -> DataOptions {
+    pub fn check_columns(&self, plan: &Plan) -> Result<()> {
+        let Some((ours, theirs)) = self.columns.iter().find(|(ours, _)| !is_column(ours, plan)) else {
+            return Ok(());
+        };
+        let cause = match (is_column(theirs, plan), plan.loss_columns()) {
+            (true, _) => format!("the name that Shardwright reads comes first: write {theirs}={ours}"),
+            (false, []) => format!(
+                "no format has a column `{ours}`; NAME is one such as text, messages, prompt, completion, instruction, \
+                 input, output, system, chosen or rejected"
+            ),
+            (false, own) => {
+                format!("no format has a column `{ours}`, and the loss reads `{}`", own.join("`, `"))
+            }
+        };
+        Err(BadUsage(format!("--columns {ours}={theirs}: {cause}")).into())
+    }
+
+    pub fn data_options(&self, plan: &Plan) -> Result<DataOptions> {
+        self.check_columns(plan)?;
         let options =
             if self.skip_bad_records { DataOptions::new().skip_bad_records() } else { DataOptions::new() };
         let options =
             self.columns.iter().fold(options, |options, (ours, theirs)| options.column(ours, theirs));
-        options.overlong(match self.overlong {
+        Ok(options.overlong(match self.overlong {
             None | Some(OverlongArg::Auto) => Overlong::Auto,
             Some(OverlongArg::Split) => Overlong::Split,
             Some(OverlongArg::Cut) => Overlong::Cut,
             Some(OverlongArg::Refuse) => Overlong::Refuse,
-        })
+        }))
     }
 
     pub fn tokenizer_changes(&self) -> Result<TokenizerChanges> {
@@ -70,14 +99,7 @@ impl DataArgs {
 
 fn column(text: &str) -> Result<(String, String), String> {
     let (ours, theirs) = text.split_once('=').ok_or("write NAME=COLUMN, as in output=answer")?;
-    match (DataOptions::is_column(ours.trim()), DataOptions::is_column(theirs)) {
-        (true, _) => Ok((ours.trim().into(), theirs.into())),
-        (false, true) => Err(format!("the name that Shardwright reads comes first: write {theirs}={ours}")),
-        (false, false) => Err(format!(
-            "no format has a column `{ours}`; NAME is one such as text, messages, prompt, completion, instruction, \
-             input, output, system, chosen or rejected"
-        )),
-    }
+    Ok((ours.trim().into(), theirs.into()))
 }
 
 /// Tells of the examples that were not taken as they stood.

@@ -4,8 +4,9 @@ use anyhow::Result;
 use serde_json::{Map, Value, json};
 use shardwright_planner::human_bytes;
 use shardwright_runtime::backend::DeviceError;
+use shardwright_runtime::cache::Cache;
+use shardwright_runtime::cuda::describe_gpu;
 use shardwright_runtime::cuda::libraries::{self, Library};
-use shardwright_runtime::cuda::{cache::Cache, describe_gpu};
 
 use crate::terminal;
 

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use shardwright::runtime::{Checkpoint, ExportOptions, ExportType};
+use shardwright_runtime::{Checkpoint, ExportOptions, ExportType, PlanInternals};
 
 use crate::{files, terminal};
 

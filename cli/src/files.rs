@@ -1,15 +1,16 @@
 //! Reads specs and plans, and writes files whole or not at all, never over an input, and over nothing else unasked.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use shardwright::runtime::Plan;
+use shardwright_driver::Plan;
 use shardwright_planner::Overrides;
 use shardwright_planner::gpu::Gpu;
 use shardwright_runtime::text;
-use shardwright_spec::{Spec, limits};
+use shardwright_spec::{Diagnostics, Family, Included, Spec, hf, limits};
 
 use crate::overrides::OverrideArgs;
 use crate::terminal;
@@ -28,13 +29,59 @@ pub fn read_source(path: &Path) -> Result<String> {
     Ok(text::decode(path, bytes)?)
 }
 
-pub fn read_spec(path: &Path) -> Result<Spec> {
+type Include<'a> = &'a mut dyn FnMut(&str, &str) -> Result<Included, String>;
+
+/// What `parse` makes of a file and of those that it includes, and the texts of all of them.
+fn read_with_includes<T>(
+    path: &Path,
+    parse: impl FnOnce(&str, &str, Include) -> Result<T, Diagnostics>,
+) -> Result<(T, Vec<String>)> {
     let (name, source) = (path.display().to_string(), read_source(path)?);
     ensure!(
         !source.trim_start().starts_with('{'),
         "{name}: this is JSON, not a spec; `shardwright import` writes a spec from a config.json"
     );
-    Ok(shardwright_spec::parse(&name, &source)?)
+    // A file is known by its real path, and called by the first name that it was given.
+    let mut names = BTreeMap::from_iter(path.canonicalize().map(|real| (real, name.clone())));
+    let mut texts = vec![source.clone()];
+    let mut include = |from: &str, name: &str| {
+        let path = Path::new(from).with_file_name("").join(name);
+        let real = path.canonicalize().with_context(|| path.display().to_string())?;
+        ensure!(real.is_file(), "{} is not a file", path.display());
+        let (origin, text) =
+            (names.entry(real).or_insert(path.display().to_string()).clone(), read_source(&path)?);
+        texts.push(text.clone());
+        Ok(Included { origin, text })
+    };
+    let parsed =
+        parse(&name, &source, &mut |from, name| include(from, name).map_err(|error| format!("{error:#}")))?;
+    Ok((parsed, texts))
+}
+
+pub fn read_spec(path: &Path) -> Result<Spec> {
+    let (spec, texts) =
+        read_with_includes(path, |name, text, include| shardwright_spec::parse_with(name, text, include))?;
+    // An included file may hold more than this spec needs.
+    let headings = spec.idle_definitions().into_iter().filter_map(|text| text.split(['(', '{', ':']).next());
+    for heading in headings.map(str::trim_end).filter(|heading| texts[0].contains(heading)) {
+        terminal::notice(format_args!("{}: nothing names `{heading}`, so it has no effect", path.display()));
+    }
+    Ok(spec)
+}
+
+/// Those of a spec, or of a family's file, and of all that it includes.
+pub fn read_texts(path: &Path) -> Result<Vec<String>> {
+    let read = read_with_includes(path, |name, text, include| {
+        Ok(shardwright_spec::parse_families(name, text, include).is_ok())
+    });
+    Ok(read?.1)
+}
+
+/// Those of the file that `--family` names, or else the library's.
+pub fn read_families(path: Option<&Path>) -> Result<Vec<Family>> {
+    let Some(path) = path else { return Ok(hf::families().into()) };
+    Ok(read_with_includes(path, |name, text, include| shardwright_spec::parse_families(name, text, include))?
+        .0)
 }
 
 /// A spec, its overrides, and the file of the GPU's profile if either names one. A spec's path is from its own folder.
@@ -43,10 +90,16 @@ pub fn read_spec_with(path: &Path, flags: &OverrideArgs) -> Result<(Spec, Overri
 }
 
 pub fn with_overrides(
-    spec: Spec,
+    mut spec: Spec,
     path: &Path,
     flags: &OverrideArgs,
 ) -> Result<(Spec, Overrides, Option<PathBuf>)> {
+    let families = flags.family.as_deref().map_or(Ok(Vec::new()), |path| read_families(Some(path)))?;
+    if let Some(last) =
+        families.last().filter(|_| !spec.model.family.as_ref().is_some_and(|own| families.contains(own)))
+    {
+        spec = spec.with_family(last)?;
+    }
     let beside_spec = || spec.cluster.gpu.as_ref().map(|name| path.with_file_name("").join(name));
     let file = flags.gpu.as_ref().map(PathBuf::from).or_else(beside_spec).filter(|name| is_profile(name));
     let gpu_profile = file.as_deref().map(read_profile).transpose()?;

@@ -4,9 +4,8 @@ use std::path::Path;
 use std::sync::OnceLock;
 
 use anyhow::{Context, Result, ensure};
-use shardwright::runtime::{
-    DataOptions, Dataset, ModelFolder, Notice, Plan, Tokenizer, TokenizerChanges, Trainer,
-};
+use shardwright_driver::Plan;
+use shardwright_runtime::{DataOptions, Dataset, ModelFolder, Notice, Tokenizer, TokenizerChanges, Trainer};
 use shardwright_spec::Selector;
 
 use crate::data_args::DataArgs;
@@ -72,7 +71,7 @@ impl Folders {
     pub fn with_tokenizer<T>(
         &self,
         options: DataOptions,
-        open: impl FnOnce(DataOptions) -> shardwright::runtime::Result<T>,
+        open: impl FnOnce(DataOptions) -> shardwright_runtime::Result<T>,
     ) -> Result<T> {
         match self.load_tokenizer() {
             Ok(Some(tokenizer)) => Ok(open(options.tokenizer(tokenizer))?),

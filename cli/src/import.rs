@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use shardwright::runtime::ModelFolder;
 use shardwright_planner::megatron;
+use shardwright_runtime::ModelFolder;
 use shardwright_runtime::text::replace_non_finite;
 use shardwright_spec::{Pretrained, Spec, hf};
 
@@ -15,6 +15,9 @@ pub struct Args {
     /// A config.json, a model's folder, a hub id, or a file of Megatron-LM's arguments
     #[arg(value_name = "SRC")]
     source: PathBuf,
+    /// A file with a family of your own, to read the config by
+    #[arg(long, value_name = "FILE")]
+    family: Option<PathBuf>,
     /// The spec to write [default: standard output]
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
@@ -23,26 +26,31 @@ pub struct Args {
     force: bool,
 }
 
-pub fn run(Args { source, output, force }: Args) -> Result<()> {
-    let text = shardwright_spec::print(&spec(&source)?);
+pub fn run(Args { source, family, output, force }: Args) -> Result<()> {
+    let text = shardwright_spec::print(&spec(&source, family.as_deref())?);
     let Some(output) = output else { return terminal::print(text) };
-    files::keep_inputs(&output, [source.as_path()])?;
+    files::keep_inputs(&output, [source.as_path()].into_iter().chain(family.as_deref()))?;
     files::write(&output, text.as_bytes(), force)?;
     terminal::status(format_args!("wrote {}", output.display()));
     Ok(())
 }
 
-pub fn spec(source: &Path) -> Result<Spec> {
+pub fn spec(source: &Path, family: Option<&Path>) -> Result<Spec> {
+    let families = files::read_families(family)?;
     let is_file =
         !source.is_dir() && (source.exists() || source.extension().is_some_and(|end| end == "json"));
     let config = if is_file { files::read_source(source)? } else { ModelFolder::open(source)?.config()? };
     let name = model_name(source, is_file).unwrap_or_else(|| "model".into());
     let imported = if is_file && megatron::is_argument_list(&config) {
+        anyhow::ensure!(
+            family.is_none(),
+            "--family reads a config.json, and these are Megatron-LM's arguments"
+        );
         megatron::import(&name, &config).map_err(anyhow::Error::from)
     } else {
         // As strings, Python's NaN and Infinity are refused by a key that needs a number, and harm no other.
         let config = replace_non_finite(&config, |word| format!("\"{word}\""));
-        hf::import(&name, &config).map_err(|error| with_lines(error, &config).into())
+        hf::import_as(&families, &name, &config).map_err(|error| with_lines(error, &config).into())
     };
     let mut imported = imported.with_context(|| source.display().to_string())?;
     imported.notices.iter().for_each(terminal::notice);

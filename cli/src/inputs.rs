@@ -4,14 +4,15 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use shardwright::runtime::{Plan, Rendezvous, Trainer};
+use shardwright_driver::Plan;
+use shardwright_runtime::{Rendezvous, Trainer};
 
 use crate::data_args::DataArgs;
 use crate::folders::Folders;
-use crate::job;
 use crate::machine::{DeviceArg, Machine};
 use crate::overrides::OverrideArgs;
 use crate::source::Blueprint;
+use crate::{job, rank};
 
 #[derive(clap::Args)]
 pub struct Inputs {
@@ -65,7 +66,7 @@ pub struct Setup {
 impl Inputs {
     /// Reads the model, and finds this process's place in the job that a launcher started, if any.
     pub fn setup(&self) -> Result<Setup> {
-        let mut rendezvous = if self.simulate || self.is_alone { None } else { job::rendezvous()? };
+        let mut rendezvous = if self.simulate || self.is_alone { None } else { rank::rendezvous()? };
         if let Some(seconds) = self.timeout {
             let alone = "--timeout is for ranks that a launcher started, and none did; leave it out";
             rendezvous = Some(rendezvous.context(alone)?.timeout(Duration::from_secs(seconds)));

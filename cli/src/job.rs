@@ -1,33 +1,20 @@
-//! This process as one rank of a job that a launcher started: which rank it is, and how it ends.
+//! This process as one rank of a job that a launcher started: how it joins, and how it ends.
 
 use std::sync::OnceLock;
 use std::time::Duration;
 
 use anyhow::anyhow;
-use shardwright::runtime::{Device, Plan, Rendezvous, Result, Trainer};
+use shardwright_driver::Plan;
 use shardwright_runtime::link::Link;
+use shardwright_runtime::{Device, Rendezvous, Result, Trainer, TrainerInternals};
 
 use crate::terminal;
 
 /// How long a rank of a failed job has to end by itself. One that is stuck, in a read or in a driver, never would.
 const GRACE: Duration = Duration::from_secs(3);
 
-static RANK: OnceLock<u32> = OnceLock::new();
 /// Outlives the trainer, so that the others can be told of the error that dropped it.
 static LINK: OnceLock<Link> = OnceLock::new();
-
-pub fn rank() -> u32 {
-    RANK.get().copied().unwrap_or(0)
-}
-
-/// Whether this process prints results and writes logs.
-pub fn leads() -> bool {
-    rank() == 0
-}
-
-pub fn rendezvous() -> Result<Option<Rendezvous>> {
-    Ok(Rendezvous::from_env()?.inspect(|rendezvous| _ = RANK.set(rendezvous.rank())))
-}
 
 pub fn join(plan: &Plan, device: Device, rendezvous: Rendezvous) -> Result<Trainer> {
     let quit_soon = |cause: &str| {

@@ -4,12 +4,12 @@ use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
-use shardwright::compiler;
-use shardwright::runtime::{Device, Plan, Rendezvous};
+use shardwright_driver::Plan;
 use shardwright_planner::gpu::{self, Gpu};
 use shardwright_planner::{Field, Overrides, human_bytes};
-use shardwright_runtime::cpu::Room;
 use shardwright_runtime::cuda::card::{self, Card};
+use shardwright_runtime::host_memory::Room;
+use shardwright_runtime::{Device, PlanInternals, Rendezvous};
 use shardwright_spec::{Choice, Parallel, Spec};
 
 /// What a CUDA context takes. It is in a plan's reserve, and is already gone from the memory that is free.
@@ -64,7 +64,7 @@ impl Machine {
     /// For this machine's GPU and the launcher's processes, where neither the flags nor the spec name others.
     pub fn compile(&self, spec: &Spec, flags: &Overrides, picks: Picks) -> Result<Plan> {
         let mut flags = flags.clone();
-        let compile = |flags: &Overrides| Ok(Plan::from_compiled(compiler::compile(spec, flags)?)?);
+        let compile = |flags: &Overrides| Ok(Plan::from_compiled(shardwright_driver::compile(spec, flags)?)?);
         if picks == Picks::Memory {
             let mut profile = (*gpu::find(gpu::DEFAULT)?).clone();
             (profile.memory_bytes, profile.samples) = (1 << 60, Vec::new());

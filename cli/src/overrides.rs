@@ -12,6 +12,9 @@ pub struct OverrideArgs {
     /// The role to compile [default: actor]
     #[arg(long, value_name = "NAME")]
     pub role: Option<String>,
+    /// A file with a family of your own, to read and write the model's config and weights by
+    #[arg(long, value_name = "FILE")]
+    pub family: Option<std::path::PathBuf>,
     /// Train LoRA adapters of this rank on the layers' matrices, and freeze the rest
     #[arg(long, value_name = "RANK", value_parser = clap::value_parser!(u64).range(1..))]
     pub lora: Option<u64>,

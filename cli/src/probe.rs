@@ -1,18 +1,17 @@
-//! A body of one op over operands with given contents, for kernel tests, benchmarks and the head by itself.
+//! A body of one op over operands with given contents, for kernel tests and benchmarks.
 
 use std::sync::Arc;
 
 use float8::{F8E4M3, F8E5M2};
 use half::bf16;
+use shardwright_driver::Standalone;
 use shardwright_plan::*;
 use shardwright_runtime::backend::{Backend, DeviceError};
-
-const WORKSPACE_BYTES: u64 = 32 << 20;
 
 /// Lays out operands. Whatever is given no contents, the gaps between them too, is NaN.
 #[derive(Default)]
 pub struct Probe {
-    bytes: u64,
+    operands: Standalone,
     contents: Vec<(u64, Vec<u8>)>,
     draws: u64,
     /// Hopper's, if none.
@@ -28,9 +27,7 @@ impl Probe {
     }
 
     pub fn blank(&mut self, dtype: DType, rows: u64, cols: u64) -> Tensor {
-        let tensor = Tensor::dense(BaseId(0), self.bytes + ALIGNMENT, dtype, rows, cols);
-        self.bytes = (tensor.offset + tensor.extent_bytes() + ALIGNMENT).next_multiple_of(ALIGNMENT);
-        tensor
+        self.operands.tensor(dtype, rows, cols)
     }
 
     pub fn floats(
@@ -139,7 +136,7 @@ impl Probe {
         let (dq, dkv) = (self.blank(DType::F32, rows, q_cols), self.blank(dtype, n, kv_cols + v_cols));
         let (dk, dv) = (dkv.columns(0, kv_cols), dkv.columns(kv_cols, v_cols));
         let shares = if dtype == DType::Bf16 { shape.shares(n) } else { 1 };
-        let terms = (shares > 1).then(|| self.blank(dtype, n, shares * dkv.cols));
+        let partial_kv = (shares > 1).then(|| self.blank(dtype, n, shares * dkv.cols));
         let gradient = op::AttentionGrad {
             shape,
             dropout: None,
@@ -155,7 +152,7 @@ impl Probe {
             dk,
             dv,
             scratch,
-            terms,
+            partial_kv,
         };
         [
             Op::Attention(op::Attention { shape, dropout: None, positions, q, k, v, out, stats }),
@@ -189,7 +186,8 @@ impl Probe {
             ranks: Span::ONE,
             vocab: weight.rows,
             chunk_rows,
-            soft_cap: None,
+            transform: None,
+            loss: None,
             z_loss: 0.0,
             label_smoothing: 0.0,
             x,
@@ -218,7 +216,7 @@ impl Probe {
 
     /// The bytes that hold operands; the library's workspace follows them.
     pub fn bytes(&self) -> u64 {
-        self.bytes
+        self.operands.bytes()
     }
 
     /// `Program::Forward` runs the ops over `rows` batch rows of `seq` tokens.
@@ -227,71 +225,17 @@ impl Probe {
     }
 
     pub fn programs(&self, lists: Vec<(Program, Vec<Op>)>, rows: u64, seq: u64) -> anyhow::Result<Body> {
-        let (mut routines, mut programs) = (Vec::new(), Vec::new());
-        for (id, (program, ops)) in (0..).zip(lists) {
-            ops.iter().try_for_each(check_op)?;
-            let labels = ops.iter().map(|op| op.name().into()).collect();
-            let bases = vec![Base { role: BaseRole::Scratch, bytes: self.bytes }];
-            let call = Call {
-                routine: RoutineId(id),
-                unit: "probe".into(),
-                bindings: vec![Binding::fixed(0)],
-                stream: Stream::Compute,
-                after: None,
-            };
-            routines.push(Routine { name: "probe".into(), phase: Phase::Forward, bases, ops, labels });
-            programs.push(Listing { program, chunk: 0, calls: vec![call] });
-        }
-        let regions = vec![
-            Region { category: Category::Scratch, offset: 0, bytes: self.bytes },
-            Region { category: Category::Workspace, offset: self.bytes, bytes: WORKSPACE_BYTES },
-        ];
-        let stage = Stage {
-            arena_bytes: self.bytes + WORKSPACE_BYTES,
-            regions,
-            columns: Vec::new(),
-            constants: Vec::new(),
-            dropout_keys: Vec::new(),
-            max_norm: 0,
-            gradient_norm: 0,
-            slots: 1,
-            buckets: Vec::new(),
-            ports: vec![Ports::default()],
-            programs,
-        };
-        let schedule =
-            RateSchedule { decay: Decay::Constant, warmup_steps: 0, total_steps: None, floor: 0.0 };
-        let mut body = Body {
-            routers: Vec::new(),
-            task: Default::default(),
-            delayed_scales: Vec::new(),
-            mesh: Mesh::SINGLE,
-            batch: Batch { seq, micro_batch: rows, global_batch: rows, vocab: 0 },
-            schedule: Schedule::SINGLE,
-            state: State { parameters: Vec::new() },
-            optimizer: Optimizer {
-                lr: None,
-                weight_decay: 0.0,
-                beta1: 0.0,
-                beta2: 0.0,
-                clip: None,
-                schedule,
-            },
-            routines,
-            stages: vec![stage],
-            hugging_face: Err("a probe is no model".into()),
-            cuda: cuda::Table {
-                capability: self.capability.unwrap_or(90),
-                deterministic: self.deterministic,
-                ..Default::default()
-            },
-        };
-        shardwright_codegen::generate(&mut body)?;
-        Ok(body)
+        let (capability, deterministic) = (self.capability.unwrap_or(90), self.deterministic);
+        Ok(self.operands.body(
+            lists,
+            rows,
+            seq,
+            cuda::Table { capability, deterministic, ..Default::default() },
+        )?)
     }
 
     pub fn load(&self, backend: &mut dyn Backend) -> Result<(), DeviceError> {
-        backend.fill(0, self.bytes, 0xff)?;
+        backend.fill(0, self.bytes(), 0xff)?;
         self.contents.iter().try_for_each(|(offset, bytes)| backend.write(*offset, bytes))
     }
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
-use shardwright::runtime::{DataCounts, Document, Overlong, Scores, Trainer};
+use shardwright_runtime::{DataCounts, Document, Overlong, PlanInternals, Scores, Trainer};
 
 use crate::data_args::{notice_counts, notice_unused};
 use crate::inputs::Inputs;
@@ -69,7 +69,7 @@ pub fn run(Args { inputs, data, no_shuffle: _, top_k, student }: Args) -> Result
     // Data for training ends its texts as `train` would.
     let top_k =
         plan.body().task.rule.top_k() > 0 && plan.body().task.seed == shardwright_plan::task::Seed::None;
-    let mut options = inputs.reading.data_options().append_eos(top_k).only_scored();
+    let mut options = inputs.reading.data_options(&plan)?.append_eos(top_k).only_scored();
     if inputs.reading.overlong.is_none() {
         // Every token gets a score.
         options = options.overlong(Overlong::Split);
@@ -114,7 +114,7 @@ pub fn run(Args { inputs, data, no_shuffle: _, top_k, student }: Args) -> Result
 /// About a step's worth of documents, unless none is left.
 pub fn next_group(
     trainer: &Trainer,
-    documents: &mut impl Iterator<Item = shardwright::runtime::Result<Document>>,
+    documents: &mut impl Iterator<Item = shardwright_runtime::Result<Document>>,
     counts: &mut DataCounts,
 ) -> Result<Option<Vec<Document>>> {
     next_tokens(trainer.plan().seq() * trainer.plan().global_batch(), documents, counts)
@@ -123,7 +123,7 @@ pub fn next_group(
 /// About `places` tokens of documents.
 fn next_tokens(
     places: usize,
-    documents: &mut impl Iterator<Item = shardwright::runtime::Result<Document>>,
+    documents: &mut impl Iterator<Item = shardwright_runtime::Result<Document>>,
     counts: &mut DataCounts,
 ) -> Result<Option<Vec<Document>>> {
     let (mut group, mut tokens) = (Vec::new(), 0);

@@ -3,7 +3,6 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use shardwright::compiler;
 use shardwright_plan::Envelope;
 
 use crate::overrides::OverrideArgs;
@@ -50,7 +49,7 @@ pub fn run(args: Args) -> Result<()> {
     if let Some(output) = &args.output {
         let envelope =
             Envelope { spec: shardwright_spec::print(&spec), layout: ranking.candidates[0].layout.clone() };
-        files::write(output, &compiler::compile_envelope(&envelope)?.to_bytes()?, args.force)?;
+        files::write(output, &shardwright_driver::compile_envelope(&envelope)?.to_bytes()?, args.force)?;
         terminal::status(format_args!("wrote {}", output.display()));
     }
     if args.json { terminal::print_json(&ranking) } else { terminal::print(ranking) }

@@ -5,8 +5,9 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use shardwright::runtime::{AdapterConfig, Checkpoint, ModelFolder, Plan};
+use shardwright_driver::Plan;
 use shardwright_planner::Overrides;
+use shardwright_runtime::{AdapterConfig, Checkpoint, CheckpointInternals, ModelFolder, PlanInternals};
 use shardwright_spec::{Pretrained, Spec, hf};
 
 use crate::machine::{Machine, Picks};
@@ -73,7 +74,7 @@ impl Blueprint {
                 return blueprint.with_context(|| path.display().to_string());
             }
             Source::Spec => (files::read_spec(path)?, None),
-            Source::Config => (import::spec(path)?, None),
+            Source::Config => (import::spec(path, flags.family.as_deref())?, None),
             Source::Model => {
                 let mut model = path.to_owned();
                 let folder = ModelFolder::open(path)?;
@@ -87,7 +88,7 @@ impl Blueprint {
                     model = weights.clone().or(config.base_model.map(PathBuf::from)).with_context(unnamed)?;
                     adapter = Some(path.into());
                 }
-                let read = model_spec(&model);
+                let read = model_spec(&model, flags.family.as_deref());
                 let base = || format!("the base model of {folder}; --weights names another");
                 let read = if model == path { read } else { read.with_context(base) };
                 weights.get_or_insert(model);
@@ -148,8 +149,8 @@ impl Blueprint {
 }
 
 /// With the role that it was trained in. A checkpoint has its own spec, less the cluster that it ran on.
-fn model_spec(model: &Path) -> Result<(Spec, Option<String>)> {
-    let Some(checkpoint) = Checkpoint::find(model)? else { return Ok((import::spec(model)?, None)) };
+fn model_spec(model: &Path, family: Option<&Path>) -> Result<(Spec, Option<String>)> {
+    let Some(checkpoint) = Checkpoint::find(model)? else { return Ok((import::spec(model, family)?, None)) };
     let spec = shardwright_spec::parse("the checkpoint's spec", checkpoint.spec())?;
     let spec = Spec { cluster: Default::default(), parallel: Default::default(), ..spec };
     Ok((spec, Some(checkpoint.envelope().layout.role.clone())))

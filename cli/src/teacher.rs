@@ -4,12 +4,12 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
-use shardwright::compiler;
-use shardwright::runtime::{
-    Coverage, Document, Example, ModelFolder, Plan, Projection, Scores, Tokenizer, TopTokens,
-};
+use shardwright_driver::Plan;
 use shardwright_plan::Envelope;
 use shardwright_plan::task::Rule;
+use shardwright_runtime::{
+    Coverage, Document, Example, ModelFolder, PlanInternals, Projection, Scores, Tokenizer, TopTokens,
+};
 use shardwright_spec::{Assertions, Head, Loss, Role};
 
 use crate::folders::Folders;
@@ -37,7 +37,7 @@ pub fn plan(plan: Plan, top_k: u64) -> Result<Plan> {
         replay_routing: !plan.body().task.replay.is_empty(),
     }];
     spec.assertions = Assertions::default();
-    Ok(Plan::from_compiled(compiler::compile_envelope(&Envelope {
+    Ok(Plan::from_compiled(shardwright_driver::compile_envelope(&Envelope {
         spec: shardwright_spec::print(&spec),
         layout,
     })?)?)

@@ -8,11 +8,11 @@ use std::io::{ErrorKind, IsTerminal, Write, stderr, stdout};
 use anyhow::{Context, Result};
 use shardwright_spec::Diagnostics;
 
-use crate::job;
+use crate::rank;
 
 /// Prints a result, and ends its line. `false` if the reader has gone, as `head` does.
 pub fn try_print(text: impl Display) -> Result<bool> {
-    if !job::leads() {
+    if !rank::leads() {
         return Ok(true);
     }
     match writeln!(stdout().lock(), "{}", text.to_string().trim_end_matches('\n')) {
@@ -30,7 +30,7 @@ pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
 }
 
 pub fn status(text: impl Display) {
-    if job::leads() {
+    if rank::leads() {
         report(text);
     }
 }
@@ -61,7 +61,9 @@ pub fn collect_notices<T>(work: impl FnOnce() -> T) -> (T, Vec<String>) {
 
 pub fn error(error: &anyhow::Error) {
     let in_envelope = || match error.downcast_ref() {
-        Some(shardwright_planner::Error::Spec(diagnostics)) => Some(diagnostics),
+        Some(shardwright_driver::Error::Planner(shardwright_planner::Error::Spec(diagnostics))) => {
+            Some(diagnostics)
+        }
         _ => None,
     };
     match error.downcast_ref::<Diagnostics>().or_else(in_envelope) {
@@ -69,8 +71,8 @@ pub fn error(error: &anyhow::Error) {
             let no_color = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty());
             report(diagnostics.render(stderr().is_terminal() && !no_color));
         }
-        None if job::leads() => report(format_args!("error: {error:#}")),
-        None => report(format_args!("error on rank {}: {error:#}", job::rank())),
+        None if rank::leads() => report(format_args!("error: {error:#}")),
+        None => report(format_args!("error on rank {}: {error:#}", rank::own())),
     }
 }
 

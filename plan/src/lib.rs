@@ -1,51 +1,35 @@
 //! The plan: a whole training step as data, between the compiler that writes it and the runtime that runs it.
+//!
+//! Each folder imports only those before it: `base`, `ops`, `program`, `verify`, `file`.
 
-mod batch;
-mod body;
-pub mod cuda;
-mod dropout;
-mod envelope;
-mod experts;
+mod base;
 mod file;
-mod fp8;
-mod fp8_attention;
-mod fp8_experts;
-mod fp8_head;
-mod head;
-mod lanes;
-mod latent;
-mod mesh;
-pub mod op;
-mod operands;
-mod overlap;
-mod print;
-pub mod rounds;
-mod routing;
-mod schedule;
-mod slice;
-mod state;
-pub mod task;
-mod tensor;
+mod ops;
+mod program;
 mod verify;
 
-pub use batch::{Batch, Column, ColumnPlace, Share};
-pub use body::{
-    Base, BaseRole, Binding, Body, Call, Category, Constant, Listing, Phase, Port, Ports, Program, Region,
-    Routine, RoutineId, Stage, Stream,
-};
-pub use envelope::{Envelope, Layout, Precision, Recompute};
+pub use base::batch::{Batch, Column, Share};
+pub use base::mesh::{Group, MAX_RANKS, Mesh, Span};
+pub use base::slice::{Extent, Run, Slice};
+pub use base::tensor::{ALIGNMENT, BaseId, DType, Tensor};
+pub use file::envelope::{Envelope, Layout, Precision, Recompute};
 pub use file::{BODY_VERSION, FileError, MAX_FILE_BYTES, Opened, Plan};
-pub use head::{HEAD_ROW_MULTIPLE, HeadScratch, HeadSize, head_chunk_unit, head_chunks};
-pub use lanes::{Channel, Lane, forks, spared_by_calls};
-pub use mesh::{Group, MAX_RANKS, Mesh, Span};
-pub use op::Op;
-pub use operands::Access;
-pub use overlap::overlaps;
-pub use schedule::{Action, Flow, Schedule, Work};
-pub use slice::{Extent, Run, Slice};
-pub use state::{
+pub use ops::head::{HEAD_ROW_MULTIPLE, HeadScratch, HeadSize, head_chunk_unit, head_chunks};
+pub use ops::op::Op;
+pub use ops::operands::Access;
+pub use ops::target::{Implementation, Target, select};
+pub use ops::{op, rounds, task};
+pub use program::body::{
+    Base, BaseRole, Binding, Body, Call, Category, ColumnPlace, Constant, Listing, Phase, Port, Ports,
+    Program, Region, Routine, RoutineId, Stage, Stream,
+};
+pub use program::cuda;
+pub use program::lanes::{Channel, Lane, forks, spared_by_calls};
+pub use program::overlap::overlaps;
+pub use program::schedule::{Action, Flow, Schedule, Work};
+pub use program::state::{
     Adapters, BUCKET_MULTIPLE, Bucket, BucketTraining, Decay, HYPER_WIDTH, HfMapping, HfTensor, Home, Hyper,
     Init, Optimizer, Parameter, Peft, Place, RateSchedule, State, Training, is_adapter, rounding_noise,
 };
-pub use tensor::{ALIGNMENT, BaseId, DType, Tensor};
+pub use shardwright_formula as formula;
 pub use verify::{MAX_EXPERTS, MAX_INDEX, MAX_ROUTED_TOKENS, VIEW_ALIGNMENT, VerifyError, check_op, verify};

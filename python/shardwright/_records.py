@@ -24,8 +24,7 @@ INTEGERS: dict[str, type[np.uint32 | np.int32]] = {
     "routing": np.int32,
 }
 AXES = {"top_ids": 2, "top_logprobs": 2, "routing": 3}
-COLUMNS = ["advantages", "old_logprobs", "ref_logprobs", "importance_weights", "returns", "old_values"]
-BARE = {*INTEGERS, *AXES, *COLUMNS, "weights"}
+BARE = {*INTEGERS, *AXES, *_native.LIBRARY_COLUMNS, "weights"}
 
 
 def mappings(examples: Iterable[Example]) -> Iterator[tuple[str, Mapping[str, Any]]]:
@@ -72,10 +71,11 @@ def plain(value: object) -> object:
 class Records:
     """Under a call's or a trainer's keywords."""
 
-    def __init__(self, keywords: Mapping[str, list[str]]) -> None:
+    def __init__(self, keywords: Mapping[str, list[str]], loss_columns: Iterable[str] = ()) -> None:
         pairs = (pair.partition("=") for given in keywords.get("columns", []) for pair in given.split(","))
         self.columns = {ours.strip(): theirs for ours, _, theirs in pairs}
         self.takes_bare = not (self.columns or "overlong" in keywords)
+        self.loss_columns = set(loss_columns)
 
     def given(self, examples: Iterable[Example]) -> list[str | dict[str, Encoded]]:
         return [self.bare(*one) or self.line(*one) for one in mappings(examples)]
@@ -84,7 +84,8 @@ class Records:
         return (self.line(*one) for one in mappings(examples))
 
     def bare(self, what: str, record: Mapping[str, Any]) -> dict[str, Encoded] | None:
-        has_arrays = all(name in BARE and is_array(name, one) for name, one in record.items())
+        names = BARE | self.loss_columns
+        has_arrays = all(name in names and is_array(name, one) for name, one in record.items())
         if not (self.takes_bare and has_arrays and "input_ids" in record):
             return None
         arrays = {
@@ -99,7 +100,8 @@ class Records:
             try:
                 return json.dumps(record[name], default=plain)
             except (RecursionError, TypeError, ValueError) as error:
-                if name in self.columns.values() or (_native.is_column(name) and name not in self.columns):
+                is_read = name in self.loss_columns or _native.is_column(name)
+                if name in self.columns.values() or (is_read and name not in self.columns):
                     raise InputError(f"{what}: `{name}`: {error}") from None
                 return "true"  # It is only listed as unused.
 

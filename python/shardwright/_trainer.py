@@ -110,8 +110,8 @@ class Trainer:
         given = keywords({"device": device, "simulate": bool(simulate), "seed": seed, **flags})
         source = model._native if isinstance(model, Plan) else os.fspath(model)
         self._native = _native.Trainer(source, given, astuple(job) if job else None)
-        self._records = Records(given)
         self.plan = model if isinstance(model, Plan) else Plan(self._native.plan())
+        self._records = Records(given, self.plan._native.loss_columns())
 
     def close(self) -> None:
         """Frees the device's memory, and leaves the job."""

@@ -1,8 +1,7 @@
 //! Errors and notices as the exceptions and the warning of `shardwright.errors`.
 
 use pyo3::prelude::*;
-use shardwright::library::{collect_notices, with_keywords};
-use shardwright::runtime::Error;
+use shardwright_cli::api::{Error, collect_notices, with_keywords};
 
 pyo3::import_exception!(shardwright.errors, BoundError);
 pyo3::import_exception!(shardwright.errors, DeviceError);
@@ -11,22 +10,20 @@ pyo3::import_exception!(shardwright.errors, InputError);
 pyo3::import_exception!(shardwright.errors, JobError);
 pyo3::import_exception!(shardwright.errors, Notice);
 
-pub fn raise(error: impl Into<anyhow::Error>) -> PyErr {
+pub fn raise(error: impl Into<Error>) -> PyErr {
     let error = error.into();
-    let message = with_keywords(&format!("{error:#}"));
-    match error.downcast_ref() {
-        Some(Error::Io { .. } | Error::Hub { .. }) => FileError::new_err(message),
-        Some(Error::Device(_) | Error::DeviceUnavailable(_)) => DeviceError::new_err(message),
-        Some(Error::Job(_)) => JobError::new_err(message),
-        Some(Error::Bound { .. }) => BoundError::new_err(message),
-        None if error.is::<std::io::Error>() => FileError::new_err(message),
-        None if error.is::<shardwright::library::DeviceError>() => DeviceError::new_err(message),
-        _ => InputError::new_err(message),
+    let message = with_keywords(&error.to_string());
+    match error {
+        Error::File(_) => FileError::new_err(message),
+        Error::Device(_) => DeviceError::new_err(message),
+        Error::Job(_) => JobError::new_err(message),
+        Error::Bound(_) => BoundError::new_err(message),
+        Error::Input(_) => InputError::new_err(message),
     }
 }
 
 /// Does `work` without the GIL. Its notices become warnings, at the line that called the package.
-pub fn detached<T: Send, E: Into<anyhow::Error> + Send>(
+pub fn detached<T: Send, E: Into<Error> + Send>(
     py: Python,
     work: impl FnOnce() -> Result<T, E> + Send,
 ) -> PyResult<T> {

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::PyByteArray;
-use shardwright::library::Input;
 use shardwright::runtime::{DataOptions, Error, Example, Result, Scores};
+use shardwright_cli::api::Input;
 
 /// The values, and the shape.
 pub type Array = (PyBackedBytes, Vec<usize>);

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
-use shardwright::library::{self, Export, Keywords, Stop};
+use shardwright_cli::api::{self, Export, Keywords, Stop};
 
 use crate::errors::{detached, raise};
 
@@ -32,7 +32,7 @@ impl Run {
 
     /// Notices are printed among the steps, as the command prints them.
     fn train(&self, py: Python, model: PathBuf, keywords: Keywords, scratch: &str) -> PyResult<PathBuf> {
-        py.detach(|| library::train(&model, &keywords, scratch, &self.0)).map_err(raise)
+        py.detach(|| api::train(&model, &keywords, scratch, &self.0)).map_err(raise)
     }
 
     fn stop(&self) -> bool {

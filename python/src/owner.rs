@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use pyo3::prelude::*;
 use shardwright::runtime::{Error, Rendezvous, Result};
+use shardwright_cli::api;
 
 use crate::errors::detached;
 
@@ -23,7 +24,7 @@ pub struct Owner<T> {
 }
 
 impl<T: Send> Owner<T> {
-    pub fn open<E: Into<anyhow::Error> + Send>(
+    pub fn open<E: Into<api::Error> + Send>(
         py: Python,
         name: &'static str,
         open: impl FnOnce() -> Result<T, E> + Send,
@@ -34,7 +35,7 @@ impl<T: Send> Owner<T> {
     pub fn with<R: Send>(
         &self,
         py: Python,
-        call: impl FnOnce(&mut T) -> anyhow::Result<R> + Send,
+        call: impl FnOnce(&mut T) -> api::Result<R> + Send,
     ) -> PyResult<R> {
         let closed = || Error::Request(format!("this {} is closed", self.name));
         detached(py, || call(self.open.lock().map_err(|_| closed())?.as_mut().ok_or_else(closed)?))

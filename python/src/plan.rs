@@ -3,8 +3,9 @@
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
-use shardwright::library::{self, Keywords};
 use shardwright::runtime;
+use shardwright_cli::api::{self, Keywords};
+use shardwright_runtime::PlanInternals;
 
 use crate::errors::{InputError, detached, raise};
 
@@ -19,7 +20,7 @@ fn refuse(cause: impl std::fmt::Display) -> PyErr {
 impl Plan {
     #[staticmethod]
     fn compile(py: Python, source: PathBuf, keywords: Keywords) -> PyResult<(Self, Option<PathBuf>)> {
-        detached(py, || library::compile(&source, &keywords)).map(|(plan, adapter)| (Self(plan), adapter))
+        detached(py, || api::compile(&source, &keywords)).map(|(plan, adapter)| (Self(plan), adapter))
     }
 
     #[staticmethod]
@@ -45,6 +46,10 @@ impl Plan {
 
     fn ranks(&self) -> u32 {
         self.0.ranks()
+    }
+
+    fn loss_columns(&self) -> Vec<String> {
+        self.0.loss_columns().into()
     }
 
     fn parameters(&self) -> Vec<(String, Vec<usize>)> {

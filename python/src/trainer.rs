@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
-use shardwright::library::{self, Keywords, Model, Session};
 use shardwright::runtime::{self, Pass, Update};
+use shardwright_cli::api::{self, Keywords, Model, Session};
 
 use crate::examples::{Array, Bytes, Given, Scored, bytes, inputs, numbers, scored};
 use crate::jobs::{Choices, chosen};
@@ -40,7 +40,7 @@ impl WeightStream {
 }
 
 fn report(pass: Pass) -> Report {
-    pass.notices.iter().for_each(library::notice);
+    pass.notices.iter().for_each(api::notice);
     (pass.loss, pass.accuracy, pass.tokens, pass.targets, pass.metrics)
 }
 
@@ -116,7 +116,7 @@ impl Trainer {
     }
 
     fn encode<'py>(&self, py: Python<'py>, all: Vec<Given>) -> PyResult<Vec<Encoded<'py>>> {
-        let encoded = |(tokens, labels, weights): library::Encoded| {
+        let encoded = |(tokens, labels, weights): api::Encoded| {
             (bytes(py, &tokens), bytes(py, &labels), weights.map(|weights| bytes(py, &weights)))
         };
         Ok(self.0.with(py, |session| session.encode(inputs(all)?))?.into_iter().map(encoded).collect())

@@ -1,61 +1,36 @@
 //! Shardwright's runtime: runs a plan on the CPU or on CUDA. Its public face is `shardwright::runtime`.
+//!
+//! A folder imports only those before it: `base`, `job`, `device`, `files`, `data`, `execute`, `weights`, `trainer`.
 
-// Each back end is built as `new(body: Arc<Body>, rank: u32) -> Result<Self, DeviceError>`.
-#[doc(hidden)]
-pub mod backend;
-mod checkpoint;
-#[doc(hidden)]
-pub mod cpu;
-#[doc(hidden)]
-pub mod cuda;
+mod base;
 mod data;
 mod device;
-mod dlpack;
-mod error;
-mod example;
-mod executor;
-mod export;
-mod folder;
-mod fused_head;
-mod hf_tensors;
-#[doc(hidden)]
-pub mod link;
-mod optimizer;
-mod pack;
-mod paths;
-mod peft;
-mod plan;
-#[doc(hidden)]
-pub mod random;
-mod ranks;
-mod rendezvous;
-mod rows;
-mod snapshot;
-mod state;
-#[doc(hidden)]
-pub mod synthetic;
-#[doc(hidden)]
-pub mod text;
+mod execute;
+mod files;
+mod job;
 mod trainer;
-mod vocabulary;
-mod watch;
 mod weights;
 
-pub use checkpoint::{BaseModel, Checkpoint, OutputLock};
+pub use base::error::{Error, Result};
+pub use base::example::{Example, IGNORE, LIBRARY_COLUMNS, TopTokens};
+pub use base::paths::keep_input;
+pub use base::plan::{Language, ParameterInfo, Plan, PlanInternals};
+pub use base::report::{Notice, Pass, Scores, Step, Update};
+pub use base::{cache, host_memory, random, synthetic, text};
 pub use data::{
     BadRecord, Batch, Batches, Coverage, DataCounts, DataOptions, DataPosition, Dataset, Document, Overlong,
     Projection, RecordReader, Steps, Survey, Tokenizer, TokenizerChanges,
 };
-pub use device::Device;
-pub use dlpack::DlTensor;
-pub use error::{Error, Result};
-pub use example::{Example, IGNORE, TopTokens};
-pub use export::{ExportOptions, ExportType};
-pub use folder::ModelFolder;
-pub use fused_head::{HeadCalls, HeadGradients, HeadRunner, HeadWeight};
-pub use paths::keep_input;
-pub use peft::AdapterConfig;
-pub use plan::{Language, ParameterInfo, Plan};
-pub use rendezvous::Rendezvous;
+pub use device::choice::Device;
+pub use device::dlpack::DlTensor;
+pub use device::{backend, cpu, cuda};
+pub use execute::fused_head::{HeadCalls, HeadGradients, HeadRunner, HeadWeight};
+pub use files::folder::ModelFolder;
+pub use files::lock::OutputLock;
+pub use job::link;
+pub use job::rendezvous::Rendezvous;
 pub use shardwright_plan::{Decay, RateSchedule};
-pub use trainer::{Notice, Pass, Scores, Step, Trainer, Update, Weight, WeightStream};
+pub use trainer::{Trainer, TrainerInternals, Weight, WeightStream};
+pub use weights::checkpoint::{BaseModel, Checkpoint, CheckpointInternals};
+pub use weights::export::{ExportOptions, ExportType};
+pub use weights::peft::AdapterConfig;

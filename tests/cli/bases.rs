@@ -53,7 +53,7 @@ fn other_maths_of_the_same_shapes_are_named_and_refused_unless_meant() {
         ("theta = 10000", "theta = 10000, scaling = linear(factor = 2)", "RoPE's `scaling`"),
         ("eps = 1e-6", "eps = 1e-5", "the norm's `eps` is 1e-5 in the plan, but 1e-6 for the weights"),
         ("head_dim = 8", "head_dim = 8, window = 4", "`window` of layer 0 is 4 in the plan, but none"),
-        ("tied = true", "tied = true, soft_cap = 3", "`soft_cap`"),
+        ("tied = true", "tied = true, soft_cap = 3", "`logits` is soft_cap(cap = 3) in the plan"),
     ] {
         let mut trainer = of_spec(&folder, &QWEN.replace(from, to));
         refused(trainer.resume(&checkpoint(&folder, "full")), message);

@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 use shardwright::runtime::Plan;
 use shardwright_plan::Category;
+use shardwright_runtime::PlanInternals;
 
 use crate::support::{Folder, QWEN, assert_close, lines};
 

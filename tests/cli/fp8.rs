@@ -1,12 +1,13 @@
 //! FP8 on the CPU: casts against PyTorch's, scales, and whole models under each recipe.
 
 use half::bf16;
-use shardwright::probe::{Probe, relative_error, values};
 use shardwright::runtime::{Checkpoint, Device, Example, Plan, Trainer};
+use shardwright_cli::probe::{Probe, relative_error, values};
 use shardwright_plan::DType::{self, Bf16, E4m3, E5m2, F32};
 use shardwright_plan::op::{Cast, CollectiveKind, Fp8, Quantized, Scaling, Source, fp8_max};
 use shardwright_plan::{Access, Op, Phase, Program};
 use shardwright_planner::{ComputeChoice, Overrides};
+use shardwright_runtime::PlanInternals;
 use shardwright_runtime::backend::Backend;
 use shardwright_runtime::cpu::CpuBackend;
 use shardwright_spec::Recompute;
@@ -25,7 +26,7 @@ fn quantise(
     let (factors, power_of_two) = (probe.blank(F32, rows, cols), scaling == Scaling::Runs32);
     let plain = Some(Quantized { values: out, factors });
     let cast = Cast { scaling, power_of_two, amax, seen: None, plain, transposed: None };
-    let op = Fp8::Quantize { source: Source::Matrix { x }, cast, again: None };
+    let op = Fp8::Quantize { source: Source::Matrix { x }, cast, recomputed: None };
     let mut cpu = CpuBackend::new(probe.body(vec![Op::Fp8(op)], 1, 1).unwrap(), 0).unwrap();
     probe.load(&mut cpu).unwrap();
     cpu.run(Program::Forward, 0, 0).unwrap();
@@ -78,7 +79,7 @@ fn compile_with(ffn: u64, precision: &str, overrides: Overrides) -> anyhow::Resu
          precision {{ {precision} }}
          train {{ seq = 36, optimizer = adamw(lr = 1e-4) }}"
     );
-    shardwright::compiler::compile(&shardwright_spec::parse("m.sw", &source)?, &overrides)
+    Ok(shardwright_driver::compile(&shardwright_spec::parse("m.sw", &source)?, &overrides)?)
 }
 
 fn trainer(precision: &str, overrides: Overrides) -> Trainer {
@@ -179,8 +180,7 @@ fn a_bucket_of_only_fp8_weights_verifies_under_each_sharding() {
         let source = "model m { vocab = 64, hidden = 64, layers = [b * 2], block b { attention = mha(4), mlp = swiglu(64) } }
              precision { default = fp8(blockwise) }
              train { seq = 32 }";
-        shardwright::compiler::compile(&shardwright_spec::parse("m.sw", source).unwrap(), &overrides)
-            .unwrap();
+        shardwright_driver::compile(&shardwright_spec::parse("m.sw", source).unwrap(), &overrides).unwrap();
     }
 }
 
@@ -197,7 +197,7 @@ fn deepseek_v3_compiles_with_its_mtp_head_for_2048_gpus() {
         recompute: Some(Recompute::Auto),
         ..Overrides::default()
     };
-    let plan = shardwright::compiler::compile(&spec, &overrides).unwrap();
+    let plan = shardwright_driver::compile(&spec, &overrides).unwrap();
     assert!(plan.envelope.layout.fp8 && plan.body.task.mtp.is_some());
 }
 
@@ -223,15 +223,15 @@ fn weights_are_quantised_once_a_step_and_producers_cast() {
     assert_eq!(passes(&plan, Phase::Prepare), ["quantize quantized"; 4].join(", "));
     assert_eq!(
         passes(&plan, Phase::Forward),
-        "measure, norm_fp8 scratch, quantize scratch, measure, norm_fp8 scratch, swiglu_fp8 scratch"
+        "measure, norm_fp8 scratch, quantize scratch, measure, norm_fp8 scratch, formula_fp8 scratch"
     );
-    assert!(passes(&plan, Phase::InputGradient).contains("swiglu_grad_fp8 scratch deferred deferred"));
+    assert!(passes(&plan, Phase::InputGradient).contains("gated_grad_fp8 scratch deferred deferred"));
     // The last takes the room of a saved value that has died.
     assert_eq!(passes(&plan, Phase::WeightGradient), "norm_fp8 scratch, quantize scratch, norm_fp8 saved");
 
     let plan = compile_with(128, "default = fp8(tensorwise)", Overrides::default()).unwrap();
-    assert!(passes(&plan, Phase::Forward).ends_with("norm_fp8 scratch, matmul_fp8_swiglu, quantize scratch"));
-    assert!(passes(&plan, Phase::InputGradient).contains("matmul_fp8_measure, swiglu_grad_fp8"));
+    assert!(passes(&plan, Phase::Forward).ends_with("norm_fp8 scratch, gated_matmul_fp8, quantize scratch"));
+    assert!(passes(&plan, Phase::InputGradient).contains("matmul_fp8_measure, gated_grad_fp8"));
 }
 
 #[test]
@@ -239,7 +239,7 @@ fn llama_takes_less_memory_in_tensorwise_fp8_than_in_bf16() {
     let spec = shardwright_spec::parse("m.sw", include_str!("../../examples/llama3-8b-8l.sw")).unwrap();
     let [fp8, bf16] = [ComputeChoice::Fp8, ComputeChoice::Bf16].map(|precision| {
         let overrides = Overrides { precision: Some(precision), ..Overrides::default() };
-        shardwright_planner::explain(&shardwright::compiler::compile(&spec, &overrides).unwrap()).peak_bytes
+        shardwright_planner::explain(&shardwright_driver::compile(&spec, &overrides).unwrap()).peak_bytes
     });
     assert!(fp8 < bf16, "{fp8} against {bf16}");
 }
@@ -274,7 +274,7 @@ fn mixture(precision: &str, overrides: Overrides) -> anyhow::Result<shardwright_
          precision {{ {precision} }}
          train {{ seq = 36, micro_batch = 4, optimizer = adamw(lr = 1e-4) }}"
     );
-    shardwright::compiler::compile(&shardwright_spec::parse("m.sw", &source)?, &overrides)
+    Ok(shardwright_driver::compile(&shardwright_spec::parse("m.sw", &source)?, &overrides)?)
 }
 
 fn named_gradients(plan: shardwright_plan::Plan) -> Vec<(Vec<f32>, String)> {
@@ -317,7 +317,7 @@ fn attention_is_near_bf16_in_each_gradient_and_rounds_alike_whatever_is_recomput
                  train {{ seq = 128, micro_batch = 4, optimizer = adamw(lr = 1e-4) }}"
             );
             let spec = shardwright_spec::parse("m.sw", &source).unwrap();
-            named_gradients(shardwright::compiler::compile(&spec, &overrides).unwrap())
+            named_gradients(shardwright_driver::compile(&spec, &overrides).unwrap())
         };
         let fp8 = |overrides| run("attention.core = fp8", overrides);
         let (bf16, plain) = (run("", Overrides::default()), fp8(Overrides::default()));

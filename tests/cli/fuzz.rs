@@ -121,6 +121,7 @@ fn mutate(value: &mut Value, dice: &mut Dice) {
 #[test]
 fn specs() {
     let mut sources = read_all("examples", |path| path.with_extension("sw"));
+    sources.extend(read_all("examples/layers", |path| path.with_extension("sw")));
     sources.extend(read_all("tests/fixtures", |path| path.join("model.sw")));
     let tokens: Vec<Vec<_>> = sources
         .iter()
@@ -188,7 +189,7 @@ fn plans() {
     let plans = [(QWEN, 1), (QWEN, 2), (&sparse, 2)].map(|(spec, size)| {
         let (zero, size) = ((size > 1).then_some(3), Some(size));
         let overrides = Overrides { tp: size, pp: size, dp: size, zero, ..Overrides::default() };
-        let plan = shardwright::compiler::compile(&parse("m.sw", spec).unwrap(), &overrides).unwrap();
+        let plan = shardwright_driver::compile(&parse("m.sw", spec).unwrap(), &overrides).unwrap();
         ([json!(plan.body), json!(plan.envelope.layout)], plan)
     });
     fuzz("plans", 200, |dice| {

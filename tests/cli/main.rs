@@ -21,6 +21,8 @@ mod libraries;
 mod loss;
 mod models;
 mod mtp;
+mod own_layers;
+mod own_losses;
 mod policies;
 mod preferences;
 mod ranks;

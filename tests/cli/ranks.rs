@@ -8,6 +8,7 @@ use shardwright::runtime::{Device, Error, Example, Plan, Rendezvous, Trainer};
 use shardwright_plan::op::CollectiveKind;
 use shardwright_plan::{Call, Lane, Program, Span};
 use shardwright_planner::{ComputeChoice, Overrides, gpu};
+use shardwright_runtime::PlanInternals;
 
 use crate::support::{Folder, QWEN, assert_close};
 
@@ -21,7 +22,7 @@ fn compile([tp, pp, dp]: [u32; 3], zero: u8) -> shardwright_plan::Plan {
         precision: Some(ComputeChoice::Fp32),
         ..Overrides::default()
     };
-    shardwright::compiler::compile(&shardwright_spec::parse("m.sw", QWEN).unwrap(), &overrides).unwrap()
+    shardwright_driver::compile(&shardwright_spec::parse("m.sw", QWEN).unwrap(), &overrides).unwrap()
 }
 
 fn simulated(plan: shardwright_plan::Plan) -> Trainer {

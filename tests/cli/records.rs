@@ -478,9 +478,7 @@ fn data_shows_what_train_trains() {
     folder.write_lines("c.jsonl", records);
     let flags = "m.plan --data c.jsonl --tokenizer tok --columns instruction=ask";
     let shown = folder.ok(&format!("data {flags}"));
-    shown
-        .says("data: 2 examples of 13 tokens, 5 of them trained")
-        .says("nothing reads these keys: `id`");
+    shown.says("data: 2 examples of 13 tokens, 5 of them trained").says("nothing reads these keys: `id`");
     let expected = "── c.jsonl:1: 10 tokens, 3 trained\nu:hi</s>a:«yo</s>»\n\
                     ── c.jsonl:2: left out, since its 27 tokens do not fit a row\n\
                     ── c.jsonl:3: 3 tokens, 2 trained\na«b</s>»\n";

@@ -1,14 +1,17 @@
-//! The specs, plans and checkpoints of released versions still open, and still mean the same.
+//! The specs, plans, checkpoints and GPU profiles of released versions still open, and still mean the same.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+use serde_json::Value;
 use shardwright_plan::{BODY_VERSION, Opened, Plan};
 
-use crate::support::{Folder, assert_close};
+use crate::support::{Folder, assert_close, lines};
 
 /// Kernels may round differently in another version, or on another CPU.
 const TOLERANCE: f64 = 1e-4;
+/// Passing over the samples of one large kernel costs about 2%.
+const ESTIMATE_TOLERANCE: f64 = 1e-2;
 
 fn copy(from: &Path, to: &Path) {
     fs::create_dir_all(to).unwrap();
@@ -29,36 +32,85 @@ fn write_outdated(folder: &Folder, name: &str) {
     }
 }
 
-fn check(release: &Path, plan: &str) {
+/// A copy of the release's files, with `outdated.plan`.
+fn open(release: &Path) -> Folder {
     let folder = Folder::new();
     copy(release, &folder.path("."));
-    folder.ok("compile m.sw --precision fp32 -o compiled.plan");
     write_outdated(&folder, "outdated.plan");
     folder.ok("explain outdated.plan").says("older Shardwright");
+    folder
+}
 
-    let saved =
-        |line: &serde_json::Value| serde_json::from_value::<Vec<f64>>(line["logprobs"].clone()).unwrap();
-    let expected: Vec<_> = folder.lines("scores.jsonl").iter().flat_map(saved).collect();
+/// Those that hold this file.
+fn releases_with(file: &str) -> Vec<PathBuf> {
+    let entries = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/released")).unwrap();
+    entries.map(|entry| entry.unwrap().path()).filter(|path| path.join(file).exists()).collect()
+}
+
+fn keys(line: &Value) -> impl Iterator<Item = &str> {
+    line.as_object().unwrap().keys().map(String::as_str)
+}
+
+fn joined(lines: &[Value], key: &str) -> Vec<f64> {
+    lines.iter().flat_map(|line| serde_json::from_value::<Vec<f64>>(line[key].clone()).unwrap()).collect()
+}
+
+fn check(release: &Path, plan: &str) {
+    println!("{} as {plan}", release.display());
+    let folder = open(release);
+    let precision = if folder.text("m.sw").contains("precision") { "" } else { "--precision fp32" };
+    folder.ok(&format!("compile m.sw {precision} -o compiled.plan"));
+
+    let expected = folder.lines("scores.jsonl");
     folder.ok("export hf run -o hf");
     for weights in ["run", "hf"] {
-        let scores = folder.ok(&format!("score {plan} --data d.jsonl --weights {weights}")).logprobs();
-        assert_close(&scores.concat(), &expected, TOLERANCE);
+        let scores = lines(&folder.ok(&format!("score {plan} --data d.jsonl --weights {weights}")).stdout);
+        for key in keys(&expected[0]) {
+            assert_close(&joined(&scores, key), &joined(&expected, key), TOLERANCE);
+        }
     }
     // The later steps depend on the moments, the schedule, the saved rate and the place in the shuffled data.
     folder.ok(&format!("train {plan} --data d.jsonl --out run --resume --steps 5 --log resumed"));
-    for key in ["step", "loss", "grad_norm", "lr", "tokens"] {
-        assert_close(&folder.column("resumed", key), &folder.column("train.jsonl", key)[2..], TOLERANCE);
+    for key in keys(&folder.lines("train.jsonl")[4]).filter(|key| !key.ends_with("_s")) {
+        let (resumed, logged) = (folder.column("resumed", key), folder.column("train.jsonl", key));
+        // A metric that is 0 throughout has no relative error.
+        if resumed != logged[2..] {
+            assert_close(&resumed, &logged[2..], TOLERANCE);
+        }
     }
 }
 
 #[test]
 fn every_release_opens_as_it_is_migrated_and_from_its_spec() {
-    let entries = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/released")).unwrap();
-    let releases: Vec<_> = entries.map(|entry| entry.unwrap().path()).filter(|path| path.is_dir()).collect();
-    assert!(releases.iter().any(|release| release.ends_with("0.1.0")));
+    let releases = releases_with("run");
+    assert!(releases.len() >= 8);
     for release in releases {
         for plan in ["m.plan", "outdated.plan", "compiled.plan"] {
             check(&release, plan);
+        }
+    }
+}
+
+#[test]
+fn a_released_profile_gives_the_same_estimates() {
+    let releases = releases_with("gpu.json");
+    assert!(!releases.is_empty());
+    for release in releases {
+        let folder = open(&release);
+        let check = |plan: &str, expected: &Value| {
+            let ours = folder.ok(&format!("explain {plan} --json")).json();
+            let [ours, expected] = [&ours, expected].map(|report| report["step_seconds"].as_f64().unwrap());
+            assert_close(&[ours], &[expected], ESTIMATE_TOLERANCE);
+        };
+        let estimates = folder.lines("estimates.jsonl");
+        for estimate in &estimates {
+            let precision = estimate["precision"].as_str().unwrap();
+            folder.ok(&format!("compile m.sw --gpu gpu.json --precision {precision} -o {precision}.plan"));
+            check(&format!("{precision}.plan"), estimate);
+        }
+        fs::remove_file(folder.path("gpu.json")).unwrap();
+        for plan in ["m.plan", "outdated.plan"] {
+            check(plan, &estimates[0]);
         }
     }
 }

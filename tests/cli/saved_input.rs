@@ -52,7 +52,7 @@ fn pythons_infinity_and_nan_matter_only_where_they_are_used() {
     assert_eq!(folder.ok("import model").stdout, clean);
     for word in ["NaN", "Infinity"] {
         folder.write("model/config.json", with(&format!("\"layer_norm_epsilon\": {word}")));
-        let cause = format!("`layer_norm_epsilon` must be a number above 0, not \"{word}\" (line 3)");
+        let cause = format!("`layer_norm_epsilon` must be a number, not \"{word}\" (line 3)");
         folder.refused("import model/config.json", &format!("config.json: {cause}"));
     }
 

@@ -129,3 +129,22 @@ fn an_fp8_plan_passes_even_if_its_scales_need_a_history() {
         assert!((0.03..=0.3).contains(&report["max_error"].as_f64().unwrap()), "{recipe}: {report:#}");
     }
 }
+
+#[test]
+fn gradients_are_of_the_pretrained_weights_with_a_tensor_for_each_expert() {
+    let folder = Folder::new();
+    folder.write("sparse.sw", QWEN.replace("swiglu(64)", "moe(12, top_k = 2, ffn = 8)"));
+    folder.ok("train sparse.sw --data d.jsonl --steps 3 --out run");
+    folder.ok("export hf run -o hf");
+    folder.ok("import hf -o again.sw");
+    let verify = "verify again.sw --seq 16 --precision fp32 --data d.jsonl";
+    folder.ok(verify).says("random weights");
+    folder.ok(&format!("{verify} --gradients implied"));
+    folder.ok(&format!("{verify} --gradients named --weights hf"));
+    assert_eq!(folder.tensors("implied"), folder.tensors("named"));
+    let shapes =
+        |file| Vec::from_iter(folder.tensors(file).into_iter().map(|(name, (shape, _))| (name, shape)));
+    assert_eq!(shapes("named"), shapes("hf/model.safetensors"));
+    folder.ok(&format!("{verify} --gradients adapters --lora 8"));
+    assert!(folder.tensors("adapters").contains_key("layers.0.attention.q.lora_b.weight"));
+}

@@ -1,6 +1,6 @@
 //! Attention and its gradients, over documents that start and end inside tiles.
 
-use shardwright::probe::Probe;
+use shardwright_cli::probe::Probe;
 use shardwright_plan::DType::{self, Bf16, F32};
 use shardwright_plan::op::AttentionShape;
 use shardwright_plan::{Op, Span};
@@ -51,7 +51,7 @@ pub fn add(cases: &mut Cases) {
         cases.add(format!("attention::whole_groups_{name}"), move |probe| {
             let mut case = case(probe, shape, head_dim);
             let Op::AttentionGrad(gradient) = &mut case.ops[1] else { unreachable!("it comes second") };
-            gradient.terms = None;
+            gradient.partial_kv = None;
             case
         });
     }

@@ -1,6 +1,6 @@
 //! Dropout of elements and inside every attention kernel, which must draw the CPU's masks.
 
-use shardwright::probe::Probe;
+use shardwright_cli::probe::Probe;
 use shardwright_plan::DType::{Bf16, F32};
 use shardwright_plan::op::{AttentionShape, Mask};
 use shardwright_plan::{Op, Span};
@@ -45,7 +45,7 @@ pub fn add(cases: &mut Cases) {
             };
             (forward.dropout, gradient.dropout) = (dropout, dropout);
             // A key head's queries then pass one block in turn.
-            gradient.terms = gradient.terms.filter(|_| name != "wide");
+            gradient.partial_kv = gradient.partial_kv.filter(|_| name != "wide");
             Case::new(dtype, ops)
         });
     }

@@ -1,9 +1,10 @@
 //! Activations, embeddings and the optimizer.
 
 use shardwright_plan::DType::{Bf16, F32};
-use shardwright_plan::op::{AdamW, SQUARE_PARTIALS};
+use shardwright_plan::op::{AdamW, Map, SQUARE_PARTIALS};
 use shardwright_plan::{HYPER_WIDTH, Op, Span};
 
+use crate::formulas::{SWIGLU, gated, single};
 use crate::{Case, Cases};
 
 pub fn add(cases: &mut Cases) {
@@ -22,11 +23,16 @@ pub fn add(cases: &mut Cases) {
                 Op::Add { a, b, out: out() },
                 Op::Add { a, b: row, out: out() },
                 Op::ColumnSum { x: a, out: sum },
-                Op::Swiglu { gate: a, up: b, out: out() },
-                Op::SwigluGrad { gate: a, up: b, dy, dgate: out(), dup: out(), out: None },
+                Op::Map(Map::plain(gated(SWIGLU), 40, [a, b], vec![out()])),
+                Op::Map(Map::plain(
+                    gated(SWIGLU).gradient(&[0, 1]),
+                    40,
+                    [a, b, dy],
+                    vec![out(), out(), out()],
+                )),
             ];
-            for tanh in [false, true] {
-                ops.extend([Op::Gelu { tanh, x: a, out: out() }, Op::GeluGrad { tanh, x: a, dy, dx: out() }]);
+            for gelu in ["gelu_exact(a)", "gelu_tanh(a)"] {
+                ops.push(Op::Map(Map::plain(single(gelu).gradient(&[0]), 40, [a, dy], vec![out(), out()])));
             }
             Case::new(dtype, ops)
         });

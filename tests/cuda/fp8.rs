@@ -1,11 +1,12 @@
 //! FP8's casts, which must give the CPU's very bytes, the ops that are fused with them, and its products.
 
-use shardwright::probe::Probe;
+use shardwright_cli::probe::Probe;
 use shardwright_plan::DType::{self, Bf16, E4m3, E5m2, F32};
 use shardwright_plan::op::Scaling::{self, Runs32, Runs128, Tiles};
 use shardwright_plan::op::{Cast, Fp8, Matmul, NormKind, Quantized, Scales, Shard, Source, fp8_max};
 use shardwright_plan::{Op, Span, Tensor};
 
+use crate::formulas::{SWIGLU, gated, single};
 use crate::{Case, Cases};
 
 const ROWS: u64 = 200;
@@ -33,15 +34,19 @@ fn cast(probe: &mut Probe, dtype: DType, scaling: Scaling, rows: u64, cols: u64)
 pub fn quantise(probe: &mut Probe, source: Source, dtype: DType, scaling: Scaling) -> (Vec<Op>, Cast) {
     let Tensor { rows, cols, .. } = *source.inputs()[0];
     let first = cast(probe, dtype, scaling, rows, source.parts() * cols);
-    let again = (source.parts() == 2).then(|| Cast { plain: None, ..cast(probe, E4m3, scaling, rows, cols) });
+    let recomputed =
+        (source.parts() == 2).then(|| Cast { plain: None, ..cast(probe, E4m3, scaling, rows, cols) });
     let measure = Fp8::Measure {
         source: source.clone(),
         amax: first.amax,
-        again: again.as_ref().and_then(|cast| cast.amax),
+        recomputed: recomputed.as_ref().and_then(|cast| cast.amax),
     };
     let measures = first.amax.is_some() || matches!(source, Source::Norm { .. });
-    let ops =
-        measures.then_some(measure).into_iter().chain([Fp8::Quantize { source, cast: first.clone(), again }]);
+    let ops = measures.then_some(measure).into_iter().chain([Fp8::Quantize {
+        source,
+        cast: first.clone(),
+        recomputed,
+    }]);
     (ops.map(Op::Fp8).collect(), first)
 }
 
@@ -50,13 +55,15 @@ fn source(probe: &mut Probe, name: &str, cols: u64) -> Source {
     let [x, up, dy] = [0, 1, 2].map(|part| all.columns(part * cols, cols));
     let [weight, bias] = [(); 2].map(|()| probe.normal(Bf16, 1, cols, 1.0));
     let stats = probe.blank(F32, ROWS, 2);
+    let formula =
+        |formula, inputs: &[Tensor], parts| Source::Formula { formula, inputs: inputs.into(), parts };
     match name {
         "rms" => Source::Norm { kind: NormKind::Rms, eps: 1e-5, x, weight, bias: None, stats },
         "layer" => Source::Norm { kind: NormKind::Layer, eps: 1e-5, x, weight, bias: Some(bias), stats },
-        "gelu" => Source::Gelu { tanh: true, x },
-        "gelu_grad" => Source::GeluGrad { tanh: false, x, dy },
-        "swiglu" => Source::Swiglu { gate: x, up },
-        "swiglu_grad" => Source::SwigluGrad { gate: x, up, dy },
+        "gelu" => formula(single("gelu_tanh(a)"), &[x], 1),
+        "gelu_grad" => formula(single("gelu_exact(a)").gradient(&[0]).with_outputs(&[0]), &[x, dy], 1),
+        "swiglu" => formula(gated(SWIGLU), &[x, up], 1),
+        "swiglu_grad" => formula(gated(SWIGLU).gradient(&[0, 1]), &[x, up, dy], 2),
         _ => Source::Matrix { x },
     }
 }
@@ -110,7 +117,7 @@ pub fn add(cases: &mut Cases) {
             let amax =
                 (scaling == Scaling::Tensor).then(|| probe.floats(F32, 1, 1, [fp8_max(dtype)].into_iter()));
             let cast = Cast { amax, seen: None, ..cast(probe, dtype, scaling, 640, 128) };
-            let op = Op::Fp8(Fp8::Quantize { source, cast, again: None });
+            let op = Op::Fp8(Fp8::Quantize { source, cast, recomputed: None });
             Case { tolerance: 0.0, gives_nan: true, ..Case::new(F32, [op]) }
         });
     }
@@ -172,16 +179,23 @@ pub fn add(cases: &mut Cases) {
         Case::new(Bf16, [Op::Matmul(fast_product(probe, E5m2, [256, 4096, 256]))])
     });
     for (rows, inner, ffn) in [(256, 128, 192), (3000, 352, 2600), (5, 32, 24)] {
-        cases.add(format!("fp8::matmul_swiglu_{rows}x{inner}x{ffn}"), move |probe| {
-            let [amax, of_gradient, again] = [(); 3].map(|()| probe.blank(F32, 1, 1));
+        cases.add(format!("fp8::gated_matmul_{rows}x{inner}x{ffn}"), move |probe| {
+            let [amax, of_gradient, recomputed] = [(); 3].map(|()| probe.blank(F32, 1, 1));
             let (result, gate_up) = (probe.blank(Bf16, rows, ffn), probe.normal(Bf16, rows, 2 * ffn, 2.0));
-            let forward = Fp8::MatmulSwiglu {
+            let forward = Fp8::GatedMatmul {
+                formula: gated(SWIGLU),
                 product: fast_product(probe, E4m3, [rows, inner, 2 * ffn]),
                 result,
                 amax,
             };
             let product = fast_product(probe, E5m2, [rows, inner, ffn]);
-            let backward = Fp8::MatmulMeasure { product, gate_up, amax: of_gradient, again: Some(again) };
+            let backward = Fp8::MatmulMeasure {
+                formula: gated(SWIGLU).gradient(&[0, 1]),
+                product,
+                gate_up,
+                amax: of_gradient,
+                recomputed: Some(recomputed),
+            };
             // An amax is one element, whose two factors and itself may each round the other way, by up to 2^-7.
             Case { tolerance: 2.4e-2, ..Case::new(Bf16, [forward, backward].map(Op::Fp8)) }
         });

@@ -1,6 +1,6 @@
 //! Attention's forward pass in FP8, and the BF16 gradient that follows it.
 
-use shardwright::probe::Probe;
+use shardwright_cli::probe::Probe;
 use shardwright_plan::DType::{Bf16, E4m3};
 use shardwright_plan::op::{Attention, AttentionFp8, AttentionGrad, AttentionShape, Fp8, Scaling, Source};
 use shardwright_plan::{Op, Span};

@@ -1,6 +1,6 @@
 //! The ops that cast their own operands to FP8: routed experts, and the head.
 
-use shardwright::probe::Probe;
+use shardwright_cli::probe::Probe;
 use shardwright_plan::DType::{Bf16, E4m3, E5m2, F32};
 use shardwright_plan::op::Scaling::{self, Runs32, Runs128, Tiles};
 use shardwright_plan::op::{Dispatch, Experts, ExpertsFp8, Head, HeadFp8, InnerCasts, Quantized, Source};
@@ -50,11 +50,17 @@ fn experts(probe: &mut Probe, mut ops: Vec<Op>, recipe: InnerCasts) -> Case {
     let mut fp8 = Box::new(ExpertsFp8 { recipe, factors, transposed });
     let mut backward = Experts { gate, up, down, fp8: Some(fp8.clone()), ..backward };
     let rounds = Rounds::of(&backward);
-    [backward.kept, backward.scratch] =
-        [rounds.kept_bytes, 2 * rounds.scratch_bytes].map(|bytes| probe.blank(F32, 1, bytes / 4));
+    [backward.saved, backward.scratch] =
+        [rounds.saved_bytes, 2 * rounds.scratch_bytes].map(|bytes| probe.blank(F32, 1, bytes / 4));
     fp8.transposed = None;
     fp8.recipe.delayed.truncate(2);
-    let forward = Experts { out: forward.out, gradients: None, fp8: Some(fp8), ..backward.clone() };
+    let forward = Experts {
+        activation: forward.activation,
+        out: forward.out,
+        gradients: None,
+        fp8: Some(fp8),
+        ..backward.clone()
+    };
     ops.extend([forward, backward].map(Op::Experts));
     Case { tolerance: TOLERANCE, ..Case::new(Bf16, ops) }
 }

@@ -1,9 +1,10 @@
 //! A whole step under each recipe that Hopper has, against its emulation on the same layout.
 
 use libtest_mimic::{Failed, Trial};
-use shardwright::probe::relative_error;
 use shardwright::runtime::{Device, Example, Plan, Trainer};
+use shardwright_cli::probe::relative_error;
 use shardwright_planner::Overrides;
+use shardwright_runtime::PlanInternals;
 
 const DENSE: &str = "swiglu(256)";
 /// Every token takes both experts, so that rounding changes no choice.
@@ -17,7 +18,7 @@ fn gradients(mlp: &str, precision: &str, dp: u32, device: Device) -> anyhow::Res
          train {{ seq = 128, micro_batch = 2, optimizer = adamw(lr = 1e-9) }}"
     );
     let overrides = Overrides { dp: Some(dp), zero: (dp > 1).then_some(3), ..Overrides::default() };
-    let plan = shardwright::compiler::compile(&shardwright_spec::parse("m.sw", &source)?, &overrides)?;
+    let plan = shardwright_driver::compile(&shardwright_spec::parse("m.sw", &source)?, &overrides)?;
     let mut trainer = Trainer::simulated(&Plan::from_compiled(plan)?, device)?;
     trainer.init_weights()?;
     let row = |seed: u32| (0..129).map(|at| (at * at * seed + at / 3) % 256).collect::<Vec<u32>>();

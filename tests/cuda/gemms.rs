@@ -1,9 +1,10 @@
-//! The library's GEMMs in each form that plans use, and ours with SwiGLU in the epilogue.
+//! The library's GEMMs in each form that plans use, and ours with a formula in the epilogue.
 
 use shardwright_plan::DType::{Bf16, F32};
 use shardwright_plan::Op;
 use shardwright_plan::op::Matmul;
 
+use crate::formulas::{OWN, SWIGLU, gated};
 use crate::{Case, Cases};
 
 pub fn add(cases: &mut Cases) {
@@ -39,20 +40,34 @@ pub fn add(cases: &mut Cases) {
             Case::new(dtype, [y, dweight(wide), dweight(same), dx.clone()].map(Op::Matmul))
         });
     }
-    for (dtype, rows, hidden, ffn) in
-        [(Bf16, 256, 64, 192), (Bf16, 3000, 328, 2600), (Bf16, 5, 8, 24), (F32, 33, 16, 40)]
-    {
-        cases.add(format!("matmul_swiglu::{dtype}_{rows}x{hidden}x{ffn}"), move |probe| {
+    for (dtype, rows, hidden, ffn, formula) in [
+        (Bf16, 256, 64, 192, SWIGLU),
+        (Bf16, 3000, 328, 2600, SWIGLU),
+        (Bf16, 5, 8, 24, SWIGLU),
+        (F32, 33, 16, 40, SWIGLU),
+        (Bf16, 300, 72, 200, OWN),
+    ] {
+        cases.add(format!("gated_matmul::{dtype}_{rows}x{hidden}x{ffn}"), move |probe| {
             let std = 2.0 / (hidden as f32).sqrt();
             let (x, weight) =
                 (probe.normal(dtype, rows, hidden, 1.0), probe.normal(dtype, 2 * ffn, hidden, std));
             let (gate_up, out) = (probe.blank(dtype, rows, 2 * ffn), probe.blank(dtype, rows, ffn));
-            let forward = Op::MatmulSwiglu { x, weight, gate_up, out };
+            let forward = Op::GatedMatmul { formula: gated(formula), x, weight, gate_up, out };
             let (gate_up, out) = (probe.normal(dtype, rows, 2 * ffn, 2.0), probe.blank(dtype, rows, ffn));
             let weight = probe.normal(dtype, hidden, ffn, std);
             Case::new(
                 dtype,
-                [forward, Op::MatmulSwigluGrad { dy: x, weight, gate_up, dgate_up: gate_up, out }],
+                [
+                    forward,
+                    Op::GatedMatmulGrad {
+                        formula: gated(formula).gradient(&[0, 1]),
+                        dy: x,
+                        weight,
+                        gate_up,
+                        dgate_up: gate_up,
+                        out,
+                    },
+                ],
             )
         });
     }

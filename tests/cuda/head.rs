@@ -1,11 +1,12 @@
 //! The fused head on both of its paths, with masks, uneven weights, repeated targets and a padded vocabulary.
 
-use shardwright::probe::Probe;
+use shardwright_cli::probe::Probe;
 use shardwright_plan::DType::{self, Bf16, F32};
 use shardwright_plan::op::Head;
-use shardwright_plan::task::{Policy, Regression, Rule};
+use shardwright_plan::task::Rule;
 use shardwright_plan::{Column, HeadScratch, HeadSize, Op, Span};
 
+use crate::formulas::{role, single};
 use crate::{Case, Cases};
 
 const TOKENS: u64 = 900;
@@ -29,7 +30,8 @@ fn case(probe: &mut Probe, dtype: DType, spread: f32, targets: u32, edit: Edit) 
 }
 
 fn every_option(probe: &mut Probe, head: &mut Head) {
-    (head.soft_cap, head.z_loss, head.label_smoothing) = (Some(5.0), 0.01, 0.1);
+    (head.transform, head.z_loss, head.label_smoothing) =
+        (Some(single("soft_cap(a, 5)").with_slopes(1)), 0.01, 0.1);
     head.bias = Some(probe.normal(head.x.dtype, 1, head.weight.rows, 1.0));
     if let Some(gradients) = &mut head.gradients {
         gradients.dbias = Some(probe.normal(F32, 1, head.weight.rows, 0.1));
@@ -80,14 +82,18 @@ fn with_rule(probe: &mut Probe, head: &mut Head, rule: Rule) {
 fn policy(probe: &mut Probe, head: &mut Head) {
     every_option(probe, head);
     (head.z_loss, head.label_smoothing) = (0.0, 0.0);
-    let policy =
-        Policy { temperature: 0.8, low: 0.8, high: 1.3, kl: 0.1, entropy: 0.2, importance_weights: true };
-    with_rule(probe, head, Rule::Policy(policy));
+    grpo(probe, head, 0.2);
+}
+
+fn with_loss(probe: &mut Probe, head: &mut Head, loss: &str) {
+    let role = role(loss);
+    head.loss = shardwright_planner::head_loss(&role);
+    with_rule(probe, head, shardwright_planner::head_rule(&role));
 }
 
 fn grpo(probe: &mut Probe, head: &mut Head, entropy: f32) {
-    let policy = Policy { temperature: 0.8, low: 0.8, high: 1.3, kl: 0.1, entropy, importance_weights: true };
-    with_rule(probe, head, Rule::Policy(policy));
+    let options = "temperature = 0.8, clip_high = 0.3, kl = 0.1, importance_weights = true";
+    with_loss(probe, head, &format!("grpo({options}, entropy = {entropy})"));
 }
 
 fn taught(probe: &mut Probe, head: &mut Head, temperature: f32, cross_entropy: f32) {
@@ -122,14 +128,17 @@ fn top(probe: &mut Probe, head: &mut Head) {
     with_rule(probe, head, Rule::LogProb { temperature: 1.0, top_k: 8 });
 }
 
-fn value(probe: &mut Probe, head: &mut Head, regression: Option<Regression>) {
+fn value(probe: &mut Probe, head: &mut Head, loss: Option<&str>) {
     (head.vocab, head.weight, head.bias) =
         (1, head.weight.row_range(0, 8), Some(probe.normal(head.x.dtype, 1, 8, 1.0)));
     if let Some(gradients) = &mut head.gradients {
         gradients.dweight = gradients.dweight.map(|dweight| dweight.row_range(0, 8));
         gradients.dbias = Some(probe.normal(F32, 1, 8, 0.1));
     }
-    with_rule(probe, head, Rule::Value(regression));
+    match loss {
+        Some(loss) => with_loss(probe, head, loss),
+        None => with_rule(probe, head, Rule::Value { inputs: 0 }),
+    }
 }
 
 /// The rank's 512 rows of a vocabulary of 1,001, of which a third rank has only padding.
@@ -171,7 +180,7 @@ pub fn add(cases: &mut Cases) {
     cases.add("head::top", |probe| case(probe, F32, 2.0, 300, top));
     cases.add("head::value", |probe| case(probe, Bf16, 1.0, 601, |probe, head| value(probe, head, None)));
     cases.add("head::value_clipped", |probe| {
-        case(probe, F32, 1.0, 900, |probe, head| value(probe, head, Some(Regression { clip: Some(0.5) })))
+        case(probe, F32, 1.0, 900, |probe, head| value(probe, head, Some("value_mse(clip = 0.5)")))
     });
 
     let mut parallel = |name: &str, dtype, spread, targets, edit: Edit| {

@@ -1,7 +1,7 @@
 //! Indexing past 2^31 elements.
 
 use libtest_mimic::Failed;
-use shardwright::probe::{Probe, values};
+use shardwright_cli::probe::{Probe, values};
 use shardwright_plan::DType::Bf16;
 use shardwright_plan::op::{Norm, NormKind};
 use shardwright_plan::{Op, Program, Tensor};

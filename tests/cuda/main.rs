@@ -4,6 +4,7 @@
 mod attention;
 mod dropout;
 mod elementwise;
+mod formulas;
 mod fp8;
 mod fp8_attention;
 mod fp8_inner;
@@ -20,7 +21,7 @@ mod skip;
 use std::sync::Arc;
 
 use libtest_mimic::{Arguments, Failed, Trial};
-use shardwright::probe::{Probe, relative_error, values};
+use shardwright_cli::probe::{Probe, relative_error, values};
 use shardwright_plan::{Access, Body, DType, Op, Program};
 use shardwright_runtime::backend::{Backend, DeviceError};
 use shardwright_runtime::cpu::CpuBackend;
@@ -147,7 +148,7 @@ fn run_rank(build: &Build, [cpu_link, gpu_link]: [Link; 2]) -> Result<(), Failed
             both.for_each(|(a, b)| (*a, *b) = (0.0, 0.0));
         }
         let error = relative_error(&got, &expected);
-        let holds = access == Access::Scratch || matches!(name, "stats" | "kept") || error <= case.tolerance;
+        let holds = access == Access::Scratch || matches!(name, "stats" | "saved") || error <= case.tolerance;
         faults.extend((!holds).then(|| format!("{name} is off by {error:.2e}")));
     }
     for (_, _, tensor) in written {
@@ -168,6 +169,7 @@ fn main() {
         attention::add,
         dropout::add,
         elementwise::add,
+        formulas::add,
         fp8::add,
         fp8_attention::add,
         fp8_inner::add,

@@ -1,14 +1,15 @@
 //! Routers and experts, on one rank and on several.
 
-use shardwright::probe::Probe;
+use shardwright_cli::probe::Probe;
 use shardwright_plan::DType::{self, Bf16, F32};
 use shardwright_plan::op::{
-    Dispatch, ExpertGradients, ExpertGroups, Experts, RouterRule, Routing, SCALAR_COLS, choice_cols,
-    expert_cols, statistics_cols,
+    Dispatch, ExpertGradients, ExpertGroups, Experts, RouterRule, Routing, choice_cols, expert_cols,
+    statistics_cols,
 };
 use shardwright_plan::rounds::Rounds;
 use shardwright_plan::{Op, Span, Tensor};
 
+use crate::formulas::{OWN, SWIGLU, gated, single};
 use crate::{Case, Cases};
 
 /// More choices than the sort takes in one pass.
@@ -16,7 +17,7 @@ pub const TOKENS: u64 = 1100;
 const SOFTMAX: RouterRule = RouterRule {
     experts: 12,
     top_k: 3,
-    sigmoid: false,
+    scores: None,
     groups: None,
     normalize: false,
     scale: 1.5,
@@ -34,7 +35,7 @@ fn route(probe: &mut Probe, rule: RouterRule, rank: u32) -> (Routing, [Tensor; 4
     let [choices, weights] = [(); 2].map(|()| probe.blank(F32, TOKENS, choice_cols(rule.top_k)));
     // The second of two layers replays, but for every third token.
     let given = |at: u64| if (at / 6).is_multiple_of(3) { -1.0 } else { (at * 5 % rule.experts) as f32 };
-    let replay = (rule.sigmoid && rule.top_k == 3).then(|| {
+    let replay = (rule.scores.is_some() && rule.top_k == 3).then(|| {
         [probe.floats(DType::I32, TOKENS, 6, (0..).map(given)), probe.floats(F32, 1, 1, [3.0].into_iter())]
     });
     (
@@ -44,18 +45,21 @@ fn route(probe: &mut Probe, rule: RouterRule, rank: u32) -> (Routing, [Tensor; 4
 }
 
 fn router(probe: &mut Probe, rule: RouterRule) -> Vec<Op> {
-    let (route, [logits, live, choices, weights]) = route(probe, rule, 0);
+    let (route, [logits, live, choices, weights]) = route(probe, rule.clone(), 0);
     let (positions, remaining) = probe.documents(&[1, 1000, 89, 10]);
-    let [load, first, second] = [(); 3].map(|()| probe.blank(F32, TOKENS, logits.cols));
+    let [load, first, second, spread] = [(); 4].map(|()| probe.blank(F32, TOKENS, logits.cols));
+    let taken = probe.blank(F32, TOKENS, weights.cols);
     let (dweights, out) = (
         probe.normal(F32, TOKENS, weights.cols, 1.0),
         probe.blank(F32, TOKENS, statistics_cols(rule.experts)),
     );
     let ops = [
         route,
-        Routing::RouteGrad { rule, logits, choices, dweights, dlogits: first },
-        Routing::DocumentLoad { rule, choices, positions, remaining, out: load },
-        Routing::Loss { rule, logits, choices, live, load: Some(load), out },
+        Routing::RouteGrad { rule: rule.clone(), logits, choices, dweights, dlogits: first },
+        Routing::DocumentLoad { rule: rule.clone(), choices, positions, remaining, out: load },
+        Routing::Loss { rule: rule.clone(), logits, choices, live, load: Some(load), out },
+        Routing::Spread { rule: rule.clone(), gradient: false, choices, narrow: weights, wide: spread },
+        Routing::Spread { rule: rule.clone(), gradient: true, choices, narrow: taken, wide: logits },
         Routing::LossGrad { rule, logits, live, load: Some(load), dlogits: second },
     ];
     ops.map(Op::Routing).into()
@@ -77,46 +81,50 @@ pub fn experts(
     let [dgate, dup, ddown] = shapes.map(|(rows, cols)| Some(probe.normal(summed, rows, cols, 1.0)));
     let ([out, dx], dweights) =
         ([(); 2].map(|()| probe.blank(dtype, TOKENS, hidden)), probe.blank(F32, TOKENS, weights.cols));
-    let gradients = Some(ExpertGradients { dy, dweights, dgate, dup, ddown });
+    // Those that are narrow and ragged have biases and an activation of their own.
+    let (is_own, activation) = (width == 40, gated(if width == 40 { OWN } else { SWIGLU }));
+    let biases = is_own.then(|| [(); 2].map(|()| probe.normal(dtype, local, width, 1.0)));
+    let dbiases = [(); 2].map(|()| is_own.then(|| probe.normal(summed, local, width, 1.0)));
+    let gradients = Some(ExpertGradients { dy, dweights, dgate, dup, ddown, dbiases });
     let mut backward = Experts {
         dispatch,
+        activation: activation.gradient(&[0, 1]),
+        biases,
         x,
         choices,
         weights,
         gate,
         up,
         down,
-        kept: x,
+        saved: x,
         scratch: x,
         out: dx,
         gradients,
         fp8: None,
     };
     let rounds = Rounds::of(&backward);
-    [backward.kept, backward.scratch] =
-        [rounds.kept_bytes, rounds.scratch_bytes].map(|bytes| probe.blank(F32, 1, bytes / 4));
-    let forward = Experts { out, gradients: None, ..backward.clone() };
+    [backward.saved, backward.scratch] =
+        [rounds.saved_bytes, rounds.scratch_bytes].map(|bytes| probe.blank(F32, 1, bytes / 4));
+    let forward = Experts { activation, out, gradients: None, ..backward.clone() };
     vec![Op::Routing(route), Op::Experts(forward), Op::Experts(backward)]
 }
 
 pub fn add(cases: &mut Cases) {
     let groups = Some(ExpertGroups { count: 4, top: 2, top_two: true });
-    let sigmoid = RouterRule { sigmoid: true, groups, normalize: true, ..SOFTMAX };
+    let sigmoid =
+        RouterRule { scores: Some(single("sigmoid(a)").with_slopes(1)), groups, normalize: true, ..SOFTMAX };
     // A lane then holds several experts, groups and choices.
     let groups = Some(ExpertGroups { count: 35, top: 20, top_two: false });
     let wide = RouterRule { experts: 140, top_k: 36, groups, ..SOFTMAX };
     for (name, rule) in [("softmax", SOFTMAX), ("sigmoid", sigmoid), ("wide", wide)] {
-        cases.add(format!("mixture::router_{name}"), move |probe| Case::new(F32, router(probe, rule)));
+        cases
+            .add(format!("mixture::router_{name}"), move |probe| Case::new(F32, router(probe, rule.clone())));
     }
-    cases.add_ranks("mixture::gate_and_pieces", 3, |probe, _| {
-        let ([x, dy], gate) =
-            ([(); 2].map(|()| probe.normal(Bf16, 33, 72, 1.0)), probe.normal(Bf16, 33, SCALAR_COLS, 1.0));
-        let [out, dx, own, spread, dgate] = [(33, 72), (33, 72), (11, 72), (33, 72), (33, SCALAR_COLS)]
-            .map(|(rows, cols)| probe.blank(Bf16, rows, cols));
+    cases.add_ranks("mixture::pieces", 3, |probe, _| {
+        let (x, [own, spread]) =
+            (probe.normal(Bf16, 33, 72, 1.0), [11, 33].map(|rows| probe.blank(Bf16, rows, 72)));
         let piece = |spread, x, out| Op::Piece { ranks: Span::new(1, 3), spread, x, out };
-        let gates =
-            [Routing::Gate { x, gate, out }, Routing::GateGrad { x, gate, dy, dx, dgate }].map(Op::Routing);
-        Case::new(Bf16, [&gates[..], &[piece(false, x, own), piece(true, own, spread)]].concat())
+        Case::new(Bf16, [piece(false, x, own), piece(true, own, spread)])
     });
     // Alone, with a few tiles and with several for each block; and two runs of experts on two ranks each, in several rounds.
     for (name, types, sizes, ranks, sharing, capacity) in [

@@ -2,7 +2,7 @@
 
 use shardwright_plan::DType::{Bf16, F32};
 use shardwright_plan::op::{
-    AdamW, AttentionShape, Collective, CollectiveKind, Part, SQUARE_PARTIALS, Shuffle,
+    AdamW, AttentionShape, Collective, CollectiveKind, SQUARE_PARTIALS, ShardedSlice, Shuffle,
 };
 use shardwright_plan::{Extent, HYPER_WIDTH, Op, Slice, Span};
 
@@ -70,7 +70,7 @@ pub fn add(cases: &mut Cases) {
             let [gradient, first_moment] = [(); 2].map(|()| probe.normal(dtype, 1, 2560, 1.0));
             let squares = probe.noise(1.0).map(|value| value * value + 0.01);
             let adamw = AdamW {
-                part: Some(Part { shards: ranks, first: 2536, slice: Slice(extents.clone()) }),
+                part: Some(ShardedSlice { shards: ranks, first: 2536, slice: Slice(extents.clone()) }),
                 beta1: 0.9,
                 beta2: 0.95,
                 eps: 1e-8,

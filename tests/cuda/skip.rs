@@ -4,6 +4,7 @@ use anyhow::{Result, ensure};
 use libtest_mimic::Trial;
 use shardwright::runtime::{Device, Example, Plan, Trainer};
 use shardwright_planner::Overrides;
+use shardwright_runtime::PlanInternals;
 
 const HIDDEN: usize = 128;
 /// The token whose embedding holds a NaN.
@@ -18,7 +19,7 @@ fn weights(mlp: &str, dp: u32, interrupted: bool) -> Result<Vec<u32>> {
     );
     let overrides =
         Overrides { dp: Some(dp), zero: (dp > 1).then_some(3), deterministic: true, ..Overrides::default() };
-    let plan = shardwright::compiler::compile(&shardwright_spec::parse("m.sw", &source)?, &overrides)?;
+    let plan = shardwright_driver::compile(&shardwright_spec::parse("m.sw", &source)?, &overrides)?;
     let mut trainer = Trainer::simulated(&Plan::from_compiled(plan)?, Device::Cuda)?;
     trainer.init_weights()?;
     let names: Vec<_> = trainer.plan().parameters().map(|parameter| parameter.name).collect();

@@ -3,6 +3,7 @@
 use libtest_mimic::Failed;
 use shardwright::runtime::{Device, Example, Trainer};
 use shardwright_plan::task::Seed;
+use shardwright_runtime::PlanInternals;
 use shardwright_runtime::synthetic::with_inputs;
 
 use crate::generate::Random;

@@ -10,6 +10,12 @@ const MAX_RANKS: u32 = 16;
 pub struct Random {
     key: Key,
     drawn: u64,
+    /// Whether its models have layers of their own.
+    has_layers: bool,
+    /// Whether their loss is a smooth function of the weights, whose slope is the gradient.
+    pub is_smooth: bool,
+    /// Whether its experts' widths may be padded, which needs an activation that keeps zeros.
+    pads_experts: bool,
 }
 
 pub struct Case {
@@ -22,19 +28,38 @@ pub struct Case {
 
 impl Random {
     pub fn new(seed: u64) -> Self {
-        Random { key: Key::new(seed, "layouts"), drawn: 0 }
+        Random {
+            key: Key::new(seed, "layouts"),
+            drawn: 0,
+            has_layers: false,
+            is_smooth: false,
+            pads_experts: false,
+        }
     }
 
-    fn below(&mut self, bound: u32) -> u32 {
+    pub fn with_layers(seed: u64) -> Self {
+        Random { key: Key::new(seed, "layers"), has_layers: true, ..Random::new(seed) }
+    }
+
+    pub fn smooth(seed: u64) -> Self {
+        Random { is_smooth: true, ..Random::with_layers(seed) }
+    }
+
+    /// Whether a part is to be the spec's own.
+    fn own(&mut self) -> bool {
+        self.has_layers && self.flag()
+    }
+
+    pub fn below(&mut self, bound: u32) -> u32 {
         self.drawn += 1;
         (self.key.bits(self.drawn) % u64::from(bound)) as u32
     }
 
-    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+    pub fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
         choices[self.below(choices.len() as u32) as usize]
     }
 
-    fn flag(&mut self) -> bool {
+    pub fn flag(&mut self) -> bool {
         self.below(2) == 0
     }
 
@@ -52,11 +77,13 @@ impl Random {
         let vpp = if pp > 1 { self.pick(&[1, 1, 2, 3]) } else { 1 };
         let (sp, zero) = (tp > 1 && self.flag(), self.below(4) as u8);
         let layers = (pp * vpp).saturating_sub(2).max(1) + self.below(4);
+        let layers = if self.is_smooth { 2 } else { layers };
         let replicas = if zero > 0 && dp.is_multiple_of(2) { self.pick(&[1, 2]) } else { 1 };
         let experts = self.flag().then(|| {
             let etp = self.divisor(tp * cp * dp / replicas);
             [self.divisor(tp * cp * dp / replicas / etp), etp]
         });
+        self.pads_experts = experts.is_some_and(|[_, etp]| etp > 1);
         let unit = 2 * cp * if sp || experts.is_some() { tp } else { 1 };
         let seq = unit * (6 + self.below(12)).div_ceil(unit);
         let vocab = self.pick(&[16, 67, 128, 301]);
@@ -75,7 +102,8 @@ impl Random {
             ep: experts.map(|[ep, _]| ep),
             etp: experts.map(|[_, etp]| etp),
             zero_bubble: Some(pp > 1 && self.flag()),
-            stage_layers: (pp > 1 && self.flag()).then(|| self.stage_layers(layers, pp * vpp)),
+            stage_layers: (pp > 1 && !self.is_smooth && self.flag())
+                .then(|| self.stage_layers(layers, pp * vpp)),
             micro_batch: Some(micro_batch.into()),
             recompute: Some(self.pick(&[
                 Recompute::None,
@@ -121,6 +149,9 @@ impl Random {
         // Key heads that the ranks divide, or that several of them share.
         let kv_heads = self.pick(&[tp, 2 * tp, 3 * tp, 1, if tp.is_multiple_of(2) { tp / 2 } else { tp }]);
         let heads = kv_heads.max(tp) * self.pick(&[1, 2, 3]);
+        if self.own() {
+            return format!("own_attention(heads = {heads}, kv_heads = {kv_heads})");
+        }
         format!(
             "gqa(heads = {heads}, kv_heads = {kv_heads}, head_dim = 8, qk_norm = {}, qkv_bias = {}, output_bias = {}, window = {})",
             self.flag(),
@@ -134,19 +165,32 @@ impl Random {
     fn mlp(&mut self, ep: Option<u32>) -> String {
         let ffn = self.pick(&[16, 24, 96]);
         let Some(ep) = ep else {
+            if self.has_layers {
+                return self
+                    .pick(&["own_mlp(F)", "own_mlp(F)", "glu(F, activation = own_gate)"])
+                    .replace('F', &ffn.to_string());
+            }
             return format!("{}({ffn}, bias = {})", self.pick(&["swiglu", "swiglu", "gelu"]), self.flag());
         };
         let experts = ep * (4u32.div_ceil(ep) + self.below(3));
-        let top_k = 1 + self.below(3);
-        let groups = if experts.is_multiple_of(2) && experts >= 6 && self.flag() {
+        // A choice among experts is no smooth function.
+        let top_k = if self.is_smooth { experts } else { 1 + self.below(3) };
+        let own = [
+            if self.pads_experts { ", activation = own_padded_gate" } else { ", activation = own_gate" },
+            ", bias = true",
+            ", router_bias = true",
+        ]
+        .map(|own| if self.own() { own } else { "" })
+        .concat();
+        let groups = if !self.is_smooth && experts.is_multiple_of(2) && experts >= 6 && self.flag() {
             ", groups = 2, top_groups = 1, group_score = top_two"
         } else {
             ""
         };
         format!(
             "moe({experts}, top_k = {top_k}, ffn = {ffn}, router = {}, normalize = {}, scale = 1.5, balance = {}, z_loss = {}, \
-             capacity = {}{groups}{})",
-            self.pick(&["softmax", "sigmoid"]),
+             capacity = {}{groups}{own}{})",
+            if self.own() { "own_score" } else { self.pick(&["softmax", "sigmoid"]) },
             top_k > 1 && self.flag(),
             self.pick(&[
                 "none",
@@ -179,6 +223,13 @@ impl Random {
             "value_mse",
         ];
         let loss = if self.below(3) == 0 { &entropy } else { self.pick(&others) };
+        let loss = if self.own() {
+            "own_loss"
+        } else if self.is_smooth {
+            &entropy
+        } else {
+            loss
+        };
         let (heads, mtp) = match loss {
             _ if loss.starts_with("value") || (loss.starts_with("custom") && self.flag()) => {
                 ("value", String::new())
@@ -186,7 +237,7 @@ impl Random {
             _ if loss.starts_with("none") || self.flag() => ("lm", String::new()),
             _ => {
                 let (depth, block, detach, own_mask) =
-                    (1 + self.below(3), self.pick(&["a", "b"]), self.flag(), self.flag());
+                    (1 + self.below(3), self.pick(&["a", "b"]), self.flag() && !self.is_smooth, self.flag());
                 (
                     "lm, mtp",
                     format!(
@@ -206,23 +257,26 @@ impl Random {
         let layers: Vec<_> =
             (0..layers).map(|at| if at == sure { "b" } else { self.pick(&["a", "b"]) }).collect();
         let [a, b] = [None, ep].map(|ep| {
-            format!("attention = {}, mlp = {}", self.attention(tp, positions == "rope"), self.mlp(ep))
+            let wiring = if self.own() { "wiring = own_wiring, " } else { "" };
+            format!("{wiring}attention = {}, mlp = {}", self.attention(tp, positions == "rope"), self.mlp(ep))
         });
         let (mut role, mtp) = self.role();
-        if ep.is_some() && vocab % 2 == 1 {
+        if ep.is_some() && vocab % 2 == 1 && !self.is_smooth {
             role += ", replay_routing = true";
         }
+        let definitions = if self.has_layers { self.definitions() } else { String::new() };
+        let embedding = if self.own() { "embedding = own_embedding" } else { "" };
         let model = format!(
-            "model random {{\n vocab = {vocab}\n hidden = {}\n init_std = 0.15\n positions = {}\n norm = {}\n block a {{ {a} }}\n \
+            "{definitions}model random {{\n {embedding}\n vocab = {vocab}\n hidden = {}\n init_std = 0.15\n positions = {}\n norm = {}\n block a {{ {a} }}\n \
              block b {{ {b} }}\n layers = [{}]\n head lm {{ tied = {}, bias = {}{} }}\n head value {{}}\n {mtp}\n}}\n\
              role actor {{ {role} }}\n",
             self.pick(&[16, 24, 32]),
             positions,
-            self.pick(&["rms", "layer"]),
+            if self.own() && self.flag() { "own_norm" } else { self.pick(&["rms", "layer"]) },
             layers.join(", "),
             self.flag(),
             self.flag(),
-            self.pick(&["", "", ", soft_cap = 2"]),
+            if self.own() { ", logits = own_logit" } else { self.pick(&["", "", ", soft_cap = 2"]) },
         );
         if self.below(5) == 0 {
             let targets = self.pick(&["attention", "attention.o", "layers"]);
@@ -232,7 +286,7 @@ impl Random {
             );
         }
         // Nothing frozen, a few parameters, or all up to some point.
-        let spec = shardwright_spec::parse("random.sw", &model).expect(&model);
+        let spec = shardwright_spec::parse("random.sw", &model).unwrap_or_else(|errors| panic!("{errors}"));
         let parameters = spec.model.parameters_with(&spec.roles[0].heads);
         let (style, cut) = (self.below(5), self.below(parameters.len() as u32) as usize);
         let frozen = parameters

@@ -4,27 +4,32 @@
 
 mod calls;
 mod checkpoints;
+mod differences;
 mod generate;
+mod layers;
 
 use libtest_mimic::{Arguments, Failed, Trial};
 use shardwright::runtime::{Device, Example, ParameterInfo, Pass, Plan, Scores, Trainer, Update};
 use shardwright_plan::task::Seed;
 use shardwright_planner::Overrides;
+use shardwright_runtime::PlanInternals;
 use shardwright_runtime::synthetic::with_inputs;
 
 use crate::generate::{Case, Random};
 
 const QUICK: u64 = 60;
+/// Seeds with elements whose first gradient cancels to rounding; see `Steps`.
+const CANCELLING: [u64; 3] = [192, 549, 784];
+/// Seeds of `layers` that found a fault: a formula that is cut in two, and then reads its first half by two ways.
+const ONCE_FAILED: [u64; 1] = [1592];
 /// Adam turns rounding into whole steps, so later gradients are taken at slightly different weights. At this rate that
 /// stays below the tolerance, and a weight that missed its update is still far above it.
 const LR: f64 = 1e-4;
-/// Relative L2 errors. Adam magnifies rounding, so the weights' change has a bound of its own.
+/// Relative L2 errors. The weights' change is far smaller than the weights that round it, and has a bound of its own.
 const TOLERANCE: f64 = 1e-4;
 const CHANGE_TOLERANCE: f64 = 1e-2;
 /// Below this share of the whole gradient's norm, a tensor holds only rounding: a key bias has a true gradient of zero.
 const VANISHING: f64 = 1e-6;
-/// The same for one element, such as a key's bias where RoPE does not turn it. Adam gives that rounding a full step.
-const VANISHING_ELEMENT: f64 = 1e-8;
 
 fn norm(values: impl Iterator<Item = f32>) -> f64 {
     values.map(|value| f64::from(value).powi(2)).sum::<f64>().sqrt()
@@ -40,6 +45,8 @@ fn distance(a: &[f32], b: &[f32]) -> f64 {
 struct Errors {
     values: f64,
     change: f64,
+    /// How many gradients were held against `own_rounding`.
+    cancelling: usize,
 }
 
 fn hold(
@@ -55,7 +62,7 @@ fn hold(
 }
 
 fn trainer(source: &str, overrides: &Overrides, seed: u64, device: Device) -> Result<Trainer, Failed> {
-    let plan = shardwright::compiler::compile(&shardwright_spec::parse("random.sw", source)?, overrides)?;
+    let plan = shardwright_driver::compile(&shardwright_spec::parse("random.sw", source)?, overrides)?;
     let mut trainer = Trainer::simulated(&Plan::from_compiled(plan)?, device)?;
     trainer.set_poison(true);
     trainer.set_seed(seed);
@@ -118,6 +125,61 @@ fn take_step(trainer: &mut Trainer, examples: &[Example], seed: u64, apart: bool
     Ok(Stepped { pass, update: trainer.optimizer_step()? })
 }
 
+/// AdamW's steps for one parameter without its decay, from the gradients that one side had.
+///
+/// It divides by the gradient's size, so an element whose gradient cancels to rounding, -2e-8 on one side and 3e-8 on
+/// the other, takes a full step on each, in opposite directions. The change that is held is what these leave unexplained.
+#[derive(Clone)]
+struct Steps {
+    moments: Vec<[f64; 2]>,
+    change: Vec<f64>,
+}
+
+impl Steps {
+    fn take(&mut self, gradient: &[f32], trainer: &Trainer, update: &Update) {
+        let optimizer = &trainer.plan().body().optimizer;
+        let scale = optimizer.clip.map_or(1.0, |clip| (clip / (update.grad_norm + 1e-6)).min(1.0));
+        let betas = [optimizer.beta1, optimizer.beta2];
+        for (([first, second], change), &own) in self.moments.iter_mut().zip(&mut self.change).zip(gradient) {
+            let own = scale * f64::from(own);
+            (*first, *second) = (
+                betas[0] * *first + (1.0 - betas[0]) * own,
+                betas[1] * *second + (1.0 - betas[1]) * own * own,
+            );
+            let [by_first, by_second] = betas.map(|beta| 1.0 - beta.powi(update.step as i32));
+            *change -= update.lr * *first / by_first / ((*second / by_second).sqrt() + 1e-8);
+        }
+    }
+
+    fn taken_back(&self, weights: Vec<f32>) -> Vec<f32> {
+        weights
+            .into_iter()
+            .zip(&self.change)
+            .map(|(weight, change)| (f64::from(weight) - change) as f32)
+            .collect()
+    }
+}
+
+/// How far one device's gradient moves when every weight starts a last bit away: the most of eight tries.
+///
+/// Some sums nearly cancel, such as a gain's before a norm. FP32 does not fix those to `TOLERANCE` even on one device.
+fn own_rounding(case: &Case, seed: u64, step: usize, name: &str, expected: &[f32]) -> Result<f64, Failed> {
+    let (mut random, mut most) = (Random::new(seed), 0f64);
+    for _ in 0..8 {
+        let mut one = trainer(&case.source, &case.single, seed, Device::Cpu)?;
+        for ParameterInfo { name, .. } in Vec::from_iter(one.plan().parameters()) {
+            let nudged = |value: f32| value * (1.0 + random.pick(&[-f32::EPSILON, f32::EPSILON]));
+            let values: Vec<_> = one.parameter(&name)?.into_iter().map(nudged).collect();
+            one.set_parameter(&name, &values)?;
+        }
+        for examples in &case.steps[..=step] {
+            take_step(&mut one, examples, seed, false)?;
+        }
+        most = most.max(distance(&one.gradient(name)?, expected));
+    }
+    Ok(most)
+}
+
 fn compare(case: &Case, seed: u64, device: Device) -> Result<Errors, Failed> {
     let (mut one, mut many) = (
         trainer(&case.source, &case.single, seed, Device::Cpu)?,
@@ -127,8 +189,9 @@ fn compare(case: &Case, seed: u64, device: Device) -> Result<Errors, Failed> {
     let start =
         parameters.iter().map(|parameter| one.parameter(&parameter.name)).collect::<Result<Vec<_>, _>>()?;
     let mut errors = Errors::default();
-    // For each element, the largest share of the whole gradient's norm that it has had.
-    let mut largest: Vec<_> = start.iter().map(|values| vec![0.0; values.len()]).collect();
+    let none =
+        |values: &Vec<f32>| Steps { moments: vec![[0.0; 2]; values.len()], change: vec![0.0; values.len()] };
+    let mut steps: Vec<_> = start.iter().map(|values| [none(values), none(values)]).collect();
     let mut near = |what: String, difference, reference| {
         hold(&mut errors.values, what, difference, reference, TOLERANCE)
     };
@@ -151,43 +214,30 @@ fn compare(case: &Case, seed: u64, device: Device) -> Result<Errors, Failed> {
             near(format!("{name} of step {step}"), pass.metrics[name] - value, value)?;
         }
         near(format!("the gradient norm of step {step}"), update.grad_norm - whole, whole)?;
-        for (ParameterInfo { name, .. }, largest) in
-            parameters.iter().zip(&mut largest).filter(|(p, _)| p.trainable)
+        for (ParameterInfo { name, .. }, steps) in
+            parameters.iter().zip(&mut steps).filter(|(p, _)| p.trainable)
         {
-            let (expected, got) = (one.gradient(name)?, many.gradient(name)?);
+            let (own_update, expected, got) = (&expected.update, one.gradient(name)?, many.gradient(name)?);
             let own = norm(expected.iter().copied());
             let vanishes = own < VANISHING * whole;
-            largest
-                .iter_mut()
-                .zip(&expected)
-                .for_each(|(most, &x)| *most = (f64::from(x.abs()) / whole).max(*most));
-            near(
-                format!("the gradient of {name} in step {step}"),
-                distance(&got, &expected),
-                if vanishes { whole } else { own },
-            )?;
+            steps[0].take(&expected, &one, own_update);
+            steps[1].take(&got, &many, &update);
+            let (difference, size) = (distance(&got, &expected), if vanishes { whole } else { own });
+            if difference > TOLERANCE * size
+                && difference <= 2.0 * own_rounding(case, seed, step, name, &expected)?
+            {
+                errors.cancelling += 1;
+                continue;
+            }
+            near(format!("the gradient of {name} in step {step}"), difference, size)?;
         }
     }
-    for ((parameter, start), largest) in parameters.iter().zip(start).zip(largest) {
-        let real = |values: Vec<f32>| -> Vec<_> {
-            let only_rounding = |share: f64| share > 0.0 && share < VANISHING_ELEMENT;
-            values
-                .into_iter()
-                .zip(&largest)
-                .filter(|&(_, &share)| !only_rounding(share))
-                .map(|(x, _)| x)
-                .collect()
-        };
-        let [expected, got, start] =
-            [one.parameter(&parameter.name)?, many.parameter(&parameter.name)?, start].map(real);
-        let what = format!("the change of {}", parameter.name);
-        hold(
-            &mut errors.change,
-            what,
-            distance(&got, &expected),
-            distance(&expected, &start),
-            CHANGE_TOLERANCE,
-        )?;
+    for ((ParameterInfo { name, .. }, start), [of_one, of_many]) in parameters.iter().zip(start).zip(steps) {
+        let (expected, got) = (one.parameter(name)?, many.parameter(name)?);
+        // A gradient far below AdamW's epsilon moves a weight by less than its own rounding.
+        let change = distance(&expected, &start).max(1e-5 * norm(start.into_iter()));
+        let unexplained = distance(&of_many.taken_back(got), &of_one.taken_back(expected));
+        hold(&mut errors.change, format!("the change of {name}"), unexplained, change, CHANGE_TOLERANCE)?;
     }
     Ok(errors)
 }
@@ -197,14 +247,15 @@ fn main() {
     let count =
         std::env::var("SHARDWRIGHT_TEST_LAYOUTS").map_or(QUICK, |count| count.parse().expect("a count"));
     let print = arguments.nocapture;
-    let trial = |prefix: &str, seed, device| {
+    let trial = |prefix: &str, random: fn(u64) -> Random, seed, device| {
         Trial::test(format!("{prefix}_{seed:04}"), move || {
-            let case = Random::new(seed).case();
+            let case = random(seed).case();
             let errors = compare(&case, seed, device).map_err(|failure| {
                 format!("{}\n{:?}\n{}", failure.message().unwrap_or_default(), case.parallel, case.source)
             })?;
             if print {
-                println!("values {:.1e} change {:.1e}", errors.values, errors.change);
+                let Errors { values, change, cancelling } = errors;
+                println!("values {values:.1e} change {change:.1e} cancelling {cancelling}");
             }
             Ok(())
         })
@@ -212,11 +263,19 @@ fn main() {
     let moves = |seed| Trial::test(format!("checkpoint_{seed:02}"), move || checkpoints::moves(seed));
     let calls = |seed| Trial::test(format!("calls_{seed:02}"), move || calls::add_up(seed));
     let no_gpu = !matches!(shardwright_runtime::cuda::describe_gpu(), Ok((_, 90, _)));
-    let on_cpu = (0..count).map(|seed| trial("seed", seed, Device::Cpu));
-    let on_gpu = (0..count).map(|seed| trial("cuda::layout", seed, Device::Cuda).with_ignored_flag(no_gpu));
-    libtest_mimic::run(
-        &arguments,
-        on_cpu.chain(on_gpu).chain((0..20).map(moves)).chain((0..40).map(calls)).collect(),
-    )
-    .exit();
+    let mut trials = Vec::new();
+    for seed in 0..count {
+        trials.extend([
+            trial("seed", Random::new, seed, Device::Cpu),
+            trial("layers", Random::with_layers, seed, Device::Cpu),
+            Trial::test(format!("differences_{seed:04}"), move || differences::agree(seed)),
+            trial("cuda::layout", Random::new, seed, Device::Cuda).with_ignored_flag(no_gpu),
+            trial("cuda::layers", Random::with_layers, seed, Device::Cuda).with_ignored_flag(no_gpu),
+        ]);
+    }
+    let beyond = |seeds: &'static [u64]| seeds.iter().copied().filter(|&seed| seed >= count);
+    trials.extend(beyond(&CANCELLING).map(|seed| trial("seed", Random::new, seed, Device::Cpu)));
+    trials.extend(beyond(&ONCE_FAILED).map(|seed| trial("layers", Random::with_layers, seed, Device::Cpu)));
+    trials.extend((0..20).map(moves).chain((0..40).map(calls)));
+    libtest_mimic::run(&arguments, trials).exit();
 }

@@ -83,6 +83,7 @@ impl Fixture {
     /// Every gradient, named and laid out as PyTorch's.
     pub fn gradients(&self, trainer: &mut Trainer) -> Result<Tensors> {
         let (model, mut gradients) = (&self.spec.model, Tensors::new());
+        let family = hf::naming(model);
         for parameter in model
             .parameters_with(&self.spec.default_role().heads)
             .into_iter()
@@ -93,7 +94,7 @@ impl Fixture {
                 gradients.insert(format!("gradient/{}", parameter.name), values);
                 continue;
             }
-            let place = hf::tensor(hf::naming(model), model, &parameter).context("no Hugging Face name")?;
+            let place = hf::tensor(&family, model, &parameter).context("no Hugging Face name")?;
             if let Some(experts) = place.experts {
                 let name = |expert: usize| {
                     format!("gradient/{}", place.name.replace(hf::EXPERT, &expert.to_string()))

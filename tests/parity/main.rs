@@ -7,6 +7,7 @@ use anyhow::{Result, bail, ensure};
 use libtest_mimic::{Arguments, Trial};
 use shardwright::runtime::{Device, Pass, Plan, Trainer, Update};
 use shardwright_planner::{ComputeChoice, Error, Overrides};
+use shardwright_runtime::PlanInternals;
 use shardwright_spec::{Loss, Recompute, Spec};
 
 use fixture::{Fixture, Tensors};
@@ -47,6 +48,29 @@ const FIXTURES: &[(&str, bool)] = &[
     ("dpo", false),
     ("custom", false),
     ("distill", false),
+    ("squared_relu", false),
+    ("trained_activation", false),
+    ("gated_attention", false),
+    ("sandwich", false),
+    ("parallel", false),
+    ("full_q_norm", false),
+    ("geglu_experts", false),
+    ("cispo", false),
+    ("phi3", false),
+    ("phi", false),
+    ("olmo2", false),
+    ("granite", false),
+    ("smollm3", false),
+    ("exaone4", false),
+    ("gemma", false),
+    ("gemma3_text", false),
+    ("starcoder2", false),
+    ("seed_oss", false),
+    ("arcee", false),
+    ("ministral", false),
+    ("glm4_moe_lite", false),
+    ("minimax_m2", false),
+    ("olmoe", false),
 ];
 
 #[derive(Clone, Copy)]
@@ -136,7 +160,7 @@ fn check(fixture: &Fixture, layout: Layout, device: Device) -> Result<()> {
             match name.as_str() {
                 "balance_loss" => log("balance_losses", value),
                 "expert_load" if pass.metrics.contains_key("balance_loss") => log("expert_loads", value),
-                "clip_fraction" | "kl" | "entropy" => log(name, value),
+                name if fixture.expected.contains_key(name) => log(name, value),
                 name if name.starts_with("mtp_loss_") => log("mtp_losses", value),
                 name if name.starts_with("mtp_accuracy_") => log("mtp_accuracies", value),
                 _ => {}
@@ -182,7 +206,7 @@ fn compile(spec: &Spec, layout: Layout) -> Result<Plan> {
         };
         overrides.head_scratch_bytes = Some(least);
     }
-    Ok(Plan::from_compiled(shardwright::compiler::compile(spec, &overrides)?)?)
+    Ok(Plan::from_compiled(shardwright_driver::compile(spec, &overrides)?)?)
 }
 
 fn compare(ours: &Tensors, expected: &Tensors) -> Result<()> {

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use shardwright_plan::DType::{Bf16, F32};
 use shardwright_plan::Op;
 use shardwright_plan::op::AttentionShape;
-use shardwright_planner::cost::cost;
+use shardwright_planner::cost;
 use shardwright_runtime::cuda::CudaBackend;
 
 use super::kernels::{Table, time_probe};

@@ -1,19 +1,27 @@
 //! The fused head alone, on random inputs whose logits have a standard deviation of 2.
 
-use anyhow::{Result, ensure};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 use half::bf16;
 use serde_json::{Value, json};
 use shardwright_plan::DType::{self, Bf16, F32, I32};
 use shardwright_plan::op::Head;
-use shardwright_plan::task::{Policy, Rule};
 use shardwright_plan::{Column, HeadScratch, HeadSize, Op, Program, Tensor};
 use shardwright_runtime::backend::Backend;
 use shardwright_runtime::cuda::CudaBackend;
 
+use shardwright_spec::Role;
+
 use super::kernels::{Table, time_probe};
 use super::size;
 use crate::probe::{Probe, relative_error, values};
+
+/// For a role to stand beside.
+const MODEL: &str = "layer copy() { out = x }
+model m { vocab = 16_777_216, hidden = 8, block only { wiring = copy }, layers = [only] }
+";
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Loss {
@@ -31,6 +39,12 @@ enum Loss {
 pub struct HeadArgs {
     #[arg(long, value_enum, default_value_t = Loss::CrossEntropy)]
     loss: Loss,
+    /// Take the loss from this spec's role, such as one that the spec defines
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["loss", "temperature", "entropy", "top_k", "cross_entropy"])]
+    spec: Option<PathBuf>,
+    /// That role [default: actor]
+    #[arg(long, value_name = "NAME", requires = "spec")]
+    role: Option<String>,
     /// Of any loss but cross-entropy [default: 1]
     #[arg(long)]
     temperature: Option<f32>,
@@ -64,7 +78,35 @@ pub struct HeadArgs {
 }
 
 impl HeadArgs {
-    fn rule(&self) -> Result<Rule> {
+    fn role(&self) -> Result<Role> {
+        let spec = match &self.spec {
+            Some(path) => crate::files::read_spec(path)?,
+            None => shardwright_spec::parse(
+                "the flags",
+                &format!("{MODEL}role actor {{ loss = {} }}", self.loss()?),
+            )?,
+        };
+        let named = self
+            .role
+            .as_ref()
+            .map(|name| spec.role(name).with_context(|| format!("the spec has no role `{name}`")));
+        let role = named.unwrap_or(Ok(spec.default_role()))?;
+        let rule = shardwright_planner::head_rule(role);
+        ensure!(
+            !rule.is_value(),
+            "the role `{}` has a value head, and this times the output layer",
+            role.name
+        );
+        ensure!(rule.top_k() <= self.vocab, "the top k is {}, which is more than --vocab", rule.top_k());
+        ensure!(
+            role.trains() || !(self.frozen || self.errors),
+            "--frozen and --errors have no effect with this loss"
+        );
+        Ok(role.clone())
+    }
+
+    /// As a spec writes it.
+    fn loss(&self) -> Result<String> {
         let HeadArgs { loss, temperature, entropy, top_k, cross_entropy, .. } = *self;
         for (flag, given, applies) in [
             ("temperature", temperature.is_some(), loss != Loss::CrossEntropy),
@@ -83,33 +125,34 @@ impl HeadArgs {
             "--temperature must be positive, and --entropy not negative"
         );
         ensure!((0.0..=1.0).contains(&cross_entropy), "--cross-entropy must be from 0 to 1");
-        let rule = match loss {
-            Loss::CrossEntropy => Rule::CrossEntropy,
-            Loss::Grpo => Rule::Policy(Policy {
-                temperature,
-                low: 0.8,
-                high: 1.2,
-                kl: 0.04,
-                entropy,
-                importance_weights: false,
-            }),
-            Loss::Distill => Rule::Distill { temperature, cross_entropy, top_k: top_k.unwrap_or(512) },
-            Loss::Custom | Loss::None => Rule::LogProb { temperature, top_k: top_k.unwrap_or(0) },
-        };
-        ensure!(rule.top_k() <= self.vocab, "--top-k is {}, which is more than --vocab", rule.top_k());
-        Ok(rule)
+        Ok(match (loss, top_k) {
+            (Loss::CrossEntropy, _) => "cross_entropy".into(),
+            (Loss::Grpo, _) => {
+                format!("grpo(kl = 0.04, entropy = {entropy:?}, temperature = {temperature:?})")
+            }
+            (Loss::Distill, _) => {
+                format!(
+                    "distill({}, temperature = {temperature:?}, cross_entropy = {cross_entropy:?})",
+                    top_k.unwrap_or(512)
+                )
+            }
+            (Loss::Custom, _) => format!("custom({temperature:?})"),
+            (Loss::None, Some(top_k)) => format!("none({temperature:?}, top_k = {top_k})"),
+            (Loss::None, None) => format!("none({temperature:?})"),
+        })
     }
 }
 
 /// Old log-probabilities lie around a typical one, and a teacher's tokens all over the vocabulary.
-fn column(probe: &mut Probe, head: &Head, column: Column) -> Tensor {
+fn column(probe: &mut Probe, head: &Head, names: &[String], column: Column) -> Tensor {
     let (rows, width, vocab) = (head.x.rows, head.rule.width(column), head.vocab);
     match column {
         Column::Inputs => {
             let typical = -(vocab as f32).ln() - 2.0 / head.rule.temperature().unwrap_or(1.0).powi(2);
-            let row = |advantage| [typical, advantage, typical, 1.0];
-            let rows_of_inputs = probe.noise(1.0).flat_map(row);
-            probe.floats(F32, rows, width, rows_of_inputs)
+            let input =
+                |(noise, name): (f32, &String)| if name.ends_with("logprobs") { typical } else { noise };
+            let inputs = probe.noise(1.0).zip(names.iter().cycle()).map(input).chain(std::iter::repeat(1.0));
+            probe.floats(F32, rows, width, inputs)
         }
         Column::TeacherIds => {
             let ids = probe.ids(vocab / width).zip((0..width).cycle());
@@ -134,11 +177,20 @@ fn build(args: &HeadArgs, dtype: DType, budget: u64) -> Result<(Probe, Head, u32
     let all = HeadSize { chunk_rows: tokens, hidden, stored_vocab: vocab, ranks: 1, dtype };
     let chunk_rows = shardwright_planner::head_chunk_rows(all, budget)?;
     let mut head = probe.head(x, weight, chunk_rows, pairs);
-    head.rule = args.rule()?;
+    let role = args.role()?;
+    (head.rule, head.loss) = (shardwright_planner::head_rule(&role), shardwright_planner::head_loss(&role));
+    let names = match role.loss {
+        shardwright_spec::Loss::Formula(ref loss) => &loss.columns[..],
+        shardwright_spec::Loss::CrossEntropy { z_loss, label_smoothing } => {
+            (head.z_loss, head.label_smoothing) = (z_loss as f32, label_smoothing as f32);
+            &[]
+        }
+        _ => &[],
+    };
     for (at, &name) in head.rule.columns().iter().enumerate() {
-        head.extras[at] = Some(column(&mut probe, &head, name));
+        head.extras[at] = Some(column(&mut probe, &head, names, name));
     }
-    head.gradients.take_if(|_| args.loss == Loss::None);
+    head.gradients.take_if(|_| !role.trains());
     if args.frozen {
         head.gradients.iter_mut().for_each(|gradients| gradients.dweight = None);
     }
@@ -163,7 +215,7 @@ pub fn run(args: &HeadArgs, repeats: u32) -> Result<(Value, Table)> {
         args.vocab.is_multiple_of(64),
         "--vocab must be a multiple of 64, as a plan's stored vocabulary is"
     );
-    let top_k = args.rule()?.top_k();
+    let top_k = shardwright_planner::head_rule(&args.role()?).top_k();
     super::gpu_that_holds(&[args.tokens, top_k, 8])?;
     let device = super::gpu_that_holds(&[args.tokens + args.vocab, args.hidden, Bf16.bytes() + F32.bytes()])?;
     let (probe, head, targets) = build(args, Bf16, args.scratch_mib << 20)?;

@@ -7,7 +7,7 @@ use anyhow::Result;
 use serde::Serialize;
 use shardwright_plan::{Body, Op, Program};
 use shardwright_planner::Prices;
-use shardwright_planner::cost::cost;
+use shardwright_planner::cost;
 use shardwright_planner::gpu::{self, Gpu};
 use shardwright_runtime::backend::{Backend, Timing};
 

@@ -6,10 +6,10 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 use clap::Args;
 use serde_json::{Value, json};
-use shardwright_runtime::{Device, Trainer};
+use shardwright_runtime::{Device, PlanInternals, Trainer, TrainerInternals};
 
 use crate::probe::Probe;
-use crate::runtime::Plan;
+use shardwright_driver::Plan;
 
 #[derive(Args)]
 pub struct SaveArgs {

@@ -10,10 +10,11 @@ use clap::Args;
 use serde_json::{Value, json};
 use shardwright_plan::{Body, cuda};
 use shardwright_planner::{Launch, measured_trace};
-use shardwright_runtime::cuda::{cache::Cache, compile::compile_all, describe_gpu};
-use shardwright_runtime::{Device, Example, Trainer};
+use shardwright_runtime::cache::Cache;
+use shardwright_runtime::cuda::{compile::compile_all, describe_gpu};
+use shardwright_runtime::{Device, Example, PlanInternals, Trainer, TrainerInternals};
 
-use crate::runtime::Plan;
+use shardwright_driver::Plan;
 
 use super::kernels::Table;
 use crate::probe::Probe;
@@ -136,7 +137,7 @@ mod tests {
         );
         let spec = shardwright_spec::parse("m.sw", &source).unwrap();
         let plan =
-            Plan::from_compiled(crate::compiler::compile(&spec, &Overrides::default()).unwrap()).unwrap();
+            Plan::from_compiled(shardwright_driver::compile(&spec, &Overrides::default()).unwrap()).unwrap();
         let (mut trainer, mut random) = (Trainer::new(&plan, Device::Cpu).unwrap(), Probe::default());
         init(&mut trainer).unwrap();
         trainer.step(&batch(&plan, false, &mut random)).unwrap();

@@ -3,7 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
-use shardwright::runtime::{self, DataOptions, Dataset, Plan};
+use shardwright_driver::Plan;
+use shardwright_runtime::{DataOptions, Dataset};
 
 pub enum Data {
     Joined(Vec<PathBuf>),
@@ -29,7 +30,7 @@ impl Data {
         }
     }
 
-    pub fn open(&self, plan: &Plan, options: DataOptions) -> runtime::Result<Dataset> {
+    pub fn open(&self, plan: &Plan, options: DataOptions) -> shardwright_runtime::Result<Dataset> {
         match self {
             Data::Joined(paths) => Dataset::open_all(paths, plan, options),
             Data::Blend(parts) => Dataset::blend(parts, plan, options),

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
-use shardwright::runtime::{DataCounts, Dataset, Example, IGNORE, Plan, Trainer};
+use shardwright_driver::Plan;
 use shardwright_plan::task::{Rule, Seed};
+use shardwright_runtime::{DataCounts, Dataset, Example, IGNORE, PlanInternals, Trainer};
 
 use super::references::References;
 use super::stop::on_all_ranks;

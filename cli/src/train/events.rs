@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
+use prost::{Message, Oneof};
 use serde_json::{Map, Value};
 
 use super::log::Record;
@@ -14,10 +15,52 @@ const PREFIX: &str = "events.out.tfevents.";
 const ENDING: &str = ".shardwright";
 const HIDDEN: &str = "replaced.events.";
 
-// The numbers of `Event`'s fields.
-const FILE_VERSION: u8 = 3;
-const SUMMARY: u8 = 5;
-const SESSION_LOG: u8 = 7;
+/// A frame has its length and that length's checksum before the event, and the event's checksum after it.
+const BEFORE: usize = 12;
+const AFTER: usize = 4;
+
+/// The fields that we write of TensorFlow's `event.proto` and `summary.proto`. One that is `optional` is written even as zero.
+#[derive(Message)]
+struct Event {
+    #[prost(double, tag = "1")]
+    wall_time: f64,
+    #[prost(uint64, optional, tag = "2")]
+    step: Option<u64>,
+    #[prost(oneof = "Contents", tags = "3, 5, 7")]
+    contents: Option<Contents>,
+}
+
+#[derive(Oneof)]
+enum Contents {
+    #[prost(string, tag = "3")]
+    FileVersion(String),
+    #[prost(message, tag = "5")]
+    Summary(Summary),
+    #[prost(message, tag = "7")]
+    SessionLog(SessionLog),
+}
+
+#[derive(Message)]
+struct Summary {
+    #[prost(message, repeated, tag = "1")]
+    scalars: Vec<Scalar>,
+}
+
+#[derive(Message)]
+struct Scalar {
+    #[prost(string, tag = "1")]
+    tag: String,
+    #[prost(float, optional, tag = "2")]
+    value: Option<f32>,
+}
+
+#[derive(Message)]
+struct SessionLog {
+    #[prost(int32, tag = "1")]
+    status: i32,
+}
+
+const START: SessionLog = SessionLog { status: 1 };
 
 pub struct Events {
     path: PathBuf,
@@ -48,9 +91,8 @@ impl Events {
         let file = fs::create_dir_all(folder).and_then(|()| File::create_new(&path));
         let mut events =
             Self { file: file.with_context(|| format!("cannot write {}", path.display()))?, path };
-        events.append(0, FILE_VERSION, b"brain.Event:2")?;
-        // The status, which is field 1, is START.
-        events.append(first, SESSION_LOG, &[1 << 3, 1])?;
+        events.append(0, Contents::FileVersion("brain.Event:2".into()))?;
+        events.append(first, Contents::SessionLog(START))?;
         Ok(events)
     }
 
@@ -64,65 +106,46 @@ impl Events {
     }
 
     pub fn write_scalars(&mut self, step: u64, keys: &Map<String, Value>) -> Result<()> {
-        let mut summary = Vec::new();
+        let mut scalars = Vec::new();
         for (key, value) in keys {
             let Some(number) = value.as_f64() else { continue };
             let tag =
                 key.strip_prefix("eval_").map_or_else(|| format!("train/{key}"), |key| format!("eval/{key}"));
-            let scalar =
-                [&nested(1, tag.as_bytes())[..], &[2 << 3 | 5], &(number as f32).to_le_bytes()].concat();
-            summary.extend(nested(1, &scalar));
+            scalars.push(Scalar { tag, value: Some(number as f32) });
         }
-        self.append(step, SUMMARY, &summary)
+        self.append(step, Contents::Summary(Summary { scalars }))
     }
 
-    fn append(&mut self, step: u64, field: u8, contents: &[u8]) -> Result<()> {
-        let time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64();
-        let event =
-            [&[1 << 3 | 1][..], &time.to_le_bytes(), &[2 << 3], &varint(step), &nested(field, contents)]
-                .concat();
-        let length = (event.len() as u64).to_le_bytes();
-        let frame = [&length[..], &checksum(&length), &event, &checksum(&event)].concat();
+    fn append(&mut self, step: u64, contents: Contents) -> Result<()> {
+        let wall_time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64();
+        let frame = frame(&Event { wall_time, step: Some(step), contents: Some(contents) });
         self.file.write_all(&frame).with_context(|| format!("cannot write {}", self.path.display()))
     }
+}
+
+fn frame(event: &Event) -> Vec<u8> {
+    let event = event.encode_to_vec();
+    let length = (event.len() as u64).to_le_bytes();
+    [&length[..], &checksum(&length), &event, &checksum(&event)].concat()
 }
 
 /// Ends one of our own files before its first event of step `first` or later.
 fn cut(path: &Path, first: u64) -> std::io::Result<()> {
     let (bytes, mut kept) = (fs::read(path)?, 0);
-    // A frame has 12 bytes before its event and 4 after, and an event has 10 before its step.
-    let frame = |rest: &[u8]| {
-        let length = usize::try_from(u64::from_le_bytes(*rest.first_chunk()?)).ok()?.checked_add(16)?;
-        let step = rest.get(..length)?.get(22..)?;
-        let digits = &step[..=step.iter().position(|byte| byte & 0x80 == 0)?];
-        (digits.iter().rfold(0, |step, &byte| step << 7 | u64::from(byte & 0x7f)) < first).then_some(length)
+    let earlier_frame = |rest: &[u8]| {
+        let length = usize::try_from(u64::from_le_bytes(*rest.first_chunk()?)).ok()?;
+        let frame = rest.get(..length.checked_add(BEFORE + AFTER)?)?;
+        (Event::decode(&frame[BEFORE..][..length]).ok()?.step? < first).then_some(frame.len())
     };
-    while let Some(length) = frame(&bytes[kept..]) {
+    while let Some(length) = earlier_frame(&bytes[kept..]) {
         kept += length;
     }
     File::options().write(true).open(path)?.set_len(kept as u64)
 }
 
-/// A field that holds a string or a message.
-fn nested(field: u8, contents: &[u8]) -> Vec<u8> {
-    [&[field << 3 | 2][..], &varint(contents.len() as u64), contents].concat()
-}
-
-fn varint(mut number: u64) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    while number >= 0x80 {
-        bytes.push(number as u8 | 0x80);
-        number >>= 7;
-    }
-    bytes.push(number as u8);
-    bytes
-}
-
 /// CRC-32C, masked as TFRecord masks it.
 fn checksum(bytes: &[u8]) -> [u8; 4] {
-    let shift = |crc: u32, _| (crc >> 1) ^ (0x82f6_3b78 * (crc & 1));
-    let crc = !bytes.iter().fold(!0, |crc, &byte| (0..8).fold(crc ^ u32::from(byte), shift));
-    crc.rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes()
+    crc32c::crc32c(bytes).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes()
 }
 
 #[cfg(test)]
@@ -130,11 +153,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_encodings_have_their_published_values() {
-        assert_eq!(
-            checksum(b"123456789"),
-            0xe306_9283_u32.rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes()
-        );
-        assert_eq!([varint(0), varint(127), varint(300)], [vec![0], vec![127], vec![0xac, 0x02]]);
+    fn a_frame_has_tensorboards_bytes() {
+        let scalars = vec![Scalar { tag: "a".into(), value: Some(0.0) }];
+        let event =
+            Event { wall_time: 1.0, step: Some(0), contents: Some(Contents::Summary(Summary { scalars })) };
+        let hex: String = frame(&event).iter().map(|byte| format!("{byte:02x}")).collect();
+        assert_eq!(hex, "1700000000000000e7cef81e09000000000000f03f10002a0a0a080a0161150000000098ec60b1");
     }
 }

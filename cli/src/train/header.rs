@@ -2,9 +2,10 @@
 
 use anyhow::Result;
 use indicatif::HumanCount;
-use shardwright::runtime::{Plan, Steps, Survey, Trainer};
+use shardwright_driver::Plan;
 use shardwright_plan::{Precision, Recompute};
 use shardwright_runtime::cuda::card;
+use shardwright_runtime::{PlanInternals, Steps, Survey, Trainer, TrainerInternals};
 
 use super::rate;
 use crate::data_args::{notice_counts, notice_unused};

@@ -2,9 +2,10 @@
 
 use anyhow::Result;
 use serde_json::Value;
-use shardwright::runtime::{Checkpoint, Error, Plan};
+use shardwright_driver::Plan;
 use shardwright_plan::{Layout, Precision, Recompute};
 use shardwright_planner::{ComputeChoice, Field, gpu};
+use shardwright_runtime::{Checkpoint, CheckpointInternals, Error, PlanInternals};
 use shardwright_spec::{self as spec, Choice, Spec};
 
 use super::settings::Named;
@@ -96,7 +97,7 @@ pub fn inherit(
     }
     if flags.gpu.is_none()
         && spec.cluster == stored.cluster
-        && setup.machine.device == shardwright::runtime::Device::Cpu
+        && setup.machine.device == shardwright_runtime::Device::Cpu
     {
         flags.gpu = gpu::find(&layout.gpu).ok().map(|known| known.name.clone());
     }

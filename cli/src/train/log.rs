@@ -9,8 +9,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use serde_json::{Map, Value};
-use shardwright::runtime::{DataCounts, Plan, Step};
+use shardwright_driver::Plan;
 use shardwright_runtime::backend::DeviceMemory;
+use shardwright_runtime::{DataCounts, Step};
 
 use crate::files;
 

@@ -22,7 +22,7 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow};
-use shardwright::runtime::{Batch, Batches, Error, Example, Trainer};
+use shardwright_runtime::{Batch, Batches, Error, Example, Trainer, TrainerInternals};
 
 pub use self::args::{Args, non_negative};
 pub use self::blend::Data;
@@ -34,20 +34,23 @@ use self::saver::Saver;
 use self::start::Run;
 pub use self::stop::{Stop, Stopped};
 use crate::terminal::counted;
-use crate::{job, terminal};
+use crate::{rank, terminal};
 
 /// `words` are the command's own, after `train`. Returns the run's folder.
 pub fn run(args: Args, words: &[OsString], started: Instant, stop: &Stop) -> Result<PathBuf> {
     let (mut run, batches) = start::start(&args, words)?;
     stop.check()?;
     let first_step = run.trainer.steps();
-    if job::leads() && first_step == 0 && (args.log.is_some() || args.tensorboard.is_some()) {
+    if rank::leads() && first_step == 0 && (args.log.is_some() || args.tensorboard.is_some()) {
         run.output.mark_started()?;
     }
     let (log, events) = (args.log.as_deref(), args.tensorboard.as_deref());
     let mut reports = Reports {
-        log: log.filter(|_| job::leads()).map(|path| Log::open(path, run.logged)).transpose()?,
-        events: events.filter(|_| job::leads()).map(|path| Events::open(path, first_step + 1)).transpose()?,
+        log: log.filter(|_| rank::leads()).map(|path| Log::open(path, run.logged)).transpose()?,
+        events: events
+            .filter(|_| rank::leads())
+            .map(|path| Events::open(path, first_step + 1))
+            .transpose()?,
         progress: Progress::new(first_step, run.length),
         started,
     };

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use sha2::{Digest, Sha256};
-use shardwright::runtime::{Checkpoint, OutputLock, Trainer};
+use shardwright_runtime::{Checkpoint, OutputLock, Trainer};
 
 use super::Args;
 use super::blend::Data;
@@ -14,7 +14,7 @@ use super::events::Events;
 use super::settings::Settings;
 use crate::inputs::Setup;
 use crate::source::Source;
-use crate::{files, job, terminal};
+use crate::{files, rank, terminal};
 
 /// Holds the command's digest until the first checkpoint does, so that a restart knows the log for its own.
 const STARTED: &str = ".shardwright-started";
@@ -58,7 +58,7 @@ impl Output {
 
     /// Rank 0 writes these, and opens them only once all ranks have started.
     fn check_files(&self, args: &Args, read: &[PathBuf]) -> Result<()> {
-        let may_exist = self.owns_files || !job::leads();
+        let may_exist = self.owns_files || !rank::leads();
         let saved = self.checkpoint.as_ref().map(Checkpoint::path);
         for path in args.log.iter().chain(&args.tensorboard) {
             files::keep_inputs(path, read.iter().map(PathBuf::as_path))?;
@@ -95,7 +95,7 @@ impl Output {
     }
 
     pub fn mark_saved(&self) {
-        if job::leads() {
+        if rank::leads() {
             // It is there only for a run with a log or events, and does no harm if it stays.
             let _ = fs::remove_file(self.folder.join(STARTED));
         }
@@ -118,15 +118,19 @@ fn without_split(name: &Path) -> PathBuf {
     folder.map_or(name.into(), |(folder, _)| folder.into())
 }
 
-/// Of all that makes it one run: the words, and the spec or plan that they name.
+/// Of all that makes it one run: the words, and the spec, plan or family that they name.
 fn digest(args: &Args, words: &[OsString], source: Source) -> Result<String> {
     let mut hasher = Sha256::new();
     for word in words.iter().filter(|word| *word != "--resume" && *word != "--force") {
         hasher.update([word.as_encoded_bytes(), b"\0"].concat());
     }
     let path = &args.inputs.plan;
-    if source != Source::Model && path.is_file() {
+    if matches!(source, Source::Plan | Source::Config) && path.is_file() {
         hasher.update(fs::read(path).with_context(|| path.display().to_string())?);
+    }
+    let spec = Some(path).filter(|_| source == Source::Spec);
+    for path in spec.into_iter().chain(&args.inputs.overrides.family).filter(|path| path.is_file()) {
+        files::read_texts(path)?.iter().for_each(|text| hasher.update(text));
     }
     Ok(format!("{:.32x}", hasher.finalize()))
 }

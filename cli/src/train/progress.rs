@@ -3,11 +3,11 @@
 use std::io::{IsTerminal, stderr};
 
 use indicatif::{ProgressBar, ProgressStyle};
-use shardwright::runtime::Steps;
+use shardwright_runtime::Steps;
 
 use super::eval::Evaluation;
 use super::log::Record;
-use crate::{job, terminal};
+use crate::{rank, terminal};
 
 pub struct Progress {
     bar: Option<ProgressBar>,
@@ -21,7 +21,7 @@ impl Progress {
         let (bar, template) =
             (ProgressBar::new(length.count), "{bar:24} {pos}/{len}, {eta} left  {wide_msg}");
         let style = ProgressStyle::with_template(template).expect("the template is valid");
-        let bar = (job::leads() && stderr().is_terminal() && !bar.is_hidden()).then(|| {
+        let bar = (rank::leads() && stderr().is_terminal() && !bar.is_hidden()).then(|| {
             let bar = bar.with_style(style).with_position(done);
             bar.reset_eta();
             bar.tick();

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
-use shardwright::runtime::{Decay, RateSchedule, Steps, Trainer};
+use shardwright_runtime::{Decay, PlanInternals, RateSchedule, Steps, Trainer};
 
 use super::{Args, non_negative};
 use crate::terminal::{self, counted};

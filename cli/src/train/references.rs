@@ -8,10 +8,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use sha2::{Digest, Sha256};
-use shardwright::runtime::{DataPosition, Dataset, Example, IGNORE, Trainer};
+use shardwright_runtime::{DataPosition, Dataset, Example, IGNORE, Trainer};
 
 use super::eval::HeldOut;
-use crate::{files, job, terminal};
+use crate::{files, rank, terminal};
 
 const FILE: &str = "reference-scores.bin";
 const COLUMN: &str = "ref_logprobs";
@@ -68,7 +68,7 @@ impl References {
     }
 
     pub fn save(&self) -> Result<()> {
-        let Some(probe) = self.probe.filter(|_| job::leads()) else { return Ok(()) };
+        let Some(probe) = self.probe.filter(|_| rank::leads()) else { return Ok(()) };
         let entries =
             self.scores.iter().flat_map(|(key, score)| key.iter().copied().chain(score.to_le_bytes()));
         files::write(&self.path, &probe.to_le_bytes().into_iter().chain(entries).collect::<Vec<_>>(), true)

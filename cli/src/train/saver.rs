@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use shardwright::runtime::{Batch, Checkpoint, DataPosition, Example, Trainer};
+use shardwright_runtime::{Batch, Checkpoint, DataPosition, Example, Trainer};
 
 use super::start::Run;
 use crate::terminal;

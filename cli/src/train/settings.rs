@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
-use shardwright::runtime::Checkpoint;
+use shardwright_runtime::Checkpoint;
 
 use super::Args;
 use crate::terminal;

@@ -1,9 +1,9 @@
 //! The length of a row and the rows of a step, where nobody named them: chosen for the data.
 
 use anyhow::Result;
-use shardwright::compiler;
-use shardwright::runtime::{Dataset, Plan, Survey};
+use shardwright_driver::Plan;
 use shardwright_plan::Envelope;
+use shardwright_runtime::{Dataset, PlanInternals, Survey};
 use shardwright_spec::{Choice, Positions};
 
 use crate::data_args::{DataArgs, OverlongArg};
@@ -104,7 +104,7 @@ fn step_tokens(survey: &Survey) -> f64 {
 pub fn with_batch(plan: &Plan, global_batch: u64) -> Result<Plan> {
     let mut envelope: Envelope = plan.envelope().clone();
     envelope.layout.global_batch = global_batch;
-    Ok(Plan::from_compiled(compiler::compile_envelope(&envelope)?)?)
+    Ok(Plan::from_compiled(shardwright_driver::compile_envelope(&envelope)?)?)
 }
 
 /// A micro-batch with more rows than a step would compute on padding.

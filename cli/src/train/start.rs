@@ -4,8 +4,12 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
-use shardwright::runtime::{Batches, Checkpoint, DataOptions, DataPosition, Dataset, Plan, Steps, Trainer};
+use shardwright_driver::Plan;
 use shardwright_plan::task::Seed;
+use shardwright_runtime::{
+    Batches, Checkpoint, CheckpointInternals, DataOptions, DataPosition, Dataset, PlanInternals, Steps,
+    Trainer,
+};
 use shardwright_spec::{Model, Spec};
 
 use super::blend::Data;
@@ -21,7 +25,7 @@ use crate::folders::Folders;
 use crate::inputs::Setup;
 use crate::machine::Picks;
 use crate::source::{Blueprint, Source};
-use crate::{job, terminal};
+use crate::{rank, terminal};
 
 pub struct Run {
     pub plan: Plan,
@@ -45,7 +49,7 @@ pub fn start(args: &Args, words: &[OsString]) -> Result<(Run, Batches)> {
     let checkpoint = output.checkpoint.as_ref();
     let stored = checkpoint.map(Settings::of).transpose()?.flatten();
     let mut settings = Settings::new(args, output.command.clone(), stored.as_ref());
-    let own_log = args.log.as_ref().zip(checkpoint).filter(|_| job::leads());
+    let own_log = args.log.as_ref().zip(checkpoint).filter(|_| rank::leads());
     let logged = own_log.map(|(log, saved)| Log::kept_bytes(log, saved.step(), settings.loss)).transpose()?;
 
     let was_named = stored.as_ref().map(|stored| stored.named);
@@ -64,7 +68,7 @@ pub fn start(args: &Args, words: &[OsString]) -> Result<(Run, Batches)> {
     let position = checkpoint.and_then(Checkpoint::data_position);
     let in_spec = draft.body().optimizer.schedule.total_steps;
     let last_step = settings.steps.or(in_spec.filter(|_| settings.epochs.or(settings.tokens).is_none()));
-    let options = data_options(args, &settings, last_step, seed, position);
+    let options = data_options(args, &draft, &settings, last_step, seed, position)?;
     let read = |plan: &Plan| folders.with_tokenizer(options.clone(), |options| data.open(plan, options));
     let open = match checkpoint {
         Some(_) => Open { seq: false, batch: false },
@@ -180,12 +184,13 @@ pub fn check_positions(args: &Args, model: &Model, plan: &Plan, folders: &Folder
 
 fn data_options(
     args: &Args,
+    plan: &Plan,
     settings: &Settings,
     last_step: Option<u64>,
     seed: u64,
     position: Option<&DataPosition>,
-) -> DataOptions {
-    let mut options = args.inputs.reading.data_options();
+) -> Result<DataOptions> {
+    let mut options = args.inputs.reading.data_options(plan)?;
     options = position.into_iter().fold(options, DataOptions::resume);
     if args.no_shuffle {
         options = options.file_order();
@@ -194,7 +199,7 @@ fn data_options(
     }
     let epochs = settings.epochs.or(last_step.or(settings.tokens).is_none().then_some(1));
     options = epochs.into_iter().fold(options, DataOptions::epochs);
-    settings.tokens.into_iter().fold(options, DataOptions::tokens)
+    Ok(settings.tokens.into_iter().fold(options, DataOptions::tokens))
 }
 
 /// The steps from the start of the run to its end. A run without settings decays to `last_step` wherever it ends.
@@ -217,7 +222,7 @@ fn held_out(args: &Args, settings: &Settings, folders: &Folders, plan: &Plan) ->
     let Some(path) = args.eval_data.clone().or(settings.eval_data.as_ref().map(PathBuf::from)) else {
         return Ok(None);
     };
-    let options = args.inputs.reading.data_options().held_out();
+    let options = args.inputs.reading.data_options(plan)?.held_out();
     let data =
         folders.dataset(&path, plan, if eval::is_plain(plan) { options.only_scored() } else { options })?;
     let held_out = HeldOut { data, documents: settings.eval_examples.map_or(usize::MAX, usize::from) };

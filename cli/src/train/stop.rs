@@ -4,9 +4,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Result, anyhow};
-use shardwright::runtime::Trainer;
+use shardwright_runtime::Trainer;
 
-use crate::job;
+use crate::rank;
 
 /// The error of a run that a signal ended early, with every finished step saved.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
@@ -115,7 +115,7 @@ pub fn agree<T>(trainer: &mut Trainer, here: Result<T>, wish: bool) -> Result<Re
     const ERRORS: u64 = 512;
     let reason = here.as_ref().err().map_or(wish.into(), |error| match error.downcast_ref::<Stopped>() {
         Some(stopped) => SIGNALS + u64::from(stopped.signal),
-        None => ERRORS + u64::from(job::rank()),
+        None => ERRORS + u64::from(rank::own()),
     });
     Ok(match trainer.highest(reason)? {
         highest if highest < SIGNALS || reason >= ERRORS => here.map(|value| (value, highest > 0)),

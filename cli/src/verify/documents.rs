@@ -1,8 +1,9 @@
 //! Seeded random documents that reach what a plain batch misses: packing, masks, padding and accumulation.
 
-use shardwright::runtime::{Example, IGNORE, Plan};
+use shardwright_driver::Plan;
 use shardwright_runtime::random::Key;
 use shardwright_runtime::synthetic::with_inputs;
+use shardwright_runtime::{Example, IGNORE, PlanInternals};
 
 /// One more row than it takes to give each data-parallel rank a micro-batch for each stage.
 /// The first row is one whole document; each other is up to three, and

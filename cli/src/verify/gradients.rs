@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use anyhow::{Result, anyhow};
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
-use shardwright::runtime::Plan;
+use shardwright_driver::Plan;
 use shardwright_plan::HfMapping;
+use shardwright_runtime::PlanInternals;
 
 pub fn mapping(plan: &Plan) -> Result<&HfMapping> {
     let mapping = plan.body().hugging_face.as_ref();
@@ -20,18 +21,21 @@ pub fn safetensors(plan: &Plan, gradients: &[(Vec<f32>, String)]) -> Result<Vec<
     for ((parameter, mapped), (values, _)) in
         mapped.filter(|(parameter, _)| parameter.trainable).zip(gradients)
     {
-        let (rows, first_row) = (mapped.total_rows as usize, mapped.first_row as usize);
-        let cols = values.len() / parameter.shape[0];
-        let (_, whole) = tensors.entry(&mapped.names[0]).or_insert_with(|| {
-            let mut shape = parameter.shape.clone();
-            shape[0] = rows;
-            shape.rotate_left(mapped.transposed.into());
-            (shape, vec![[0; 4]; rows * cols])
-        });
-        let (row_stride, col_stride) = if mapped.transposed { (1, rows) } else { (cols, 1) };
-        for (row, values) in (first_row..).zip(values.chunks(cols)) {
-            for (col, value) in values.iter().enumerate() {
-                whole[row * row_stride + col * col_stride] = value.to_le_bytes();
+        let (matrices, shape) = mapped.matrices(&parameter.shape);
+        for (mapped, values) in matrices.zip(values.chunks(shape.iter().product())) {
+            let (rows, cols) = (mapped.total_rows as usize, values.len() / shape[0]);
+            // An adapter has no name in such a file.
+            let name = mapped.names.first().unwrap_or(&parameter.name).clone();
+            let (_, whole) = tensors.entry(name).or_insert_with(|| {
+                let mut shape = [&[rows], &shape[1..]].concat();
+                shape.rotate_left(mapped.transposed.into());
+                (shape, vec![[0; 4]; rows * cols])
+            });
+            let (row_stride, col_stride) = if mapped.transposed { (1, rows) } else { (cols, 1) };
+            for (row, values) in (mapped.first_row as usize..).zip(values.chunks(cols)) {
+                for (col, value) in values.iter().enumerate() {
+                    whole[row * row_stride + col * col_stride] = value.to_le_bytes();
+                }
             }
         }
     }

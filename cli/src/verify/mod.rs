@@ -7,16 +7,16 @@ mod report;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use shardwright::compiler;
-use shardwright::runtime::{Error, Example, Notice, Plan, Step, Trainer};
+use shardwright_driver::Plan;
 use shardwright_plan::{Envelope, Layout, Precision, Recompute};
+use shardwright_runtime::{Error, Example, Notice, PlanInternals, Step, Trainer};
 
 use self::report::{Distance, Report};
 use crate::data_args::notice_counts;
 use crate::folders::Folders;
 use crate::inputs::Inputs;
 use crate::machine::{DeviceArg, Picks};
-use crate::{files, job, terminal};
+use crate::{files, job, rank, terminal};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -45,7 +45,19 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     let inputs = &args.inputs;
     let mut setup = inputs.setup()?;
-    let folders = inputs.folders_with(setup.blueprint.weights.clone(), &setup.blueprint)?;
+    // Gradients are written to be compared with the pretrained model's. The tolerances suit random weights.
+    let folders = match args.gradients {
+        Some(_) => inputs.folders(&setup.blueprint)?,
+        None => inputs.folders_with(setup.blueprint.weights.clone(), &setup.blueprint)?,
+    };
+    let is_pretrained = setup.blueprint.spec.model.pretrained != shardwright_spec::Pretrained::No;
+    if is_pretrained
+        && args.gradients.is_none()
+        && setup.blueprint.weights.is_none()
+        && !inputs.random_weights
+    {
+        terminal::notice("the plan is checked on random weights; --weights names the pretrained ones");
+    }
     folders.fit_vocabulary(&mut setup.blueprint, false)?;
     let plan = setup.blueprint.compile(&setup.machine, Picks::None)?;
     if let Some(path) = &args.gradients {
@@ -55,7 +67,7 @@ pub fn run(args: Args) -> Result<()> {
                 .flatten()
                 .map(PathBuf::as_path);
         files::keep_inputs(path, others.chain([inputs.plan.as_path()]))?;
-        files::keep_existing(path, args.force || !job::leads())?;
+        files::keep_existing(path, args.force || !rank::leads())?;
         gradients::mapping(&plan)?;
     }
     let (mut trainer, (examples, reference)) = setup.open_device_during(&plan, || {
@@ -90,12 +102,12 @@ pub fn run(args: Args) -> Result<()> {
     let mut gradients = Vec::new();
     for parameter in trained {
         let values = trainer.gradient(&parameter.name)?;
-        gradients.extend(job::leads().then_some((values, parameter.name)));
+        gradients.extend(rank::leads().then_some((values, parameter.name)));
     }
     drop(trainer);
     // The reference and the verdict are rank 0's alone.
     job::leave(None);
-    if !job::leads() {
+    if !rank::leads() {
         return Ok(());
     }
     if let Some(path) = &args.gradients {
@@ -151,13 +163,13 @@ fn reference(Envelope { spec, layout }: &Envelope) -> Result<Plan> {
         fusion: false,
         deterministic: layout.deterministic,
     };
-    Ok(Plan::from_compiled(compiler::compile_envelope(&Envelope { spec: spec.clone(), layout })?)?)
+    Ok(Plan::from_compiled(shardwright_driver::compile_envelope(&Envelope { spec: spec.clone(), layout })?)?)
 }
 
 fn examples(args: &Args, plan: &Plan, folders: &Folders) -> Result<Vec<Example>> {
     let Some(path) = &args.data else { return Ok(documents::random(plan, args.inputs.seed.unwrap_or(0))) };
     let mut batches =
-        folders.dataset(path, plan, args.inputs.reading.data_options().epochs(1))?.batches(None)?;
+        folders.dataset(path, plan, args.inputs.reading.data_options(plan)?.epochs(1))?.batches(None)?;
     let batch = batches.next().with_context(|| format!("{}: there are no examples", path.display()))??;
     notice_counts(batch.counts, plan);
     Ok(batch.examples)

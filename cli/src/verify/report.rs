@@ -4,7 +4,7 @@ use std::fmt;
 
 use anyhow::{Result, ensure};
 use serde::Serialize;
-use shardwright::runtime::Step;
+use shardwright_runtime::Step;
 
 /// Below this share of the whole gradient's norm, a tensor holds only rounding: a key bias has a true gradient of
 /// zero, for one. Its error is then taken relative to the whole.

@@ -10,7 +10,7 @@ use std::ops::Range;
 use super::calls::{address, routine};
 use super::state::{Places, is_piece, is_whole};
 use super::{Checked, Within, ensure};
-use crate::op::{Collective, CollectiveKind, Fp8, Source};
+use crate::ops::op::{Collective, CollectiveKind, Fp8, Source};
 use crate::{BaseRole, Body, Call, DType, Group, Listing, Op, Phase, Program, Stage, Tensor};
 
 /// What a call does to a bucket's state.

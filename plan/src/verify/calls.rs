@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::stage::{check_binding, disjoint, region_of};
 use super::{Checked, Within, ensure};
-use crate::op::Routing;
+use crate::ops::op::Routing;
 use crate::{
     BaseRole, Body, Call, Category, Column, ColumnPlace, Constant, Listing, Op, Phase, Program, Routine,
     Share, Span, Stage, Tensor,
@@ -211,7 +211,7 @@ fn check_indices(body: &Body, tables: &Tables, call: &Call, op: &Op) -> Checked 
         Op::Rope(op) => rope(&op.positions, &op.table),
         Op::RopeGrad(op) => rope(&op.positions, &op.table),
         Op::Attention(op) => whole(&op.positions, None),
-        Op::Fp8(crate::op::Fp8::Attention(op)) => whole(&op.positions, None),
+        Op::Fp8(crate::ops::op::Fp8::Attention(op)) => whole(&op.positions, None),
         Op::AttentionGrad(op) => whole(&op.positions, Some(&op.remaining)),
         Op::Head(op) => {
             ensure!(
@@ -228,7 +228,7 @@ fn check_indices(body: &Body, tables: &Tables, call: &Call, op: &Op) -> Checked 
                 [share.folded, share.parts, body.mesh.data()].iter().all(|span| !op.ranks.meets(*span)),
                 "its ranks have different targets"
             );
-            let rule = if op.depth == 0 { body.task.rule } else { crate::task::Rule::CrossEntropy };
+            let rule = if op.depth == 0 { body.task.rule } else { crate::ops::task::Rule::CrossEntropy };
             ensure!(
                 op.rule == rule && op.depth == share.depth,
                 "its rule or its depth is not that of its columns"
@@ -252,12 +252,9 @@ fn check_indices(body: &Body, tables: &Tables, call: &Call, op: &Op) -> Checked 
         | Op::Matmul(_)
         | Op::Norm(_)
         | Op::NormGrad(_)
-        | Op::Gelu { .. }
-        | Op::GeluGrad { .. }
-        | Op::Swiglu { .. }
-        | Op::SwigluGrad { .. }
-        | Op::MatmulSwiglu { .. }
-        | Op::MatmulSwigluGrad { .. }
+        | Op::Map(_)
+        | Op::GatedMatmul { .. }
+        | Op::GatedMatmulGrad { .. }
         | Op::SumSquares { .. }
         | Op::ClipScale { .. }
         | Op::Collective(_)

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use super::calls::routine;
 use super::{Checked, Within, ensure, ranks};
-use crate::op::CollectiveKind;
+use crate::ops::op::CollectiveKind;
 use crate::{Body, DType, Group, Op, Program, Stage, Stream};
 
 /// What the members must agree on, besides the group.

@@ -9,9 +9,9 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::calls::routine;
-use super::footprint::Footprint;
 use super::stage::region_of;
 use super::{Checked, Within, ensure};
+use crate::base::footprint::Footprint;
 use crate::{ALIGNMENT, Access, BaseRole, Body, Call, Category, Op, Phase, Port, Program, Stage};
 
 /// The values that reads and writes have been held against. A compiled plan has a few for each operand, but one made to

@@ -3,7 +3,8 @@
 use super::shapes::{F32, dense, is, norm, row};
 use super::stage::{disjoint, region_of};
 use super::{Checked, Within, ensure};
-use crate::op::{
+use crate::formula::Formula;
+use crate::ops::op::{
     AttentionFp8, Cast, EXPERT_RUN, Experts, ExpertsFp8, Fp8, Head, HeadFp8, InnerCasts, Matmul, Quantized,
     Scales, Scaling, Shard, Source, spread,
 };
@@ -27,12 +28,27 @@ fn amaxes(all: [Option<&Tensor>; 2]) -> Checked {
     all.into_iter().flatten().try_for_each(|amax| is("amax", amax, F32, 1, 1))
 }
 
+/// Kernels fill the rest of a tile with zeros, and measure its results with the others.
+fn tiled(formula: &Formula, inputs: usize, outputs: usize) -> Checked {
+    super::maps::formula("formula", formula, inputs, outputs)?;
+    ensure!(formula.keeps_zeros(), "`formula` does not give zeros from zeros");
+    Ok(())
+}
+
 /// Gives the rows and columns of each of its parts.
-fn source(source: &Source, again: bool) -> Checked<(u64, u64)> {
+fn source(source: &Source, recomputed: bool) -> Checked<(u64, u64)> {
     let inputs = source.inputs();
+    let mut gives_recomputed = false;
+    if let Source::Formula { formula, parts, .. } = source {
+        let (count, results) = (inputs.len(), formula.outputs.len());
+        let fits = matches!((*parts, count, results), (1, 1..=3, 1) | (1, 2..=3, 2) | (2, 3, 2..=3));
+        ensure!(fits, "its source has {count} inputs, and {results} results in {parts} parts");
+        tiled(formula, count, results)?;
+        gives_recomputed = results as u64 > *parts;
+    }
     let Tensor { rows, cols, .. } = *inputs[0];
     inputs.into_iter().try_for_each(|input| is("source", input, BF16, rows, cols))?;
-    ensure!(!again || matches!(source, Source::SwigluGrad { .. }), "its source gives nothing again");
+    ensure!(!recomputed || gives_recomputed, "its source gives nothing again");
     if let Source::Norm { eps, x, weight, bias, stats, .. } = source {
         is("weight", weight, BF16, 1, cols).and(norm(x, weight, *eps, None))?;
         row("bias", bias.as_ref(), DType::Bf16, cols).and(dense("stats", stats, F32, rows, 2))?;
@@ -100,18 +116,18 @@ fn plain_product(op: &Matmul) -> Checked {
 
 pub fn op(op: &Fp8) -> Checked {
     match op {
-        Fp8::Measure { source: from, amax, again } => {
+        Fp8::Measure { source: from, amax, recomputed } => {
             ensure!(amax.is_some() || matches!(from, Source::Norm { .. }), "it lacks `amax`");
-            source(from, again.is_some()).and(amaxes([amax.as_ref(), again.as_ref()]))
+            source(from, recomputed.is_some()).and(amaxes([amax.as_ref(), recomputed.as_ref()]))
         }
-        Fp8::Quantize { source: from, cast: first, again } => {
-            let (rows, cols) = source(from, again.is_some())?;
+        Fp8::Quantize { source: from, cast: first, recomputed } => {
+            let (rows, cols) = source(from, recomputed.is_some())?;
             ensure!(
                 from.parts() == 1 || cols.is_multiple_of(first.scaling.run()),
                 "its parts are not whole runs"
             );
             cast(first, rows, from.parts() * cols)?;
-            again.iter().try_for_each(|again| cast(again, rows, cols))
+            recomputed.iter().try_for_each(|recomputed| cast(recomputed, rows, cols))
         }
         Fp8::Transpose { scaling, x, out } => {
             ensure!(matches!(scaling, Scaling::Tensor | Scaling::Tiles), "runs cannot be transposed");
@@ -139,13 +155,15 @@ pub fn op(op: &Fp8) -> Checked {
                 across,
             ))
         }
-        Fp8::MatmulSwiglu { product, result, amax } => {
+        Fp8::GatedMatmul { formula, product, result, amax } => {
+            tiled(formula, 2, 1)?;
             plain_product(product).and(amaxes([Some(amax), None]))?;
             is("result", result, BF16, product.out.rows, result.cols)?;
             is("out", &product.out, BF16, result.rows, 2 * result.cols)
         }
-        Fp8::MatmulMeasure { product, gate_up, amax, again } => {
-            plain_product(product).and(amaxes([Some(amax), again.as_ref()]))?;
+        Fp8::MatmulMeasure { formula, product, gate_up, amax, recomputed } => {
+            tiled(formula, 3, 2 + usize::from(recomputed.is_some() || formula.outputs.len() > 2))?;
+            plain_product(product).and(amaxes([Some(amax), recomputed.as_ref()]))?;
             is("gate_up", gate_up, BF16, product.out.rows, 2 * product.out.cols)
         }
     }

@@ -1,9 +1,10 @@
 //! The heads: their operands, and the rules of their losses.
 
+use super::maps::formula;
 use super::shapes::{F32, I32, alike, dense, float, row};
 use super::{Checked, MAX_INDEX, ensure};
-use crate::op::Head;
-use crate::task::{MAX_HEADS, Replayed, Rule};
+use crate::ops::op::Head;
+use crate::ops::task::{MAX_HEADS, MAX_INPUTS, Replayed, Rule};
 use crate::{Body, Column, DType, HEAD_ROW_MULTIPLE, HeadScratch, HeadSize, MAX_EXPERTS};
 
 pub fn check_task(body: &Body) -> Checked {
@@ -14,19 +15,25 @@ pub fn check_task(body: &Body) -> Checked {
         task.replay.iter().all(fits) && task.width(Column::Replay) <= 1 << 24,
         "the replayed layers are out of range"
     );
-    check_rule(task.rule, body.batch.vocab.min(1 << 24))
+    check_rule(task.rule, body.batch.vocab.min(1 << 24))?;
+    let inputs = task.rule.inputs() as usize;
+    ensure!(task.loss.is_some() == (inputs > 0), "the task's loss does not fit its rule");
+    task.loss.iter().try_for_each(|loss| {
+        ensure!(loss.columns.len() <= inputs, "the loss has more columns than its rule");
+        formula("metrics", &loss.formula, 2 + inputs, loss.metrics.len())
+    })
 }
 
 fn check_rule(rule: Rule, vocab: u64) -> Checked {
     ensure!(rule.temperature().is_none_or(f32::is_normal), "the temperature is out of range");
     ensure!(rule.top_k() <= vocab, "`top_k` is {}, and there are {vocab} tokens", rule.top_k());
-    let numbers = match rule {
-        Rule::CrossEntropy | Rule::LogProb { .. } => vec![],
-        Rule::Policy(policy) => vec![policy.low, policy.high, policy.kl, policy.entropy],
-        Rule::Distill { cross_entropy, .. } => vec![cross_entropy],
-        Rule::Value(regression) => regression.and_then(|regression| regression.clip).into_iter().collect(),
+    let fits = match rule {
+        Rule::CrossEntropy | Rule::LogProb { .. } => true,
+        Rule::Formula { inputs, .. } => (1..=MAX_INPUTS).contains(&inputs),
+        Rule::Distill { cross_entropy, .. } => cross_entropy.is_finite(),
+        Rule::Value { inputs } => inputs <= MAX_INPUTS,
     };
-    ensure!(numbers.into_iter().all(f32::is_finite), "a loss setting is out of range");
+    ensure!(fits, "a loss setting is out of range");
     Ok(())
 }
 
@@ -34,8 +41,11 @@ fn extras(op: &Head) -> Checked {
     check_rule(op.rule, op.vocab)?;
     let plain = op.z_loss == 0.0 && op.label_smoothing == 0.0;
     ensure!(plain || op.rule == Rule::CrossEntropy, "only cross-entropy has a z-loss or label smoothing");
-    let single = op.vocab == 1 && op.ranks.is_one() && op.soft_cap.is_none();
-    ensure!(single || !op.rule.is_value(), "a value head has one output, on one rank and with no cap");
+    let single = op.vocab == 1 && op.ranks.is_one() && op.transform.is_none();
+    ensure!(single || !op.rule.is_value(), "a value head has one output, on one rank and with no transform");
+    let inputs = op.rule.inputs() as usize;
+    ensure!(op.loss.is_some() == (inputs > 0), "`loss` does not fit the rule");
+    op.loss.iter().try_for_each(|loss| formula("loss", loss, 2 + inputs, 3))?;
     op.extras.iter().enumerate().try_for_each(|(at, extra)| match (op.rule.columns().get(at), extra) {
         (Some(&column), Some(extra)) => {
             dense(&column.to_string(), extra, &[column.dtype()], op.x.rows, op.rule.width(column))
@@ -59,10 +69,7 @@ pub fn head(op: &Head) -> Checked {
         (1..=MAX_INDEX + 1).contains(&chunk) && chunk.is_multiple_of(HEAD_ROW_MULTIPLE),
         "`chunk_rows` is {chunk}, not a multiple of {HEAD_ROW_MULTIPLE} in range"
     );
-    ensure!(
-        op.soft_cap.is_none_or(|cap| cap.is_finite() && cap > 0.0),
-        "`soft_cap` is not a positive number"
-    );
+    op.transform.iter().try_for_each(|transform| formula("transform", transform, 1, 2))?;
     ensure!(
         op.z_loss.is_finite() && (0.0..=1.0).contains(&op.label_smoothing),
         "a loss setting is out of range"

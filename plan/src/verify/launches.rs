@@ -1,9 +1,9 @@
 //! The CUDA table: each op has its launches, whose kernels exist and whose tensors lie inside the routine's bases.
 
 use super::{Checked, Within, ensure, ranks, routine, shapes};
-use crate::cuda::{Arg, Blocks, Launch, Lowering};
-use crate::op::{Collective, CollectiveKind};
-use crate::rounds::{Rounds, collectives};
+use crate::ops::op::{Collective, CollectiveKind};
+use crate::ops::rounds::{Rounds, collectives};
+use crate::program::cuda::{Arg, Blocks, Launch, Lowering};
 use crate::{Body, HeadScratch, Op, Routine};
 
 const MAX_THREADS: u32 = 1024;

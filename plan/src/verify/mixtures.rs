@@ -1,10 +1,11 @@
 //! The contracts of routers and experts, and the host's table of routers.
 
+use super::maps::formula;
 use super::shapes::{F32, FLOAT, alike, dense, float, is};
 use super::stage::{disjoint, region_of};
 use super::{Checked, Within, ensure};
-use crate::op::{Experts, RouterRule, Routing, SCALAR_COLS, choice_cols, expert_cols, statistics_cols};
-use crate::rounds::Rounds;
+use crate::ops::op::{Experts, RouterRule, Routing, choice_cols, expert_cols, statistics_cols};
+use crate::ops::rounds::Rounds;
 use crate::{ALIGNMENT, Body, Category, DType, MAX_EXPERTS, MAX_INDEX, MAX_ROUTED_TOKENS, Tensor};
 
 fn counts(experts: u64, top_k: u64) -> Checked {
@@ -15,7 +16,8 @@ fn counts(experts: u64, top_k: u64) -> Checked {
     Ok(())
 }
 
-fn rule(rule: RouterRule) -> Checked {
+fn rule(rule: &RouterRule) -> Checked {
+    rule.scores.iter().try_for_each(|scores| formula("scores", scores, 1, 2))?;
     counts(rule.experts, rule.top_k)?;
     ensure!([rule.scale, rule.aux_loss, rule.z_loss].iter().all(|x| x.is_finite()), "a factor is not finite");
     let Some(groups) = rule.groups else { return Ok(()) };
@@ -29,10 +31,8 @@ fn rule(rule: RouterRule) -> Checked {
 }
 
 pub fn routing(op: &Routing) -> Checked {
-    let (experts, top_k) = match op.rule() {
-        Some(given) => rule(given).map(|()| (given.experts, given.top_k))?,
-        None => (0, 0),
-    };
+    rule(op.rule())?;
+    let RouterRule { experts, top_k, .. } = *op.rule();
     let (wide, narrow) = (expert_cols(experts), choice_cols(top_k));
     let loss = |rule: &RouterRule, logits: &Tensor, live, load: &Option<Tensor>| {
         ensure!(load.is_some() == (rule.aux_loss != 0.0), "`load` and `aux_loss` come only together");
@@ -86,12 +86,10 @@ pub fn routing(op: &Routing) -> Checked {
         Routing::LossGrad { rule, logits, live, load, dlogits } => {
             loss(rule, logits, live, load).and(is("dlogits", dlogits, FLOAT, logits.rows, wide))
         }
-        Routing::Gate { x, gate, out } => {
-            alike(("x", x), &[("out", Some(out))]).and(is("gate", gate, FLOAT, x.rows, SCALAR_COLS))
-        }
-        Routing::GateGrad { x, gate, dy, dx, dgate } => {
-            alike(("x", x), &[("dy", Some(dy)), ("dx", Some(dx))])?;
-            is("gate", gate, FLOAT, x.rows, SCALAR_COLS).and(is("dgate", dgate, FLOAT, x.rows, SCALAR_COLS))
+        Routing::Spread { choices, narrow: own, wide: all, .. } => {
+            dense("choices", choices, F32, all.rows, narrow)
+                .and(dense("narrow", own, F32, all.rows, narrow))?;
+            is("wide", all, FLOAT, all.rows, wide)
         }
     }
 }
@@ -126,13 +124,18 @@ pub fn experts(op: &Experts) -> Checked {
         dense(name, weight, &[if op.fp8.is_some() { DType::E4m3 } else { dtype }], rows, cols)?;
         gradient.iter().try_for_each(|gradient| dense(name, gradient, &[dtype, DType::F32], rows, cols))?;
     }
+    let (inputs, outputs) = if op.gradients.is_some() { (3, 3) } else { (2, 1) };
+    formula("activation", &op.activation, inputs, outputs)?;
+    op.biases.iter().flatten().try_for_each(|bias| dense("bias", bias, &[dtype], dispatch.local(), width))?;
     if let Some(gradients) = &op.gradients {
+        let mut dbiases = gradients.dbiases.iter().flatten();
+        dbiases.try_for_each(|dbias| dense("dbias", dbias, &[dtype, DType::F32], dispatch.local(), width))?;
         alike(("x", x), &[("dy", Some(&gradients.dy))]).and(by_choice("dweights", &gradients.dweights))?;
     }
     op.fp8.iter().try_for_each(|fp8| super::fp8::experts(op, fp8))?;
     let rounds = Rounds::of(op);
     for (name, memory, needs) in
-        [("kept", &op.kept, rounds.kept_bytes), ("scratch", &op.scratch, rounds.scratch_bytes)]
+        [("saved", &op.saved, rounds.saved_bytes), ("scratch", &op.scratch, rounds.scratch_bytes)]
     {
         dense(name, memory, F32, 1, memory.cols)?;
         ensure!(memory.offset.is_multiple_of(ALIGNMENT), "`{name}` is not aligned");

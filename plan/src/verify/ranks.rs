@@ -84,11 +84,15 @@ pub fn spans(op: &Op) -> Vec<Span> {
     let mut spans = match op {
         Op::Embed { ranks, .. } | Op::EmbedGrad { ranks, .. } | Op::Piece { ranks, .. } => vec![*ranks],
         Op::Attention(op) => vec![op.shape.folded],
-        Op::Fp8(crate::op::Fp8::Attention(op)) => vec![op.shape.folded],
+        Op::Fp8(crate::ops::op::Fp8::Attention(op)) => vec![op.shape.folded],
         Op::AttentionGrad(op) => vec![op.shape.folded],
+        Op::Map(op) => op.padding.iter().map(|padding| padding.ranks).collect(),
         Op::Head(op) => vec![op.ranks],
         Op::Experts(op) => vec![op.dispatch.ranks],
-        Op::Fp8(crate::op::Fp8::MeasurePiece { shard, .. } | crate::op::Fp8::QuantizePiece { shard, .. }) => {
+        Op::Fp8(
+            crate::ops::op::Fp8::MeasurePiece { shard, .. }
+            | crate::ops::op::Fp8::QuantizePiece { shard, .. },
+        ) => {
             vec![shard.shards]
         }
         Op::AdamW(op) => {
@@ -103,12 +107,8 @@ pub fn spans(op: &Op) -> Vec<Span> {
         | Op::NormGrad(_)
         | Op::Rope(_)
         | Op::RopeGrad(_)
-        | Op::Gelu { .. }
-        | Op::GeluGrad { .. }
-        | Op::Swiglu { .. }
-        | Op::SwigluGrad { .. }
-        | Op::MatmulSwiglu { .. }
-        | Op::MatmulSwigluGrad { .. }
+        | Op::GatedMatmul { .. }
+        | Op::GatedMatmulGrad { .. }
         | Op::SumSquares { .. }
         | Op::ClipScale { .. }
         | Op::Routing(_)

@@ -1,9 +1,9 @@
 //! A routine by itself: operands lie inside their bases, alias only as allowed, and are written only when due.
 
-use super::footprint::Footprint;
 use super::shapes::{self, MAX_BYTES};
 use super::{Checked, VIEW_ALIGNMENT, Within, ensure, ranks};
-use crate::op::CollectiveKind::{AllGather, AllReduce, ReduceScatter};
+use crate::base::footprint::Footprint;
+use crate::ops::op::CollectiveKind::{AllGather, AllReduce, ReduceScatter};
 use crate::{ALIGNMENT, Access, Base, BaseRole, Mesh, Op, Phase, Routine, Tensor};
 
 pub fn check(mesh: &Mesh, routine: &Routine) -> Checked {
@@ -94,7 +94,7 @@ fn is_due(op: &Op, field: &str, access: Access, role: BaseRole, phase: Phase) ->
         BaseRole::Scratch => true,
         BaseRole::Batch => {
             read || matches!(field, "logprobs" | "losses" | "correct")
-                || crate::operands::EXTRAS.contains(&field)
+                || crate::ops::operands::EXTRAS.contains(&field)
         }
         BaseRole::Constants => read,
         BaseRole::Quantized => read || phase == Phase::Prepare,

@@ -1,7 +1,7 @@
 //! Each op's contract over the shapes and types of its operands.
 
 use super::{Checked, Within, ensure, ranks};
-use crate::op::*;
+use crate::ops::op::*;
 use crate::{DType, HYPER_WIDTH, Tensor};
 
 pub const FLOAT: &[DType] = &[DType::F32, DType::Bf16];
@@ -109,30 +109,26 @@ pub fn check(op: &Op) -> Checked {
             alike(("out", &op.out), &[("dy", Some(&op.dy))])?;
             alike(("k", &op.k), &[("dk", Some(&op.dk))]).and(alike(("v", &op.v), &[("dv", Some(&op.dv))]))?;
             dense("dq", &op.dq, F32, op.q.rows, op.q.cols)?;
-            if let Some(terms) = &op.terms {
+            if let Some(partial_kv) = &op.partial_kv {
                 let (shares, group) = (op.shares(), op.shape.heads / op.shape.kv_heads);
                 ensure!(
                     group.is_multiple_of(shares),
                     "{shares} shares do not divide a group of {group} heads"
                 );
-                dense("terms", terms, &[op.k.dtype], op.k.rows, shares * (op.k.cols + op.v.cols))?;
+                dense("partial_kv", partial_kv, &[op.k.dtype], op.k.rows, shares * (op.k.cols + op.v.cols))?;
             }
             dense("scratch", &op.scratch, F32, op.stats.rows, op.stats.cols)
         }
-        Op::Gelu { x, out, .. } => alike(("x", x), &[("out", Some(out))]),
-        Op::GeluGrad { x, dy, dx, .. } => alike(("x", x), &[("dy", Some(dy)), ("dx", Some(dx))]),
-        Op::Swiglu { gate, up, out } => alike(("gate", gate), &[("up", Some(up)), ("out", Some(out))]),
-        Op::SwigluGrad { gate, up, dy, dgate, dup, out } => {
-            alike(("gate", gate), &[("up", Some(up)), ("dy", Some(dy)), ("out", out.as_ref())])?;
-            alike(("gate", gate), &[("dgate", Some(dgate)), ("dup", Some(dup))])
-        }
-        Op::MatmulSwiglu { x, weight, gate_up, out } => {
+        Op::Map(op) => super::maps::map(op),
+        Op::GatedMatmul { formula, x, weight, gate_up, out } => {
+            super::maps::formula("formula", formula, 2, 1)?;
             float("x", x)?;
             is("out", out, &[x.dtype], x.rows, out.cols)?;
             is("gate_up", gate_up, &[x.dtype], x.rows, 2 * out.cols)?;
             dense("weight", weight, &[x.dtype], 2 * out.cols, x.cols)
         }
-        Op::MatmulSwigluGrad { dy, weight, gate_up, dgate_up, out } => {
+        Op::GatedMatmulGrad { formula, dy, weight, gate_up, dgate_up, out } => {
+            super::maps::formula("formula", formula, 3, 3)?;
             float("dy", dy)?;
             is("out", out, &[dy.dtype], dy.rows, out.cols)?;
             is("gate_up", gate_up, &[dy.dtype], dy.rows, 2 * out.cols)?;
@@ -274,7 +270,7 @@ fn latent_heads(op: &LatentHeads) -> Checked {
     is("keys_values", &op.keys_values, &[dtype], rows, q.cols - heads * turned + op.v.cols)
 }
 
-fn mask(mask: &crate::op::Mask, tokens: u64) -> Checked {
+fn mask(mask: &crate::ops::op::Mask, tokens: u64) -> Checked {
     ensure!((0.0..1.0).contains(&mask.rate), "the rate of dropout is {}", mask.rate);
     dense("noise", &mask.noise, I32, tokens, 1).and(is("key", &mask.key, I32, 1, 1))
 }
@@ -306,7 +302,7 @@ fn adamw(op: &AdamW) -> Checked {
     is("hyper", &op.hyper, F32, 1, HYPER_WIDTH)?;
     is("clip", &op.clip, F32, 1, 2)?;
     dense("weight", &op.weight, FLOAT, rows, cols)?;
-    if let Some(Part { shards, first, slice }) = &op.part {
+    if let Some(ShardedSlice { shards, first, slice }) = &op.part {
         ranks::tiles(slice).within("`part`")?;
         let (count, all) = (slice.elements(), op.weight.elements().saturating_mul(shards.size.into()));
         ensure!(
@@ -314,7 +310,7 @@ fn adamw(op: &AdamW) -> Checked {
             "`part` ends past its bucket's {all} elements"
         );
         ensure!(
-            [*first, count, op.weight.elements()].iter().all(|count| count.is_multiple_of(8)),
+            [*first, op.weight.elements()].iter().all(|count| count.is_multiple_of(8)),
             "`part` does not lie on multiples of 8 elements"
         );
     }

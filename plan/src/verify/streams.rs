@@ -85,10 +85,7 @@ pub fn check(body: &Body, stage: &Stage, reaches: &[Reach]) -> Checked {
                     routine(body, call).ops.iter().any(|op| {
                         matches!(
                             op,
-                            Op::Matmul(_)
-                                | Op::MatmulSwiglu { .. }
-                                | Op::MatmulSwigluGrad { .. }
-                                | Op::Head(_)
+                            Op::Matmul(_) | Op::GatedMatmul { .. } | Op::GatedMatmulGrad { .. } | Op::Head(_)
                         )
                     })
                 };

@@ -7,7 +7,7 @@ use std::ops::Range;
 use super::calls::{address, ops};
 use super::state::{Places, Residents, is_piece};
 use super::{Checked, Within, ensure, ranks};
-use crate::op::{AdamW, Collective, CollectiveKind, Part};
+use crate::ops::op::{AdamW, Collective, CollectiveKind, ShardedSlice};
 use crate::{Access, Body, Bucket, Call, Home, Op, Parameter, Place, Program, Stage, Tensor};
 
 fn bytes(call: &Call, tensor: &Tensor) -> Range<u64> {
@@ -165,7 +165,7 @@ fn agrees(body: &Body, parameter: &Parameter, home: &Home, bucket: &Bucket, call
         None => is_parameter(tensor, place),
     };
     let is_right_part = match &op.part {
-        Some(Part { shards, first, slice }) => {
+        Some(ShardedSlice { shards, first, slice }) => {
             (*shards, *first, slice) == (bucket.shards, home.first, &parameter.slice)
         }
         None => ranks::slice_spans(&parameter.slice).chain([bucket.shards]).all(|span| span.is_one()),

@@ -1,15 +1,20 @@
 //! Settles every choice: a flag wins over the spec, and the spec over a default. Then refuses what cannot be built.
 
+pub mod context;
+mod field;
 mod fp8;
+pub mod heads;
 mod parallel;
 
 use shardwright_plan::{Layout, MAX_INDEX, Precision, Recompute};
+use shardwright_spec::layer::Node;
 use shardwright_spec::{self as spec, Choice, Model, Positions, Spec};
 
+pub use self::field::Field;
 pub use self::fp8::precision;
 pub use self::parallel::seq_multiple;
-use crate::units::stored_vocab;
-use crate::{Context, Error, Field, gpu};
+use crate::target::gpu;
+use crate::{Context, Error};
 
 /// Or the model's own context, if that is shorter.
 const DEFAULT_SEQ: u64 = 2048;
@@ -218,38 +223,36 @@ fn check_widths(model: &Model) -> Result<(), Error> {
         })
     };
     multiple("hidden", "", model.hidden)?;
-    for block in model.blocks_with(&spec::Head::ALL) {
-        let (place, head_dim) = (format!(" in block `{}`", block.name), block.attention.head_dim);
-        require(head_dim <= MAX_HEAD_DIM, || {
-            format!(
-                "head_dim = {head_dim}{place} is too wide for the attention kernels; it can be up to {MAX_HEAD_DIM}"
-            )
-        })?;
-        if let Some(latent) = block.attention.latent {
-            let widths = [
-                ("rope_dim", latent.rope_dim),
-                ("nope_dim", head_dim - latent.rope_dim),
-                ("value_dim", latent.value_dim),
-                ("kv_rank", latent.kv_rank),
-            ];
-            widths
-                .into_iter()
-                .chain(latent.q_rank.map(|rank| ("q_rank", rank)))
-                .try_for_each(|(name, size)| multiple(name, &place, size))?;
-            require(latent.value_dim <= MAX_HEAD_DIM, || {
+    let blocks: std::collections::BTreeSet<_> =
+        model.layers.iter().copied().chain(model.mtp.map(|mtp| mtp.block)).collect();
+    let blocks = blocks
+        .into_iter()
+        .map(|id| (format!(" in block `{}`", model.block(id).name), model.block(id).layer()));
+    let others = [("norm", &model.own_norm), ("embedding", &model.embedding)].into_iter();
+    for (place, layer) in
+        blocks.chain(others.filter_map(|(key, part)| Some((format!(" in `{key}`"), &*part.as_ref()?.layer))))
+    {
+        for (name, size) in layer
+            .attentions()
+            .flat_map(|heads| [("head_dim", heads.head_dim), ("value_dim", heads.value_dim)])
+        {
+            require(size <= MAX_HEAD_DIM, || {
                 format!(
-                    "value_dim = {}{place} is too wide for the attention kernels; it can be up to {MAX_HEAD_DIM}",
-                    latent.value_dim
+                    "{name} = {size}{place} is too wide for the attention kernels; it can be up to {MAX_HEAD_DIM}"
                 )
             })?;
         }
-        multiple("head_dim", &place, head_dim)?;
-        multiple("ffn", &place, block.mlp.ffn())?;
-        block
-            .mlp
-            .moe()
-            .and_then(|moe| moe.shared)
-            .map_or(Ok(()), |shared| multiple("shared", &place, shared.ffn))?;
+        // The smallest first, since the others may be sums of them.
+        let mut dims: Vec<_> = layer.dims.iter().filter(|dim| dim.in_vectors).collect();
+        dims.sort_by_key(|dim| dim.size);
+        dims.into_iter().try_for_each(|dim| multiple(&dim.name, &place, dim.size))?;
+        for value in &layer.values {
+            match &value.node {
+                Node::Take { first, .. } => multiple("first", &place, *first)?,
+                Node::Mixture { mixture, .. } => multiple("ffn", &place, mixture.ffn)?,
+                _ => {}
+            }
+        }
     }
     Ok(())
 }
@@ -260,4 +263,13 @@ fn require(holds: bool, message: impl FnOnce() -> String) -> Result<(), Error> {
 
 fn not_built(what: impl Into<String>, instead: &'static str) -> Error {
     Error::NotBuilt { what: what.into(), instead }
+}
+
+/// The head's GEMMs need a multiple of this many rows.
+pub const VOCAB_MULTIPLE: u64 = 64;
+
+pub fn stored_vocab(model: &shardwright_spec::Model) -> u64 {
+    let asked = model.lm_head.pad_multiple.unwrap_or(1).max(1);
+    let multiple = asked.saturating_mul(VOCAB_MULTIPLE >> asked.trailing_zeros().min(VOCAB_MULTIPLE.ilog2()));
+    model.vocab.div_ceil(multiple).saturating_mul(multiple)
 }

@@ -1,11 +1,11 @@
 //! Whether the parallel sizes suit each other and the model. A refusal names the nearest values that do.
 
 use shardwright_plan::{Layout, MAX_EXPERTS, MAX_INDEX, MAX_RANKS, MAX_ROUTED_TOKENS};
-use shardwright_spec::{Head, Model, Moe};
+use shardwright_spec::{Head, Mixture, Model};
 
 use super::require;
 use crate::Error;
-use crate::sharding::{folded_ranks, splits_heads};
+use crate::layout::heads::{folded_ranks, splits_heads};
 
 pub fn check(model: &Model, layout: &Layout) -> Result<(), Error> {
     let &Layout { gpus, tp, pp, vpp, cp, ep, etp, dp, zero, replicas, .. } = layout;
@@ -72,8 +72,8 @@ fn tp_splits_tokens(model: &Model, layout: &Layout) -> bool {
     layout.tp > 1 && (layout.sp || mixtures(model).next().is_some())
 }
 
-fn mixtures(model: &Model) -> impl Iterator<Item = Moe> {
-    model.blocks_with(&Head::ALL).filter_map(|block| block.mlp.moe())
+fn mixtures(model: &Model) -> impl Iterator<Item = &Mixture> {
+    model.blocks_with(&Head::ALL).filter_map(|block| block.mixture())
 }
 
 fn check_experts(model: &Model, layout: &Layout) -> Result<(), Error> {
@@ -90,6 +90,17 @@ fn check_experts(model: &Model, layout: &Layout) -> Result<(), Error> {
         let divisors = (1..=ranks).filter(|&size| ranks.is_multiple_of(size)).map(u64::from);
         format!("etp = {etp} does not divide {stage} = {ranks}; etp can be {}", nearest(etp.into(), divisors))
     })?;
+    // The experts' kernels leave padding to the activation.
+    let is_padded = |moe: &Mixture, etp: u32| !moe.ffn.is_multiple_of(u64::from(etp) * super::WIDTH_MULTIPLE);
+    if let Some(moe) = mixtures(model).find(|moe| is_padded(moe, etp) && !moe.activation.keeps_zeros()) {
+        let working =
+            (1..=ranks).filter(|&size| ranks.is_multiple_of(size) && !is_padded(moe, size)).map(u64::from);
+        return Err(Error::Invalid(format!(
+            "etp = {etp} would pad the experts' ffn = {} with zeros, which their activation does not keep; etp can be {}",
+            moe.ffn,
+            nearest(etp.into(), working)
+        )));
+    }
     let undivided =
         |ep: u64| mixtures(model).map(|moe| moe.experts).find(|experts| !experts.is_multiple_of(ep));
     let works = |ep: &u64| u64::from(ranks / etp).is_multiple_of(*ep) && undivided(*ep).is_none();
@@ -117,10 +128,9 @@ fn check_heads(model: &Model, tp: u32) -> Result<(), Error> {
     blocks.extend(model.mtp.map(|mtp| mtp.block));
     blocks.sort_unstable();
     blocks.dedup();
-    let unsplit =
-        |tp| blocks.iter().map(|&block| model.block(block)).find(|block| !splits_heads(&block.attention, tp));
+    let unsplit = |tp| blocks.iter().map(|&block| model.block(block)).find(|block| !splits_heads(block, tp));
     let Some(block) = unsplit(tp) else { return Ok(()) };
-    let (name, heads, kv_heads) = (&block.name, block.attention.heads, block.attention.kv_heads);
+    let (name, (heads, kv_heads)) = (&block.name, block.heads().unwrap_or((1, 1)));
     let why = match heads.is_multiple_of(tp.into()) {
         true => format!("neither divides nor is a multiple of kv_heads = {kv_heads}"),
         false => format!("does not divide heads = {heads}"),

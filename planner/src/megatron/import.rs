@@ -1,10 +1,10 @@
 //! Megatron-LM's arguments to a spec with the same maths. Defaults are Megatron-LM's.
 
+use super::usual::{self, Attention, Block, Latent, Mlp, Model, Moe, Scoring, SharedExpert};
 use shardwright_spec::hf::Imported;
 use shardwright_spec::{
-    Attention, Balance, BalanceOver, Block, BlockId, Choice, Dropout, ExpertGroups, GroupScore, Latent,
-    LmHead, Mlp, Model, Moe, Mtp, Norm, NormKind, Positions, Rope, RopeScaling, Rotary, Scoring,
-    SharedExpert, Spec, Yarn, limits,
+    Balance, BalanceOver, BlockId, Choice, Diagnostics, Dropout, ExpertGroups, GroupScore, LmHead, Mtp, Norm,
+    NormKind, Positions, Rope, RopeScaling, Rotary, Spec, Yarn, limits,
 };
 
 use super::words::Words;
@@ -15,7 +15,15 @@ pub fn import(name: &str, text: &str) -> Result<Imported, Error> {
     let mut words =
         Words::of(text).ok_or_else(|| Error::Invalid("the argument list has an unclosed quote".into()))?;
     let padded = words.size("padded-vocab-size");
-    let mut spec = Spec::new(model(&mut words, name, padded));
+    let invalid = |found: Diagnostics| {
+        let errors: Vec<_> = found.errors().iter().map(|error| error.message.as_str()).collect();
+        Error::Invalid(format!("the arguments describe no valid model: {}", errors.join("; ")))
+    };
+    let mut spec = match usual::checked(&model(&mut words, name, padded)) {
+        Ok(model) => Spec::new(model),
+        Err(_) if !words.problems.is_empty() => return Err(Error::Invalid(words.problems.join("\n"))),
+        Err(found) => return Err(invalid(found)),
+    };
     settings::read(&mut words, &mut spec);
     departures(&mut words, &spec, padded);
     words.finish();
@@ -23,10 +31,7 @@ pub fn import(name: &str, text: &str) -> Result<Imported, Error> {
         return Err(Error::Invalid(words.problems.join("\n")));
     }
     // The checker has the last word, so an imported spec meets every rule that a written one does.
-    let spec = shardwright_spec::parse(name, &shardwright_spec::print(&spec)).map_err(|found| {
-        let errors: Vec<_> = found.errors().iter().map(|error| error.message.as_str()).collect();
-        Error::Invalid(format!("the arguments describe no valid model: {}", errors.join("; ")))
-    })?;
+    let spec = shardwright_spec::parse(name, &shardwright_spec::print(&spec)).map_err(invalid)?;
     Ok(Imported { spec, notices: words.notices })
 }
 
@@ -94,8 +99,12 @@ fn model(words: &mut Words, name: &str, padded: Option<u64>) -> Model {
             [if moe.is_some() { "sparse" } else { "dense" }, if window.is_some() { "_window" } else { "" }]
                 .concat();
         let at = blocks.iter().position(|block| block.name == name).unwrap_or(blocks.len());
-        let block =
-            Block { name, attention: Attention { window, ..attention }, mlp: moe.map_or(dense, Mlp::Moe) };
+        let block = Block {
+            name,
+            attention: Attention { window, ..attention },
+            mlp: moe.map_or(dense, Mlp::Moe),
+            is_unusual: false,
+        };
         blocks.extend((at == blocks.len()).then_some(block));
         layers.push(BlockId(at));
     }
@@ -126,6 +135,8 @@ fn model(words: &mut Words, name: &str, padded: Option<u64>) -> Model {
         max_positions: longest.filter(|_| !matches!(positions, Positions::Learned { .. })),
         positions,
         norm,
+        own_norm: None,
+        embedding: None,
         dropout,
         pretrained: Default::default(),
         blocks,

@@ -5,6 +5,7 @@ mod model;
 mod run;
 mod script;
 mod settings;
+mod usual;
 mod words;
 
 use std::fmt::Display;

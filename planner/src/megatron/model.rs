@@ -1,10 +1,8 @@
 //! The arguments that describe the model.
 
+use super::usual::{self, Attention, Mlp, Moe, Scoring};
 use shardwright_plan::Layout;
-use shardwright_spec::{
-    Attention, Balance, BalanceOver, GroupScore, Mlp, Moe, NormKind, Positions, Rope, RopeScaling, Scoring,
-    Spec,
-};
+use shardwright_spec::{Balance, BalanceOver, GroupScore, NormKind, Positions, Rope, RopeScaling, Spec};
 
 use super::{Arguments, has_mtp};
 
@@ -22,7 +20,11 @@ fn one<T: PartialEq>(mut values: impl Iterator<Item = T>) -> (Option<T>, bool) {
 }
 
 pub fn write(out: &mut Arguments, spec: &Spec, layout: &Layout) {
-    let model = &spec.model;
+    let model = &usual::of(&spec.model);
+    if usual::is_unusual(model) {
+        out.refuse(true, "layers of the spec's own");
+        return;
+    }
     let blocks = || model.layers.iter().map(|&block| model.block(block));
     let (attention, varies) = one(blocks().map(|block| Attention { window: None, ..block.attention }));
     out.refuse(varies, "layers whose attention differs in more than its window");
@@ -41,7 +43,7 @@ pub fn write(out: &mut Arguments, spec: &Spec, layout: &Layout) {
     out.maybe("make-vocab-size-divisible-by", model.lm_head.pad_multiple);
     out.flag("untie-embeddings-and-output-weights", !model.lm_head.tied);
     out.refuse(
-        model.lm_head.bias || model.lm_head.soft_cap.is_some(),
+        model.lm_head.bias || model.lm_head.logits.is_some(),
         "a bias or a soft cap in the output layer",
     );
     out.set("normalization", if model.norm.kind == NormKind::Rms { "RMSNorm" } else { "LayerNorm" });

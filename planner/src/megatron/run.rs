@@ -4,7 +4,7 @@ use shardwright_plan::{Layout, Optimizer, Precision, Recompute};
 use shardwright_spec::{Compute, Curve, Fp8Format, Head, ParameterKind, Pretrained, Recipe, Role, Spec};
 
 use super::{Arguments, FP32_SCALES, NARROWER_OUTPUTS, has_mtp, padded_vocab, padding_notice};
-use crate::gpu;
+use crate::target::gpu;
 
 pub fn training(out: &mut Arguments, spec: &Spec, layout: &Layout) {
     let (train, adamw) = (&spec.train, spec.train.optimizer);
@@ -106,7 +106,8 @@ pub fn precision(out: &mut Arguments, spec: &Spec, layout: &Layout) {
 
 pub fn sizes(out: &mut Arguments, spec: &Spec, layout: &Layout) {
     let &Layout { tp, cp, pp, vpp, dp, ep, etp, zero, replicas, seq, micro_batch, global_batch, .. } = layout;
-    let blocks = || spec.model.blocks_with(&[Head::Lm]);
+    let model = super::usual::of(&spec.model);
+    let blocks = || model.blocks_with(&[Head::Lm]);
     let sparse = blocks().any(|block| block.mlp.moe().is_some());
     // Otherwise the rows follow from the tokenizer, which may have fewer tokens than the model.
     let is_aligned = spec
@@ -191,7 +192,7 @@ pub fn stages(out: &mut Arguments, spec: &Spec, layout: &Layout) {
     if layers.iter().all(|&layer| layer == Recompute::Selective) {
         out.set("recompute-granularity", "selective");
         out.set("recompute-modules", "layernorm");
-        let sparse = spec.model.blocks_with(&[Head::Lm]).any(|block| block.mlp.moe().is_some());
+        let sparse = spec.model.blocks_with(&[Head::Lm]).any(|block| block.mixture().is_some());
         out.words.extend(sparse.then(|| "moe_act".into()));
         out.refuse(
             out.words.iter().any(|word| word == "delayed"),

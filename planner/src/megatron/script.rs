@@ -3,7 +3,8 @@
 use shardwright_plan::Layout;
 
 use super::Arguments;
-use crate::{Error, gpu};
+use crate::Error;
+use crate::target::gpu;
 
 impl Arguments {
     /// A line of shell for each variable that Megatron-LM needs set or unset.

@@ -98,7 +98,7 @@ fn precision(words: &mut Words, spec: &mut Spec) {
 fn parallel(words: &mut Words, spec: &mut Spec) -> Vec<u64> {
     let names = ["tensor-model", "context", "pipeline-model", "expert-model"];
     let [tp, cp, pp, ep] = names.map(|name| words.size(&format!("{name}-parallel-size")).unwrap_or(1));
-    let sparse = spec.model.blocks.iter().any(|block| block.mlp.moe().is_some());
+    let sparse = spec.model.blocks.iter().any(|block| block.mixture().is_some());
     let etp = Some(words.size("expert-tensor-parallel-size").unwrap_or(tp)).filter(|_| sparse).unwrap_or(1);
     let (fsdp, torch) = (words.flag("use-megatron-fsdp"), words.flag("use-torch-fsdp2"));
     let strategies = ["optim_grads_params", "optim_grads", "optim", "no_shard"];

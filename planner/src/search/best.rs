@@ -12,10 +12,11 @@ use shardwright_spec::Spec;
 use super::bounds::{Bounds, Least, Sorts};
 use super::figures::Table;
 use super::space::{Point, Space};
-use crate::draft::Workshop;
-use crate::explain::micro_batches;
-use crate::time::{StageTimes, Step, Timer};
-use crate::{Context, Error, fit, gpu, layout, link, megatron};
+use crate::assemble::draft::CompileCache;
+use crate::assemble::{fit, link};
+use crate::cost::time::{StageTimes, StepTime, Timer};
+use crate::report::micro_batches;
+use crate::{Context, Error, layout, megatron};
 
 /// A layout that fits, with its stages cut and its recompute chosen.
 pub struct Fitting {
@@ -27,7 +28,7 @@ pub struct Fitting {
 #[derive(Default)]
 pub struct Found {
     /// The fastest of each mesh, in order.
-    pub best: Vec<(Rc<Fitting>, Step)>,
+    pub best: Vec<(Rc<Fitting>, StepTime)>,
     /// Of those that do not fit, the one with the least bound on its memory.
     pub leanest: Option<(f64, Point)>,
     /// Why the first layout that does not suit the model was refused.
@@ -40,14 +41,14 @@ enum Known {
     Rough,
     Tight,
     Stages,
-    Step,
+    StepTime,
 }
 
 /// What searches of one spec share.
 pub struct Searcher<'a> {
     spec: &'a Spec,
     /// Once some layout has passed every check. The others differ from it only in their sizes.
-    workshop: Option<Workshop>,
+    cache: Option<CompileCache>,
     table: Table,
     timer: Timer,
     /// An error holds the bytes that the layout needs.
@@ -58,7 +59,7 @@ impl<'a> Searcher<'a> {
     pub fn new(spec: &'a Spec) -> Self {
         Searcher {
             spec,
-            workshop: None,
+            cache: None,
             table: Table::default(),
             timer: Timer::default(),
             compiled: BTreeMap::new(),
@@ -117,10 +118,10 @@ impl<'a> Searcher<'a> {
                     let fitting = self.compile(space, point)?.expect("it was found to fit");
                     let (schedule, count) = timing(&fitting.layout);
                     let step = self.timer.step(schedule, &fitting.stages, count);
-                    open.push(entry(step.seconds, Known::Step, point));
+                    open.push(entry(step.seconds, Known::StepTime, point));
                     steps.insert(point, (fitting, step));
                 }
-                Known::Step => {
+                Known::StepTime => {
                     settled.insert(point.mesh());
                     found.best.extend(steps.remove(&point));
                 }
@@ -149,10 +150,10 @@ impl<'a> Searcher<'a> {
         let (spec, tight) = (self.spec, wanted == Known::Tight);
         let shape = Point { vpp: 1, zero_bubble: false, zero: 0, replicas: 1, ..point };
         let layout = Layout { stage_layers: Vec::new(), ..space.layout(shape) };
-        if self.workshop.is_none() {
-            self.workshop = Some(Workshop::new(&layout::check(spec, &layout)?));
+        if self.cache.is_none() {
+            self.cache = Some(CompileCache::new(&layout::check(spec, &layout)?));
         }
-        let plain = &self.workshop.as_ref().expect("it was just made").plain;
+        let plain = &self.cache.as_ref().expect("it was just made").plain;
         let known = (&mut self.table, plain, &*sorts.get_or_insert_with(|| Sorts::of(space, plain)));
         let context =
             Context { megatron: space.megatron, drafting: true, ..layout::check_sizes(spec, &layout)? };
@@ -187,10 +188,11 @@ impl<'a> Searcher<'a> {
         if space.megatron {
             megatron::check_sizes(self.spec, &asked)?;
         }
-        let workshop = self.workshop.as_mut().expect("a shape was bounded");
-        let (layout, draft) = fit::settle(workshop, &context, &space.automatic)?;
+        let cache = self.cache.as_mut().expect("a shape was bounded");
+        let (layout, draft) = fit::settle(cache, &context, &space.automatic)?;
         let (context, peak_bytes) = (context.with(&layout), draft.fullest().1.bytes());
-        let needed = peak_bytes.saturating_add(gpu::reserve_bytes(&self.spec.model, &layout));
+        let needed =
+            peak_bytes.saturating_add(crate::cost::reserve::reserve_bytes(&self.spec.model, &layout));
         let mut outcome = Err(needed);
         if needed <= context.gpu.memory_bytes {
             if space.megatron {

@@ -7,10 +7,11 @@ use shardwright_plan::Recompute;
 use super::figures::{Figures, Table, Variant};
 use super::shards::{Sharded, beside};
 use super::space::{Point, Space};
-use crate::arena::buffer_turn;
-use crate::explain::micro_batches;
-use crate::units::Chain;
-use crate::{Context, Error, gpu, pipeline};
+use crate::assemble::arena::buffer_turn;
+use crate::assemble::pipeline;
+use crate::model::units::Chain;
+use crate::report::micro_batches;
+use crate::{Context, Error};
 
 /// Room for rounding, and for the few small collectives of a unit that depend on `dp`.
 const SLACK: f64 = 0.999;
@@ -109,7 +110,7 @@ impl<'a> Bounds<'a> {
         let most = |of: &dyn Fn(usize) -> f64| (0..given.len()).map(of).fold(0.0, f64::max);
         let count = micro_batches(&context.batch(), layout.dp) as f64;
         let counting = f64::from(given.iter().any(|one| one.counts));
-        let reserve = gpu::reserve_bytes(&context.spec.model, layout) as f64;
+        let reserve = crate::cost::reserve::reserve_bytes(&context.spec.model, layout) as f64;
         let least = |(point, sharded): &(Point, Vec<Sharded>)| {
             let passes = [0, 1].map(|pass| {
                 beside(mean(&|sort| given[sort].seconds[pass]), mean(&|sort| sharded[sort].exchanges(pass)))
@@ -143,8 +144,10 @@ impl<'a> Bounds<'a> {
             }
             false => layout.stage_layers.clone(),
         };
-        let (parts, reserve) =
-            (self.plain.parts(&layers), gpu::reserve_bytes(&context.spec.model, layout) as f64);
+        let (parts, reserve) = (
+            self.plain.parts(&layers),
+            crate::cost::reserve::reserve_bytes(&context.spec.model, layout) as f64,
+        );
         let count = micro_batches(&context.batch(), layout.dp) as f64;
         let counting = f64::from(given[0].iter().any(|one| one.counts));
         let (shardings, mut all) = (std::mem::take(&mut self.shardings), Vec::new());

@@ -5,11 +5,12 @@ use std::collections::BTreeMap;
 
 use shardwright_plan::{BaseRole, Layout, Op, Recompute};
 
-use crate::lower::Key;
+use crate::assemble::pipeline;
+use crate::model::units::{Chain, Kind, UnitContent};
+use crate::passes::lower::Key;
+use crate::passes::schedule::Section;
 use crate::passes::{self, Compiled};
-use crate::schedule::Section;
-use crate::units::{Chain, Kind, Part};
-use crate::{Context, Error, pipeline};
+use crate::{Context, Error};
 
 const PASSES: [&[Section]; 2] = [&[Section::Forward], &[Section::InputGradient, Section::WeightGradient]];
 
@@ -99,7 +100,7 @@ impl Table {
 fn keys(layout: &Layout, kind: &Kind) -> (Tokens, Option<Routed>) {
     let &Layout { tp, sp, cp, ep, etp, micro_batch, seq, .. } = layout;
     let routed = (micro_batch * seq / u64::from(tp * cp), ep, etp);
-    ((tp, sp, cp, micro_batch), kind.slots.iter().any(|slot| slot.is_expert()).then_some(routed))
+    ((tp, sp, cp, micro_batch), kind.slots.iter().any(|slot| slot.is_expert).then_some(routed))
 }
 
 fn of_experts(variant: Variant) -> Variant {
@@ -108,7 +109,7 @@ fn of_experts(variant: Variant) -> Variant {
 }
 
 impl Figures {
-    fn of(context: &Context, part: Part, compiled: &Compiled) -> Self {
+    fn of(context: &Context, part: UnitContent, compiled: &Compiled) -> Self {
         let own = |sections: &[Section], role| compiled.bytes(sections, &Key::Own(role)) as f64;
         let scratch = PASSES.map(|pass| own(pass, BaseRole::Scratch) + own(pass, BaseRole::Deferred));
         let mut figures = Figures {
@@ -121,9 +122,9 @@ impl Figures {
         };
         let storage = &compiled.storage;
         for (at, bucket) in storage.buckets.iter().enumerate() {
-            let sum = match storage.members(at).any(|(slot, _)| storage.slots[slot].is_expert()) {
+            let sum = match storage.members(at).any(|(slot, _)| storage.slots[slot].is_expert) {
                 true => &mut figures.experts,
-                false if bucket.tied.is_some() && part != Part::Embedding => &mut figures.borrowed,
+                false if bucket.tied.is_some() && part != UnitContent::Embedding => &mut figures.borrowed,
                 false => &mut figures.dense,
             };
             for &role in bucket.types.keys() {
@@ -151,9 +152,9 @@ impl Figures {
                     let Op::Experts(experts) = op else { continue };
                     figures.seconds[pass] += prices.op(op).total();
                     if pass == 0
-                        && unbound.keys[usize::from(experts.kept.base.0)] == Key::Own(BaseRole::Saved)
+                        && unbound.keys[usize::from(experts.saved.base.0)] == Key::Own(BaseRole::Saved)
                     {
-                        figures.held += experts.kept.extent_bytes() as f64;
+                        figures.held += experts.saved.extent_bytes() as f64;
                     }
                 }
             }

@@ -15,10 +15,11 @@ use shardwright_plan::{Layout, Recompute};
 use shardwright_spec::Spec;
 
 use self::best::{Fitting, Found, Searcher};
-pub use self::space::{Field, Space};
-use crate::explain::{Estimate, basis, token_flops};
-use crate::time::Step;
-use crate::{Error, Overrides, gpu};
+pub use self::space::Space;
+use crate::cost::time::StepTime;
+use crate::report::{Estimate, basis, token_flops};
+use crate::target::gpu;
+use crate::{Error, Overrides};
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Ranking {
@@ -74,11 +75,11 @@ fn fastest(spec: &Spec, searcher: &mut Searcher, space: &Space, top: usize) -> R
 }
 
 impl Candidate {
-    fn of(spec: &Spec, space: &Space, fitting: &Fitting, step: &Step) -> Result<Self, Error> {
+    fn of(spec: &Spec, space: &Space, fitting: &Fitting, step: &StepTime) -> Result<Self, Error> {
         let layout = fitting.layout.clone();
         let estimate = Estimate::of(step, &layout, &*gpu::of(&layout)?, token_flops(spec, &layout));
         let (automatic, megatron) = (!space.automatic.is_empty(), space.megatron);
-        let reserve_bytes = gpu::reserve_bytes(&spec.model, &layout);
+        let reserve_bytes = crate::cost::reserve::reserve_bytes(&spec.model, &layout);
         Ok(Candidate { layout, peak_bytes: fitting.peak_bytes, reserve_bytes, estimate, automatic, megatron })
     }
 

@@ -5,12 +5,15 @@ use shardwright_spec::Spec;
 
 use super::best::{Found, Searcher};
 use super::remedies::remedies;
-use super::space::{Field, Point, Space};
+use super::space::{Point, Space};
 use super::{Candidate, Rival};
-use crate::bytes::human;
-use crate::draft::{Draft, Workshop};
-use crate::explain::sizes;
-use crate::{Context, Error, fit, gpu, layout};
+use crate::Field;
+use crate::assemble::draft::{CompileCache, Draft};
+use crate::assemble::fit;
+use crate::base::bytes::human;
+use crate::report::sizes;
+use crate::target::gpu;
+use crate::{Context, Error, layout};
 
 /// A name, the fields that it fixes, and how.
 type Obvious<'a> = (&'a str, &'a [Field], &'a dyn Fn(&mut Layout));
@@ -127,7 +130,7 @@ pub fn nothing_fits(
         "no layout fits {gpus} x {name}. The leanest ({}) needs {} and a reserve of {}, of {}, and its largest part is {} at {}; {remedy}",
         sizes(&layout),
         human(arena.bytes()),
-        human(gpu::reserve_bytes(&spec.model, &layout)),
+        human(crate::cost::reserve::reserve_bytes(&spec.model, &layout)),
         human(gpu.memory_bytes),
         largest.category,
         human(largest.bytes),
@@ -137,5 +140,5 @@ pub fn nothing_fits(
 fn leanest(spec: &Spec, space: &Space, point: Point) -> Result<(Layout, Draft), Error> {
     let layout = space.layout(point);
     let context = Context { megatron: space.megatron, ..layout::check(spec, &layout)? };
-    fit::settle(&mut Workshop::new(&context), &context, &space.automatic)
+    fit::settle(&mut CompileCache::new(&context), &context, &space.automatic)
 }

@@ -6,7 +6,7 @@ use shardwright_spec::{Layers, Lora, Selector, Spec};
 use super::best::Searcher;
 use super::space::Space;
 use crate::Error;
-use crate::explain::sizes;
+use crate::report::sizes;
 
 const LORA_RANK: u64 = 16;
 const MOST_GPUS: u32 = 1 << 17;

@@ -6,7 +6,7 @@ use shardwright_plan::{BaseId, DType, Span, Tensor};
 use super::figures::Figures;
 use super::space::Point;
 use crate::Context;
-use crate::time::OVERLAP_SLOWDOWN;
+use crate::cost::time::OVERLAP_SLOWDOWN;
 
 /// Bytes, and then seconds.
 #[derive(Clone, Copy, Default)]

@@ -5,8 +5,9 @@ use std::collections::BTreeSet;
 use shardwright_plan::Layout;
 use shardwright_spec::{self as spec, Choice, Head, Spec};
 
-use crate::gpu::Gpu;
-use crate::{Error, Overrides, gpu, layout};
+use crate::target::gpu;
+use crate::target::gpu::Gpu;
+use crate::{Error, Field, Overrides, layout};
 
 /// Context parallelism is tried only as far as it leaves a rank this many of a row's tokens.
 const LEAST_CONTEXT: u64 = 2048;
@@ -14,41 +15,7 @@ const LEAST_CONTEXT: u64 = 2048;
 const MOST_TOKENS: u64 = 32768;
 const MOST_CHUNKS: u32 = 8;
 
-/// What can be left to a search.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Field {
-    Tp,
-    Sp,
-    Cp,
-    Pp,
-    Vpp,
-    ZeroBubble,
-    Ep,
-    Etp,
-    Dp,
-    Zero,
-    Replicas,
-    MicroBatch,
-    Recompute,
-}
-
 impl Field {
-    pub const NAMES: [(Field, &str); 13] = [
-        (Field::Tp, "tp"),
-        (Field::Sp, "sp"),
-        (Field::Cp, "cp"),
-        (Field::Pp, "pp"),
-        (Field::Vpp, "vpp"),
-        (Field::ZeroBubble, "zero-bubble"),
-        (Field::Ep, "ep"),
-        (Field::Etp, "etp"),
-        (Field::Dp, "dp"),
-        (Field::Zero, "zero"),
-        (Field::Replicas, "replicas"),
-        (Field::MicroBatch, "micro-batch"),
-        (Field::Recompute, "recompute"),
-    ];
-
     /// Whether a flag gives it, and what the spec says.
     fn given(self, spec: &Spec, flags: &Overrides) -> (bool, Choice<()>) {
         fn given<F, T>(flag: Option<F>, choice: Choice<T>) -> (bool, Choice<()>) {
@@ -150,7 +117,7 @@ impl Space {
             automatic.iter().for_each(|&layer| base.recompute[layer] = shardwright_plan::Recompute::None);
         }
         let (gpu, mixtures) =
-            (gpu::of(&base), spec.model.blocks_with(&Head::ALL).filter_map(|block| block.mlp.moe()));
+            (gpu::of(&base), spec.model.blocks_with(&Head::ALL).filter_map(|block| block.mixture()));
         // A GPU that is not known is refused with the layout.
         let (node_gpus, memory_bytes) =
             gpu.as_deref().map_or((1, 0), |gpu: &Gpu| (gpu.node_gpus, gpu.memory_bytes));

@@ -7,8 +7,8 @@ use serde_json::json;
 use shardwright_plan::{Layout, Recompute};
 
 use super::{Candidate, Ranking};
-use crate::bytes::human;
-use crate::explain::{recompute_runs, sizes};
+use crate::base::bytes::human;
+use crate::report::{recompute_runs, sizes};
 
 impl Candidate {
     /// What `--recompute` would be. Where layers differ, they are as `auto` or the spec's rules leave them.

@@ -3,7 +3,7 @@
 use shardwright_plan::op::Experts;
 use shardwright_plan::rounds::{Rounds, collectives};
 use shardwright_plan::{Category, Op, Precision};
-use shardwright_planner::{Overrides, cost, explain};
+use shardwright_planner::{Overrides, explain, sent_bytes};
 
 use crate::refusals::check as refused;
 use crate::{flags, llama, plan};
@@ -34,7 +34,7 @@ fn a_round_holds_the_stated_imbalance_and_no_more_than_can_happen() {
 fn each_pass_sends_the_routed_tokens_out_and_back() {
     let sent = |op: &Experts| {
         let steps = Rounds::of(op).first;
-        collectives(&steps).map(|op| (op.kind.name(), cost::sent_bytes(op))).collect::<Vec<_>>()
+        collectives(&steps).map(|op| (op.kind.name(), sent_bytes(op))).collect::<Vec<_>>()
     };
     let ops = experts(&sparse(", capacity = 1"), flags!(dp = 4, ep = 4));
     // Three quarters of 64 tokens' two choices leave the rank, each as 32 BF16 numbers and an FP32 weight.

@@ -42,10 +42,7 @@ fn each_family_comes_back_as_the_same_model_and_precision() {
         let theirs = import("m", &export(&ours, &layout).unwrap().script(&layout).unwrap()).unwrap().spec;
         let maths = |spec: &Spec| {
             let (model, heads) = (&spec.model, &spec.default_role().heads);
-            let blocks: Vec<_> = model
-                .blocks_with(heads)
-                .map(|block| (block.attention, block.mlp, model.rope_table(block)))
-                .collect();
+            let blocks: Vec<_> = model.blocks_with(heads).map(|block| block.mixture().cloned()).collect();
             let types: Vec<_> =
                 spec.precision.map(model, heads).into_iter().map(|(_, compute)| compute).collect();
             (blocks, model.parameters_with(heads), model.norm, types, spec.train.optimizer)

@@ -33,8 +33,8 @@ fn collectives_come_from_changes_of_layout() {
           h = add(o.reduce_scatter, x)
           mlp_norm = norm(h, mlp_norm.weight)
           mlp_norm.all_gather = all_gather(mlp_norm)
-          gate_up, swiglu = matmul_swiglu(mlp_norm.all_gather, gate_up.weight)
-          down = matmul(swiglu, down.weight')
+          gate_up, silu_gate = gated_matmul(mlp_norm.all_gather, gate_up.weight)
+          down = matmul(silu_gate, down.weight')
           down.reduce_scatter = reduce_scatter(down)
           y = add(down.reduce_scatter, h)
         ",

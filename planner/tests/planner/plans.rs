@@ -153,7 +153,7 @@ fn auto_takes_the_least_recompute_that_fits() {
 fn a_step_costs_the_textbook_flops() {
     let report = explain(&plan(&llama(""), &flags!(seq = 16, micro_batch = 2, global_batch = 6)));
     let flops =
-        |prefix| report.time.iter().filter(|kind| kind.op.starts_with(prefix)).map(|kind| kind.flops).sum();
+        |prefix| report.time.iter().filter(|kind| kind.op.contains(prefix)).map(|kind| kind.flops).sum();
     let (tokens, layers, matrices) = (96.0, 2.0, 32.0 * (32.0 + 16.0 + 16.0 + 32.0 + 3.0 * 64.0));
     // A query sees 8.5 keys on average, in 7 products over 32 elements.
     let expected = [
@@ -173,13 +173,13 @@ fn explain_lists_the_fusions_and_the_flag_turns_them_off() {
     };
     assert_eq!(
         fusions(&qwen(""), true),
-        "joined_projections residual residual_gradient late_rounding qk_norm_rope swiglu_again matmul_swiglu"
+        "joined_projections residual residual_gradient late_rounding qk_norm_rope result_recomputed gated_matmul"
     );
     assert_eq!(
         fusions(&llama("").replace("swiglu(64)", "swiglu(64, bias = true)"), true),
-        "bias joined_projections residual residual_gradient late_rounding swiglu_again"
+        "bias joined_projections residual residual_gradient late_rounding result_recomputed"
     );
-    assert_eq!(fusions(GPT2, true), "bias joined_projections residual residual_gradient");
+    assert_eq!(fusions(GPT2, true), "bias joined_projections residual residual_gradient result_recomputed");
     assert_eq!([fusions(&qwen(""), false), fusions(GPT2, false)], ["", ""]);
 }
 

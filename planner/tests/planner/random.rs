@@ -1,20 +1,22 @@
 //! Seeded random specs. Compiling checks each pass and verifies the plan; these tests add what must hold between plans.
 
+use proptest::prelude::*;
+use proptest::test_runner::{RngAlgorithm, TestRng};
 use shardwright_plan::{Op, Opened, Plan, Precision, Program};
 use shardwright_planner::{ComputeChoice, Overrides, compile_envelope};
 use shardwright_spec::Recompute;
 
 use crate::{parse, plan};
 
-pub struct Random(pub u64);
+pub struct Random(TestRng);
 
 impl Random {
-    /// SplitMix64.
+    pub fn new(seed: u64) -> Self {
+        Random(TestRng::from_seed(RngAlgorithm::ChaCha, &seed.to_le_bytes().repeat(4)))
+    }
+
     pub fn below(&mut self, bound: usize) -> usize {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let mixed = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-        ((mixed ^ (mixed >> 31)) % bound as u64) as usize
+        self.0.random_range(0..bound)
     }
 
     pub fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
@@ -94,14 +96,14 @@ fn gemm_flops(plan: &Plan) -> f64 {
         [Program::Forward, Program::Backward].into_iter().flat_map(|p| plan.body.stages[0].calls(p, 0));
     let ops = calls.flat_map(|call| &plan.body.routines[call.routine.0 as usize].ops);
     let gemms =
-        ops.filter(|op| matches!(op, Op::Matmul(_) | Op::MatmulSwiglu { .. } | Op::MatmulSwigluGrad { .. }));
-    gemms.map(|op| shardwright_planner::cost::cost(op, &plan.body.batch).flops).sum()
+        ops.filter(|op| matches!(op, Op::Matmul(_) | Op::GatedMatmul { .. } | Op::GatedMatmulGrad { .. }));
+    gemms.map(|op| shardwright_planner::cost(op, &plan.body.batch).flops).sum()
 }
 
 #[test]
 fn every_variant_verifies_and_only_full_recompute_adds_gemms() {
     for seed in 0..150 {
-        let mut random = Random(seed);
+        let mut random = Random::new(seed);
         let (source, overrides) = (random.spec(), random.overrides());
         let mut flops = Vec::new();
         for recompute in [Recompute::None, Recompute::Selective, Recompute::Full] {
@@ -119,7 +121,7 @@ fn every_variant_verifies_and_only_full_recompute_adds_gemms() {
 #[test]
 fn a_plan_survives_its_file_and_its_envelope_gives_it_again() {
     for seed in 1000..1030 {
-        let mut random = Random(seed);
+        let mut random = Random::new(seed);
         let plan = plan(&random.spec(), &random.overrides());
         let bytes = plan.to_bytes().unwrap();
         let Opened::Current(read) = Plan::from_bytes(&bytes).unwrap() else { panic!("not current") };

@@ -37,12 +37,12 @@ fn an_unfused_layer_has_only_plain_ops() {
           mlp_norm = norm(h, mlp_norm.weight)
           gate = matmul(mlp_norm, gate.weight')
           up = matmul(mlp_norm, up.weight')
-          swiglu = swiglu(gate, up)
-          down = matmul(swiglu, down.weight')
+          silu_gate = formula(gate, up)
+          down = matmul(silu_gate, down.weight')
           y = add(down, h)
         input_gradient:
-          dswiglu = matmul(dy, down.weight)
-          dgate, dup = swiglu_grad(gate, up, dswiglu)
+          dsilu_gate = matmul(dy, down.weight)
+          dgate, dup = formula(gate, up, dsilu_gate)
           dmlp_norm.1 = matmul(dup, up.weight)
           dmlp_norm.2 = matmul(dgate, gate.weight)
           dmlp_norm = add(dmlp_norm.1, dmlp_norm.2)
@@ -63,7 +63,7 @@ fn an_unfused_layer_has_only_plain_ops() {
           dx.2, attention_norm_partials = norm_grad(x, attention_norm.weight, dattention_norm)
           dx = add(dh, dx.2)
         weight_gradient:
-          ddown.weight += matmul(dy', swiglu)
+          ddown.weight += matmul(dy', silu_gate)
           dup.weight += matmul(dup', mlp_norm)
           dgate.weight += matmul(dgate', mlp_norm)
           dmlp_norm.weight += column_sum(mlp_norm_partials)
@@ -90,10 +90,10 @@ fn a_fused_layer_has_no_copy_and_no_sum() {
           attention, stats = attention(Position, q_rope, k_rope, v)
           h = matmul(attention, o.weight', x)
           mlp_norm = norm(h, mlp_norm.weight)
-          gate_up, swiglu = matmul_swiglu(mlp_norm, gate_up.weight)
-          y = matmul(swiglu, down.weight', h)
+          gate_up, silu_gate = gated_matmul(mlp_norm, gate_up.weight)
+          y = matmul(silu_gate, down.weight', h)
         input_gradient:
-          dgate_up, swiglu* = matmul_swiglu_grad(dy, down.weight, gate_up)
+          dgate_up, silu_gate* = gated_matmul_grad(dy, down.weight, gate_up)
           dmlp_norm = matmul(dgate_up, gate_up.weight)
           dh, mlp_norm_partials = norm_grad(h, mlp_norm.weight, dmlp_norm, dy)
           dattention = matmul(dh, o.weight)
@@ -103,7 +103,7 @@ fn a_fused_layer_has_no_copy_and_no_sum() {
           dattention_norm = matmul(dqkv, qkv.weight)
           dx, attention_norm_partials = norm_grad(x, attention_norm.weight, dattention_norm, dh)
         weight_gradient:
-          ddown.weight += matmul(dy', swiglu*)
+          ddown.weight += matmul(dy', silu_gate*)
           dgate_up.weight += matmul(dgate_up', mlp_norm)
           dmlp_norm.weight += column_sum(mlp_norm_partials)
           do.weight += matmul(dh', attention)
@@ -127,10 +127,10 @@ fn rope_and_the_gradients_of_a_llama_layer_run_in_place() {
           attention@saved+9216, stats@saved+4096 = attention(Position, q_rope, k_rope, v)
           h@saved+10240 = matmul(attention, o.weight', x)
           mlp_norm@saved+11264 = norm(h, mlp_norm.weight)
-          gate_up@saved+0, swiglu@scratch+0 = matmul_swiglu(mlp_norm, gate_up.weight)
-          y = matmul(swiglu, down.weight', h)
+          gate_up@saved+0, silu_gate@scratch+0 = gated_matmul(mlp_norm, gate_up.weight)
+          y = matmul(silu_gate, down.weight', h)
         input_gradient:
-          dgate_up@saved+0, swiglu*@deferred+2048 = matmul_swiglu_grad(dy, down.weight, gate_up)
+          dgate_up@saved+0, silu_gate*@deferred+2048 = gated_matmul_grad(dy, down.weight, gate_up)
           dmlp_norm@deferred+4096 = matmul(dgate_up, gate_up.weight)
           dh@deferred+4096, mlp_norm_partials@deferred+5120 = norm_grad(h, mlp_norm.weight, dmlp_norm, dy)
           dattention@scratch+6144 = matmul(dh, o.weight)
@@ -140,7 +140,7 @@ fn rope_and_the_gradients_of_a_llama_layer_run_in_place() {
           dattention_norm@scratch+0 = matmul(dqkv, qkv.weight)
           dx, attention_norm_partials@deferred+5376 = norm_grad(x, attention_norm.weight, dattention_norm, dh)
         weight_gradient:
-          ddown.weight += matmul(dy', swiglu*)
+          ddown.weight += matmul(dy', silu_gate*)
           dgate_up.weight += matmul(dgate_up', mlp_norm)
           dmlp_norm.weight += column_sum(mlp_norm_partials)
           do.weight += matmul(dh', attention)
@@ -161,11 +161,11 @@ fn without_rope_a_copy_moves_dq_into_the_joined_gradient_even_in_fp32() {
           h = matmul(attention, o.weight', o.bias, x)
           mlp_norm = norm(h, mlp_norm.weight, mlp_norm.bias)
           up = matmul(mlp_norm, up.weight', up.bias)
-          gelu = gelu(up)
-          y = matmul(gelu, down.weight', down.bias, h)
+          gelu_exact = formula(up)
+          y = matmul(gelu_exact, down.weight', down.bias, h)
         input_gradient:
-          dgelu = matmul(dy, down.weight)
-          dup = gelu_grad(up, dgelu)
+          dgelu_exact = matmul(dy, down.weight)
+          dup, gelu_exact* = formula(up, dgelu_exact)
           dmlp_norm = matmul(dup, up.weight)
           dh, mlp_norm_partials = norm_grad(h, mlp_norm.weight, dmlp_norm, dy)
           dattention = matmul(dh, o.weight)
@@ -175,7 +175,7 @@ fn without_rope_a_copy_moves_dq_into_the_joined_gradient_even_in_fp32() {
           dx, attention_norm_partials = norm_grad(x, attention_norm.weight, dattention_norm, dh)
         weight_gradient:
           ddown.bias += column_sum(dy)
-          ddown.weight += matmul(dy', gelu)
+          ddown.weight += matmul(dy', gelu_exact*)
           dup.bias += column_sum(dup)
           dup.weight += matmul(dup', mlp_norm)
           dmlp_norm.weight += column_sum(mlp_norm_partials)
@@ -213,8 +213,8 @@ fn a_frozen_weight_is_not_joined_and_nothing_runs_below_the_lowest_that_trains()
     check(
         printed(&source, flags!(), "c", "schedule").split_once("input_gradient:").unwrap().1,
         "
-          dswiglu = matmul(dy, down.weight)
-          dgate, dup, swiglu* = swiglu_grad(gate, up, dswiglu)
+          dsilu_gate = matmul(dy, down.weight)
+          dgate, dup, silu_gate* = formula(gate, up, dsilu_gate)
           dmlp_norm.2 = matmul(dgate, gate.weight)
           dmlp_norm = matmul(dup, up.weight, dmlp_norm.2)
           dh = norm_grad(h, mlp_norm.weight, dmlp_norm, dy)
@@ -222,11 +222,10 @@ fn a_frozen_weight_is_not_joined_and_nothing_runs_below_the_lowest_that_trains()
           dq_rope_f32, dk_rope, dv = attention_grad(Position, Remaining, q_rope, k_rope, v, attention, stats, dattention)
           dk = rope_grad(Position, rope_table, dk_rope)
         weight_gradient:
-          ddown.weight += matmul(dy', swiglu*)
+          ddown.weight += matmul(dy', silu_gate*)
           dup.weight += matmul(dup', mlp_norm)
           do.weight += matmul(dh', attention)
-          dv.weight += matmul(dv', attention_norm)
-          dk.weight += matmul(dk', attention_norm)",
+          dkv.weight += matmul(dkv', attention_norm)",
     );
 }
 
@@ -255,7 +254,7 @@ fn recompute_saves_less_and_less() {
 #[test]
 fn a_graph_prints_its_named_dimensions_and_a_routine_its_bases() {
     let graph = printed(&qwen(""), flags!(), "b", "precision");
-    assert!(graph.contains("q: bf16[Tokens=16, KvHeads=2 Group=2 HeadDim=8] = matmul("), "{graph}");
+    assert!(graph.contains("q: bf16[Tokens=16, KvHeads=2 Group=2 Whole=8] = matmul("), "{graph}");
     check(
         &printed(&qwen(""), flags!(), "embedding", "lowering"),
         "

@@ -4,7 +4,7 @@
 use std::io::BufRead;
 use std::path::Path;
 
-use crate::text::Strings;
+use crate::base::text::Strings;
 use crate::{Error, Result};
 
 #[derive(Clone, Copy)]

@@ -3,11 +3,11 @@
 use serde_json::{Map, Value};
 use shardwright_plan::task::{Rule, Task};
 
-use crate::example::inputs;
+use crate::base::example::inputs;
 use crate::{Example, TopTokens};
 
 /// The keys that the role reads.
-pub(super) fn keys(task: &Task) -> impl Iterator<Item = &'static str> {
+pub(super) fn keys(task: &Task) -> impl Iterator<Item = &str> {
     let distills = matches!(task.rule, Rule::Distill { .. });
     let others = [
         task.mtp.is_some_and(|mtp| mtp.own_mask).then_some("mtp_labels"),
@@ -15,12 +15,11 @@ pub(super) fn keys(task: &Task) -> impl Iterator<Item = &'static str> {
         distills.then_some("top_ids"),
         distills.then_some("top_logprobs"),
     ];
-    inputs(task).into_iter().chain(others).flatten()
+    inputs(task).chain(others.into_iter().flatten())
 }
 
 pub(super) fn add(mut example: Example, object: &Map<String, Value>, task: &Task) -> Result<Example, String> {
-    for (name, list) in inputs(task).into_iter().flatten().filter_map(|name| Some((name, object.get(name)?)))
-    {
+    for (name, list) in inputs(task).filter_map(|name| Some((name, object.get(name)?))) {
         example = example.with_column(name, numbers(name, list)?);
     }
     if let Some(labels) = object.get("mtp_labels").filter(|_| task.mtp.is_some_and(|mtp| mtp.own_mask)) {

@@ -11,7 +11,7 @@ use super::headings::Holds;
 use super::index::{Index, utf8};
 use super::table::Rows;
 use super::{DataOptions, files};
-use crate::text::parse_json;
+use crate::base::text::parse_json;
 use crate::{Error, Result};
 
 const SEPARATORS: [u8; 4] = *b",\t;|";

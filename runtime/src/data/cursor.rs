@@ -10,8 +10,8 @@ use super::order::Order;
 use super::position::Place;
 use super::survey::SKIP_ADVICE;
 use super::{BadRecord, DataCounts, DataPosition, Dataset, Limits};
-use crate::random::Key;
-use crate::rows::RowFitter;
+use crate::base::random::Key;
+use crate::base::rows::RowFitter;
 use crate::{Error, Example, Result};
 
 /// Unless told to, a run passes over no more bad records than a tenth of each stretch of this many.

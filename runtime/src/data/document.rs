@@ -8,6 +8,7 @@ use shardwright_plan::task::{Seed, Task};
 use super::record::{self, Body, Record, SIDES};
 use super::released::Released;
 use super::{DataOptions, Limits, Overlong, Tokenizer, fit};
+use crate::base::example::inputs;
 use crate::{Error, Example, Result};
 
 /// Counts of the examples that were not taken as they stood.
@@ -134,8 +135,7 @@ impl Encoder<'_> {
         let examples = match self.released(!options.omit_eos) {
             Some(released) => released.examples(record, &options.task)?,
             None => {
-                let Record { bodies, weight, unused } =
-                    Record::read(record, &options.columns, &options.task, options.wants_pairs)?;
+                let Record { bodies, weight, unused } = Record::read(record, options)?;
                 document.unused = unused;
                 if matches!(bodies[..], [Body::Text(_) | Body::Completion { .. } | Body::Chat(_)]) {
                     check_text(&options.task)?;
@@ -151,7 +151,13 @@ impl Encoder<'_> {
             }
         };
         match &examples[..] {
-            [example] => check_single(example, &options.task)?,
+            [example] => check_single(example, &options.task).map_err(|cause| {
+                let lacks_column = inputs(&options.task).any(|name| example.column(name).is_none());
+                match lacks_column && !document.unused.is_empty() {
+                    true => format!("{cause}; nothing reads `{}`", document.unused.join("`, `")),
+                    false => cause,
+                }
+            })?,
             pair => check_pair(pair, options)?,
         }
         document.unused.sort();

@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 
 use super::splits::{self, Member};
 use super::{DataOptions, card, megatron};
-use crate::folder::hub::{self, Kind, Repository};
-use crate::folder::{read_json, read_text};
+use crate::files::disk::{read_json, read_text};
+use crate::files::hub::{self, Kind, Repository};
 use crate::{Error, Result};
 
 /// An old run's folder has only the first six.

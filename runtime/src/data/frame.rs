@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 use super::DataOptions;
 use super::index::{Index, utf8};
 use super::table::Rows;
-use crate::text::parse_json;
+use crate::base::text::parse_json;
 use crate::{Error, Result};
 
 /// It is parsed at once.

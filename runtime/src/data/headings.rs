@@ -22,10 +22,15 @@ impl DataOptions {
             .map_or(theirs, |(ours, _)| ours)
     }
 
+    pub(super) fn is_loss_column(&self, ours: &str) -> bool {
+        self.loss_columns.iter().any(|name| name == ours)
+    }
+
     /// `None` for a column that no format reads by name, or that is hidden.
     pub(super) fn holds(&self, theirs: &str) -> Option<Holds> {
         match self.our_name(theirs) {
             ours if self.columns.get(ours).is_some_and(|name| name != theirs) => None,
+            ours if self.is_loss_column(ours) => Some(Holds::Structure),
             ours if TEXT.contains(&ours) => Some(Holds::Text),
             ours if is_key(ours) && !MEDIA.contains(&ours) => Some(Holds::Structure),
             _ => None,

@@ -57,7 +57,7 @@ pub use tokenizer::{Tokenizer, TokenizerChanges};
 use crate::{Error, Plan, Result};
 use document::{Content, Encoder};
 use index::{Format, Index};
-use part::Part;
+use part::BlendPart;
 use survey::Findings;
 
 const BLEND_HAS_NO_EPOCHS: &str =
@@ -81,7 +81,7 @@ impl Limits {
 #[derive(Clone, Debug)]
 pub struct Dataset {
     /// One, unless it is a blend.
-    parts: Arc<[Part]>,
+    parts: Arc<[BlendPart]>,
     findings: Arc<Findings>,
     limits: Limits,
     options: DataOptions,
@@ -134,8 +134,9 @@ impl Dataset {
         let options = options.settled();
         let now = || chrono::Local::now().naive_local().and_utc().timestamp();
         let clock = options.resumed.as_ref().and_then(|stored| stored.clock).unwrap_or_else(now);
-        let open =
-            |(weight, paths): &(Option<f64>, Vec<&Path>)| Part::open(paths, *weight, limits.seq, &options);
+        let open = |(weight, paths): &(Option<f64>, Vec<&Path>)| {
+            BlendPart::open(paths, *weight, limits.seq, &options)
+        };
         let parts = parts.iter().map(open).collect::<Result<_>>()?;
         let data = Self { parts, findings: Arc::default(), limits, options, clock };
         if let Some(stored) = data.options.resumed.as_ref().filter(|stored| stored.seq() == limits.seq) {
@@ -200,7 +201,7 @@ impl Dataset {
     }
 
     /// The outer error is one that is not the record's own fault, and that no run may pass over.
-    fn read(&self, part: &Part, number: usize) -> Result<Result<Document, BadRecord>> {
+    fn read(&self, part: &BlendPart, number: usize) -> Result<Result<Document, BadRecord>> {
         let (index, number) = part.find(number);
         match self.document(index, number) {
             Err(Error::Data { path, line, cause }) if !cause.contains("needs a tokenizer") => {

@@ -7,6 +7,7 @@ use shardwright_plan::task::{Seed, Task};
 
 use super::{DataPosition, Tokenizer};
 use crate::Plan;
+use crate::PlanInternals;
 
 /// What becomes of an example with more than `seq + 1` tokens.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -49,6 +50,8 @@ pub struct DataOptions {
     pub(super) wants_pairs: bool,
     /// The plan's, without its loss where the examples are only scored.
     pub(super) task: Task,
+    /// The plan's, even where the examples are only scored.
+    pub(super) loss_columns: Vec<String>,
 }
 
 impl DataOptions {
@@ -138,6 +141,7 @@ impl DataOptions {
     }
 
     /// Whether records have a use for a column of this name, so that [`Self::column`] can supply or hide it.
+    /// A plan may read [more](Plan::loss_columns).
     pub fn is_column(name: &str) -> bool {
         super::record::is_column(name)
     }
@@ -145,6 +149,7 @@ impl DataOptions {
     pub(super) fn for_plan(self, plan: &Plan) -> Self {
         let task = plan.body().task.clone();
         Self {
+            loss_columns: plan.loss_columns().into(),
             wants_pairs: matches!(task.seed, Seed::Dpo { .. }),
             task: if self.only_scored { Task { replay: task.replay, ..Task::default() } } else { task },
             ..self

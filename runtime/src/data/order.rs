@@ -1,6 +1,6 @@
 //! An epoch's order of documents. Checkpoints rely on these exact orders.
 
-use crate::random::Key;
+use crate::base::random::Key;
 
 /// A longer order is computed place by place, and takes no memory.
 const LONGEST_TABLE: usize = 4096;

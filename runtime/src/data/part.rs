@@ -10,7 +10,7 @@ use super::{DataOptions, digest, files};
 use crate::Result;
 
 #[derive(Clone, Debug)]
-pub(super) struct Part {
+pub(super) struct BlendPart {
     /// What the user named.
     pub(super) names: Vec<PathBuf>,
     /// Those of the names that stand for one split of several, each with that split.
@@ -22,7 +22,7 @@ pub(super) struct Part {
     pub(super) len: usize,
 }
 
-impl Part {
+impl BlendPart {
     pub(super) fn open(
         names: &[&Path],
         weight: Option<f64>,

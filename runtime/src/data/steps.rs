@@ -4,7 +4,7 @@ use super::cursor::{Cursor, Item, Piece};
 use super::position::Place;
 use super::{DataCounts, DataPosition, Dataset};
 use crate::Result;
-use crate::rows::RowFitter;
+use crate::base::rows::RowFitter;
 
 /// A count stops after this many examples, and the rest of the run is taken to go on as it began.
 const MOST_COUNTED: u64 = 20_000_000;

@@ -9,11 +9,11 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use rayon::prelude::*;
 
 use super::index::Format;
-use super::part::Part;
+use super::part::BlendPart;
 use super::shapes::{Shape, ShapeWriter, Shapes};
 use super::tally::Tally;
 use super::{DataCounts, Dataset, Document, Overlong};
-use crate::random::Key;
+use crate::base::random::Key;
 use crate::{Error, Result};
 
 const LIMIT_BYTES: u64 = 4 << 30;
@@ -132,7 +132,7 @@ impl Dataset {
 
     /// `earlier` differs in nothing but its rows.
     pub(super) fn surveyed(mut self, earlier: Option<&Dataset>) -> Result<Self> {
-        for index in self.parts.iter().flat_map(Part::indices) {
+        for index in self.parts.iter().flat_map(BlendPart::indices) {
             let checked = match index.format {
                 Format::Text => self.encoder().check_plain_text(),
                 Format::Ids(_) => self.encoder().check_plain_ids(),
@@ -140,12 +140,12 @@ impl Dataset {
             };
             checked.map_err(|cause| Error::file(&index.path, cause))?;
         }
-        let bytes: u64 = self.parts.iter().map(Part::bytes).sum();
+        let bytes: u64 = self.parts.iter().map(BlendPart::bytes).sum();
         let is_exact = match self.options.survey_limit {
             Some(limit) => bytes <= limit,
             None => bytes <= TEXT_LIMIT_BYTES || (bytes <= LIMIT_BYTES && !self.is_corpus()),
         };
-        let survey_part = |(at, part): (usize, &Part)| {
+        let survey_part = |(at, part): (usize, &BlendPart)| {
             let earlier = earlier.filter(|_| part.indices().all(|index| index.format != Format::Text));
             let stride = (part.len / SAMPLE).max((part.bytes() / SAMPLE_BYTES) as usize).clamp(1, part.len);
             let stride = if is_exact { 1 } else { stride };
@@ -182,19 +182,20 @@ impl Dataset {
 
     /// Whether it is all text or bare ids, as far as a few documents show.
     fn is_corpus(&self) -> bool {
-        let has_no_prompt = |part: &Part, number| {
+        let has_no_prompt = |part: &BlendPart, number| {
             part.find(number).0.format != Format::Records
                 || matches!(self.read(part, number), Ok(Ok(Document { has_prompt: false, .. }) | Err(_)))
         };
-        let is_text =
-            |part: &Part| (0..PROBES).into_par_iter().all(|at| has_no_prompt(part, at * part.len / PROBES));
+        let is_text = |part: &BlendPart| {
+            (0..PROBES).into_par_iter().all(|at| has_no_prompt(part, at * part.len / PROBES))
+        };
         self.options.overlong != Overlong::Refuse && self.parts.iter().all(is_text)
     }
 
     /// `earlier` has the findings at another `seq`.
     fn survey_part(
         &self,
-        part: &Part,
+        part: &BlendPart,
         stride: usize,
         earlier: Option<(&PartFindings, usize)>,
     ) -> Result<PartFindings> {

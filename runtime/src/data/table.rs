@@ -10,7 +10,7 @@ use super::DataOptions;
 use super::digest::Digest;
 use super::entries::{Entry, EntryWriter, Spool};
 use super::index::{Format, Index};
-use crate::text::parse_json;
+use crate::base::text::parse_json;
 use crate::{Error, Result};
 
 #[derive(Default)]

@@ -2,11 +2,12 @@
 //! copied, as plain UTF-8, to a temporary file.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, BufWriter, Read, Seek, Write};
+use std::io::{self, BufRead, BufReader, Read, Seek, Write};
 use std::path::Path;
 
 use super::entries::temporary;
-use crate::{Error, Result, text};
+use crate::base::text;
+use crate::{Error, Result};
 
 /// The largest window that `zstd --long` writes.
 const WINDOW_BITS: u32 = 31;
@@ -28,9 +29,9 @@ pub(super) fn open(path: &Path) -> Result<File> {
         }
         _ => file,
     };
-    match text::is_utf16(&head(&file).map_err(&io)?) {
-        true => write_temporary(|to| text::utf16_to_utf8(path, BufReader::new(file), to)),
-        false => Ok(file),
+    match head(&file).map_err(&io)?[..] {
+        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => copy(text::as_utf8(file), &io),
+        _ => Ok(file),
     }
 }
 
@@ -43,23 +44,15 @@ pub(super) fn head(mut file: &File) -> io::Result<Vec<u8>> {
 
 fn copy(from: impl Read, unreadable: impl Fn(io::Error) -> Error) -> Result<File> {
     let mut from = BufReader::with_capacity(1 << 18, from);
-    write_temporary(|to| {
-        loop {
-            let block = from.fill_buf().map_err(&unreadable)?;
-            if block.is_empty() {
-                return Ok(());
-            }
-            let count = to.write(block).map_err(temporary)?;
-            from.consume(count);
+    let mut to = tempfile::tempfile().map_err(temporary)?;
+    loop {
+        let block = from.fill_buf().map_err(&unreadable)?;
+        if block.is_empty() {
+            return to.rewind().map(|()| to).map_err(temporary);
         }
-    })
-}
-
-fn write_temporary(write: impl FnOnce(&mut BufWriter<File>) -> Result<()>) -> Result<File> {
-    let mut copy = BufWriter::new(tempfile::tempfile().map_err(temporary)?);
-    write(&mut copy)?;
-    let mut file = copy.into_inner().map_err(|error| temporary(error.into_error()))?;
-    file.rewind().map(|()| file).map_err(temporary)
+        let count = to.write(block).map_err(temporary)?;
+        from.consume(count);
+    }
 }
 
 /// Why a file that starts so is not read.

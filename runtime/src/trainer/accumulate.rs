@@ -7,10 +7,12 @@
 use shardwright_plan::Body;
 
 use super::passes::{Work, slices};
-use super::{Gradients, Pass, Scores, Trainer};
-use crate::executor::Ending;
-use crate::pack::{Objective, Upstream};
+use super::{Gradients, Trainer};
+use crate::PlanInternals;
+use crate::execute::executor::Ending;
+use crate::execute::pack::{Objective, Upstream};
 use crate::{Example, Result};
+use crate::{Pass, Scores};
 
 #[derive(Default)]
 pub(super) struct Accumulation {

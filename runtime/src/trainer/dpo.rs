@@ -1,7 +1,7 @@
 //! DPO's loss over pairs of whole examples, and its gradient by each log-probability.
 
-use super::{Pass, Scores};
 use crate::Example;
+use crate::{Pass, Scores};
 
 pub(super) struct Preferences {
     pub(super) scores: Vec<Scores>,

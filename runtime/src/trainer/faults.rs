@@ -2,8 +2,9 @@
 
 use shardwright_plan::Category;
 
-use super::{Gradients, Trainer, Update};
-use crate::watch::{Fault, Watch};
+use super::{Gradients, Trainer};
+use crate::Update;
+use crate::device::watch::{Fault, Watch};
 use crate::{Example, Result};
 
 impl Trainer {

@@ -3,10 +3,10 @@
 mod accumulate;
 mod dpo;
 mod faults;
+mod internals;
 mod offload;
 mod open;
 mod passes;
-mod report;
 mod results;
 mod routers;
 mod saves;
@@ -16,18 +16,18 @@ mod stream;
 
 use shardwright_plan::RateSchedule;
 
-pub use report::{Notice, Pass, Scores, Step, Update};
+pub use internals::TrainerInternals;
 pub use stream::{Weight, WeightStream};
 
 use self::accumulate::Accumulation;
-pub(crate) use self::scales::Amaxes;
-use crate::backend::Backend;
-use crate::checkpoint::Origin;
-use crate::executor::Executor;
-use crate::folder::companions::Companions;
-use crate::optimizer::Overrides;
-use crate::ranks::Ranks;
-use crate::weights::Loading;
+use crate::PlanInternals;
+use crate::execute::amaxes::Amaxes;
+use crate::execute::executor::Executor;
+use crate::execute::optimizer::Overrides;
+use crate::execute::ranks::Ranks;
+use crate::weights::checkpoint::Origin;
+use crate::weights::companions::Companions;
+use crate::weights::pretrained::Loading;
 use crate::{Error, Plan, Result};
 
 /// A plan's state on a device. Give it weights, then step, score or save.
@@ -72,14 +72,7 @@ enum Gradients {
 }
 
 impl Trainer {
-    /// That of this process's first rank.
-    #[doc(hidden)]
-    pub fn backend(&mut self) -> &mut dyn Backend {
-        &mut *self.ranks.local[0].backend
-    }
-
     /// Fills scratch, gathered and activation memory with NaN between uses, so that a read of dead memory shows.
-    #[doc(hidden)]
     pub fn set_poison(&mut self, poison: bool) {
         self.ranks.local.iter_mut().for_each(|executor| executor.poison = poison);
     }

@@ -6,7 +6,7 @@ use shardwright_plan::{Category, Stage};
 
 use super::{Gradients, Trainer};
 use crate::Result;
-use crate::executor::Executor;
+use crate::execute::executor::Executor;
 
 /// All of a stage that outlives a call.
 fn kept(stage: &Stage, has_gradients: bool) -> Vec<Range<u64>> {

@@ -3,13 +3,13 @@
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use super::{Gradients, Trainer};
-use crate::backend::Backend;
-use crate::executor::Executor;
-use crate::folder::companions::Companions;
-use crate::link::Link;
-use crate::optimizer::Overrides;
-use crate::ranks::Ranks;
+use super::{Gradients, Trainer, TrainerInternals};
+use crate::PlanInternals;
+use crate::execute::executor::Executor;
+use crate::execute::optimizer::Overrides;
+use crate::execute::ranks::Ranks;
+use crate::job::link::Link;
+use crate::weights::companions::Companions;
 use crate::{Device, Error, Plan, Rendezvous, Result};
 
 /// Each has a thread and an arena, and sends to each of its groups' members.
@@ -103,19 +103,7 @@ impl Trainer {
         Ok(link.combine("broadcast", bytes, |parts| parts[0].to_vec())?.to_vec())
     }
 
-    /// To the job's other processes.
-    #[doc(hidden)]
-    pub fn link(&self) -> Option<&Link> {
-        self.ranks.job.as_ref()
-    }
-
-    #[doc(hidden)]
-    pub fn with_backend(plan: &Plan, backend: Box<dyn Backend>) -> Result<Self> {
-        let local = vec![Executor::new(plan.body().clone(), None, backend)?];
-        Ok(Self::over(plan, Ranks::of(local)))
-    }
-
-    fn over(plan: &Plan, ranks: Ranks) -> Self {
+    pub(super) fn over(plan: &Plan, ranks: Ranks) -> Self {
         Self {
             plan: plan.clone(),
             ranks,

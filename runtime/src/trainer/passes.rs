@@ -4,13 +4,15 @@ use shardwright_plan::task::{Rule, Seed};
 use shardwright_plan::{Column, Op, Program};
 
 use super::dpo::Preferences;
-use super::report::check_bounds;
 use super::results::{self, Readings};
-use super::{Gradients, Pass, Queue, Scores, Step, Trainer, Update};
-use crate::executor::{Ending, Executor};
-use crate::pack::{Dropout, Objective, Packing, Upstream};
-use crate::random::Key;
+use super::{Gradients, Queue, Trainer};
+use crate::PlanInternals;
+use crate::base::random::Key;
+use crate::base::report::check_bounds;
+use crate::execute::executor::{Ending, Executor};
+use crate::execute::pack::{Dropout, Objective, Packing, Upstream};
 use crate::{Error, Example, Result};
+use crate::{Pass, Scores, Step, Update};
 
 /// What a pass does besides taking its loss.
 #[derive(Clone, Copy)]
@@ -98,8 +100,8 @@ impl Trainer {
                          compile one without them";
             return Err(Error::Request(cause.into()));
         }
-        if matches!(self.plan.body().task.rule, Rule::Policy(_) | Rule::Distill { .. } | Rule::Value(Some(_)))
-        {
+        let rule = self.plan.body().task.rule;
+        if rule.inputs() > 0 || matches!(rule, Rule::Distill { .. }) {
             let cause = "this plan's head computes a loss of its own; compile a role with `loss = custom`";
             return Err(Error::Request(cause.into()));
         }

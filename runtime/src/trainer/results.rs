@@ -3,19 +3,25 @@
 use std::collections::BTreeMap;
 
 use shardwright_plan::Column::{self, *};
-use shardwright_plan::task::{Policy, Rule};
+use shardwright_plan::task::Rule;
 
-use super::{Notice, Pass, Scores};
-use crate::executor::{Fetch, floats};
-use crate::pack::{Objective, Packing, Target, Totals};
-use crate::ranks::Ranks;
+use crate::base::bytes::floats;
+use crate::device::cpu::formula::{Machine, RUN};
+use crate::execute::executor::Fetch;
+use crate::execute::pack::{Objective, Packing, Target, Totals};
+use crate::execute::ranks::Ranks;
 use crate::{Example, Result};
+use crate::{Notice, Pass, Scores};
 
 /// The words of the columns that one rank fetched.
 pub(super) struct Readings(Vec<(Fetch, BTreeMap<Column, Vec<f32>>)>);
 
-/// Of a head's targets that count: the weighted loss, the hits, the clipped ones, the divergence and the entropy.
-type Sums = [f64; 5];
+/// A head's sums over its targets that count: the weighted loss, the hits, the divergence, and then the loss's metrics.
+const OWN_SUMS: usize = 3;
+
+fn metric_names<'a>(packing: &'a Packing) -> &'a [String] {
+    packing.task.loss.as_ref().map_or(&[], |loss| &loss.metrics)
+}
 
 /// What a pass must fetch.
 pub(super) fn columns(packing: &Packing) -> &'static [Column] {
@@ -37,33 +43,39 @@ impl Readings {
     }
 
     fn sums(&self, packing: &Packing) -> Vec<u8> {
-        let mut sums = vec![Sums::default(); packing.task.heads()];
+        let width = OWN_SUMS + metric_names(packing).len();
+        let mut sums = vec![0.0; width * packing.task.heads()];
         for (Fetch { depth, targets, .. }, columns) in
             self.0.iter().filter(|(_, columns)| columns.contains_key(&Loss))
         {
             let [loss, correct, score, entropy, divergence] = [Loss, Correct, LogProb, Entropy, Divergence]
                 .map(|column| columns.get(&column))
-                .map(|values| move |at: usize| values.map_or(0.0, |values| values[at]));
-            for (at, target) in targets.iter().enumerate() {
-                let Some(weight) = target.weight else { continue };
-                let (clipped, divergence) = match packing.task.rule {
-                    Rule::Policy(policy) if *depth == 0 => {
-                        let inputs @ [old, _, reference, _] = packing.inputs(target);
-                        let other = if policy.kl == 0.0 { old } else { reference };
-                        (policy.term(score(at), inputs).clipped, Policy::divergence(other - score(at)))
+                .map(|values| move |at: usize| values.map_or(0.0, |values| f64::from(values[at])));
+            let (own, metrics) = sums[depth * width..][..width].split_at_mut(OWN_SUMS);
+            let counted: Vec<_> =
+                targets.iter().enumerate().filter_map(|(at, target)| Some((at, target.weight?))).collect();
+            for &(at, weight) in &counted {
+                let terms = [f64::from(weight) * loss(at), correct(at), divergence(at)];
+                own.iter_mut().zip(terms).for_each(|(sum, term)| *sum += term);
+            }
+            let Some(loss) = packing.task.loss.as_ref().filter(|_| *depth == 0) else { continue };
+            let mut machine = Machine::new(&loss.formula);
+            for run in counted.chunks(RUN) {
+                machine.run(run.len(), |input, out| {
+                    for (out, &(at, _)) in out.iter_mut().zip(run) {
+                        *out = match input {
+                            0 => score(at) as f32,
+                            1 => entropy(at) as f32,
+                            _ => packing.input(&targets[at], input - 2),
+                        };
                     }
-                    Rule::Value(Some(regression)) => {
-                        (regression.term(score(at), packing.inputs(target)).clipped, 0.0)
-                    }
-                    _ => (false, divergence(at)),
-                };
-                let mut terms =
-                    [loss(at), correct(at), clipped.into(), divergence, entropy(at)].map(f64::from);
-                terms[0] *= f64::from(weight);
-                sums[*depth].iter_mut().zip(terms).for_each(|(sum, term)| *sum += term);
+                });
+                for (metric, sum) in metrics.iter_mut().enumerate() {
+                    *sum += machine.output(metric).iter().copied().map(f64::from).sum::<f64>();
+                }
             }
         }
-        bytemuck::cast_slice(&sums).to_vec()
+        bytemuck::cast_slice::<f64, _>(&sums).to_vec()
     }
 
     /// For each target of the trunk's head: its example, its index, and its entries of each of `wanted`.
@@ -96,25 +108,21 @@ pub(super) fn pass(ranks: &Ranks, packing: &Packing, readings: &[Readings]) -> R
                 .to_vec()
         })?;
     let total = numbers(&total);
-    let means = total.as_chunks().0.iter().zip(&packing.totals).map(|(sums, totals): (&Sums, _)| {
-        let mut means = sums.map(|sum| sum / totals.targets.max(1) as f64);
-        means[0] = sums[0] / totals.denominator();
-        means
-    });
+    let means =
+        total.chunks(OWN_SUMS + metric_names(packing).len()).zip(&packing.totals).map(|(sums, totals)| {
+            let mut means: Vec<_> = sums.iter().map(|sum| sum / totals.targets.max(1) as f64).collect();
+            means[0] = sums[0] / totals.denominator();
+            means
+        });
     let means: Vec<_> = means.collect();
 
-    let [mut loss, accuracy, clipped, kl, entropy] = means[0];
+    let [mut loss, accuracy, kl] = [0, 1, 2].map(|at| means[0][at]);
     if matches!(packing.objective, Objective::Upstream(_)) {
         loss = 0.0;
     }
-    let own = match packing.task.rule {
-        Rule::Policy(_) => vec![("clip_fraction", clipped), ("kl", kl), ("entropy", entropy)],
-        Rule::Distill { .. } => vec![("kl", kl)],
-        Rule::Value(Some(regression)) if regression.clip.is_some() => vec![("clip_fraction", clipped)],
-        Rule::CrossEntropy | Rule::LogProb { .. } | Rule::Value(_) => Vec::new(),
-    };
-    let mut metrics: BTreeMap<String, f64> =
-        own.into_iter().map(|(name, value)| (name.into(), value)).collect();
+    let mut metrics: BTreeMap<_, _> =
+        metric_names(packing).iter().cloned().zip(means[0][OWN_SUMS..].iter().copied()).collect();
+    metrics.extend(matches!(packing.task.rule, Rule::Distill { .. }).then(|| ("kl".to_string(), kl)));
     if let Some(mtp) = packing.task.mtp {
         for (at, name) in ["mtp_loss", "mtp_accuracy"].into_iter().enumerate() {
             let each = means[1..].iter().map(|means| means[at]);

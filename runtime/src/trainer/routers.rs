@@ -4,10 +4,13 @@
 use shardwright_plan::op::{Router, expert_cols, statistics_cols};
 use shardwright_plan::{Body, Category};
 
-use super::{Pass, Queue, Trainer};
+use super::{Queue, Trainer};
+use crate::Pass;
+use crate::PlanInternals;
 use crate::Result;
-use crate::executor::{Ending, Executor, floats};
-use crate::pack::Packing;
+use crate::base::bytes::floats;
+use crate::execute::executor::{Ending, Executor};
+use crate::execute::pack::Packing;
 
 /// One router's statistics over all ranks.
 #[derive(Clone, Debug, Default)]

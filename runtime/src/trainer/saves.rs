@@ -9,11 +9,14 @@ use shardwright_plan::BaseRole;
 use shardwright_plan::task::Seed;
 
 use super::{Gradients, Trainer};
-use crate::checkpoint::chore::Chore;
-use crate::checkpoint::store::{self, Pending};
-use crate::checkpoint::{self, Contents, Files, Lineage, Progress, Record, Writing};
-use crate::folder::tensors::StoredTensor;
-use crate::state::{Holding, download, file_dtype};
+use crate::PlanInternals;
+use crate::execute::background::BackgroundTask;
+use crate::execute::state::{Holding, download, file_dtype};
+use crate::files::checksum::Files;
+use crate::files::history::Lineage;
+use crate::files::store::{self, Pending};
+use crate::files::tensors::StoredTensor;
+use crate::weights::checkpoint::{self, Contents, Progress, Record, Writing};
 use crate::{Checkpoint, DataPosition, Error, Example, ModelFolder, OutputLock, Result, keep_input};
 
 /// A run that saves each step in a new folder must not run out of open files.
@@ -51,7 +54,7 @@ pub(super) enum Background {
     /// Fields drop in order, so the writing ends before its folder is removed.
     Writing(Writing, Box<Save>),
     /// The superseded checkpoints, whose large files take a while to go.
-    Removing(Chore<()>),
+    Removing(BackgroundTask<()>),
 }
 
 impl Trainer {
@@ -203,8 +206,11 @@ impl Trainer {
         let held = |folder: &Path| locks.iter().any(|lock| lock.folder() == folder);
         let superseded = lineage.settle(self.overrides.keep.unwrap_or(1), held);
         let remove = move || superseded?.iter().try_for_each(|path| store::remove(path));
-        self.background =
-            Some(Background::Removing(Chore::start(&self.ranks, "remove older checkpoints", remove)?));
+        self.background = Some(Background::Removing(BackgroundTask::start(
+            &self.ranks,
+            "remove older checkpoints",
+            remove,
+        )?));
         Ok(())
     }
 

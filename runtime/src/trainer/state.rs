@@ -5,12 +5,16 @@ use std::path::PathBuf;
 
 use shardwright_plan::{BaseRole, Category};
 
-use super::{Gradients, Notice, Trainer};
-use crate::checkpoint::{Contents, Origin};
-use crate::folder::companions::{Companions, is_companion};
-use crate::state::{Assembly, Normals, Uploader, WEIGHT, assemble, initial_values};
-use crate::vocabulary::NewTokens;
-use crate::{Checkpoint, Error, ModelFolder, Result, peft, weights};
+use super::{Gradients, Trainer};
+use crate::Notice;
+use crate::PlanInternals;
+use crate::execute::state::{Assembly, Normals, Uploader, WEIGHT, assemble, initial_values};
+use crate::files::names::is_companion;
+use crate::weights::checkpoint::{Contents, Origin};
+use crate::weights::companions::Companions;
+use crate::weights::vocabulary::NewTokens;
+use crate::weights::{peft, pretrained};
+use crate::{Checkpoint, Error, ModelFolder, Result};
 
 impl Trainer {
     /// Lets [`Self::load_weights`] and [`Self::resume`] take weights of the right shapes whose model has other maths than
@@ -56,18 +60,18 @@ impl Trainer {
                 let unchecked = loading.allow_change || companions.config.is_empty();
                 let differences =
                     if unchecked { Vec::new() } else { plan.differences_from_config(&companions.config) };
-                weights::load(&mut self.ranks, plan, folder, &loading.new_tokens, differences)?
+                pretrained::load(&mut self.ranks, plan, folder, &loading.new_tokens, differences)?
             }
         };
         self.output.inputs = folder.local().and_then(|path| path.canonicalize().ok()).into_iter().collect();
         if !new.is_empty() {
-            let is_new = |name: &str| weights::optional_part(name).is_some_and(|head| new.contains(&head));
+            let is_new = |name: &str| pretrained::optional_part(name).is_some_and(|head| new.contains(&head));
             self.initialise(is_new, None)?;
         }
         (self.companions, self.origin, self.loading.new_tokens) = (companions, origin, NewTokens::default());
         self.overrides.pretrained = true;
         let notice =
-            |part| if part == weights::ADAPTERS { Notice::NewAdapters } else { Notice::NewHead(part) };
+            |part| if part == pretrained::ADAPTERS { Notice::NewAdapters } else { Notice::NewHead(part) };
         self.start_run().map(|()| new.into_iter().map(notice).collect())
     }
 
@@ -91,27 +95,11 @@ impl Trainer {
         self.start_run()
     }
 
-    /// For benchmarks: weights of the same distributions whose numbers repeat, and so are several times faster to make.
-    #[doc(hidden)]
-    pub fn init_repeating_weights(&mut self) -> Result<()> {
-        self.initialise(|_| true, Some(&Normals::draw(self.seed)))?;
-        self.start_run()
-    }
-
-    /// For benchmarks: as `init_repeating_weights`, but random tokens spread evenly over the experts, and go on doing so.
-    /// Random attention gives every token nearly the same output, and so the same experts; here that output is small.
-    #[doc(hidden)]
-    pub fn init_for_even_routing(&mut self) -> Result<()> {
-        let normals = Normals::draw(self.seed);
-        self.initialise(|_| true, Some(&normals))?;
-        if !self.plan.body().routers.is_empty() {
-            self.initialise(|name| name.ends_with("attention.o.weight"), Some(&normals.times(1.0 / 256.0)))?;
-            self.set_lr(1e-9)?;
-        }
-        self.start_run()
-    }
-
-    fn initialise(&mut self, chosen: impl Fn(&str) -> bool + Sync, drawn: Option<&Normals>) -> Result<()> {
+    pub(super) fn initialise(
+        &mut self,
+        chosen: impl Fn(&str) -> bool + Sync,
+        drawn: Option<&Normals>,
+    ) -> Result<()> {
         self.finish_save()?;
         self.ranks.agree("init_weights", || crc32fast::hash(&self.seed.to_le_bytes()), Ok(()))?;
         if self.plan.body().state.parameters.iter().all(|parameter| chosen(&parameter.name)) {
@@ -158,7 +146,7 @@ impl Trainer {
         Companions { stop_ids: changes.stop_ids, ..companions }.for_plan(&self.plan)
     }
 
-    fn start_run(&mut self) -> Result<()> {
+    pub(super) fn start_run(&mut self) -> Result<()> {
         self.ranks.each("start the run", |executor| {
             if self.has_weights {
                 executor.fill(Category::Moments, 0)?;

@@ -7,10 +7,11 @@ use safetensors::Dtype;
 use shardwright_plan::{BaseRole, DType, Parameter};
 
 use super::Trainer;
-use crate::export::{Export, Staging, Trained, round_unbiased};
-use crate::hf_tensors::{Assembled, assemble};
-use crate::plan::shape;
-use crate::state::{file_dtype, locate};
+use crate::PlanInternals;
+use crate::base::plan::shape;
+use crate::execute::state::{file_dtype, locate};
+use crate::weights::export::{Export, Staging, Trained, round_unbiased};
+use crate::weights::hf_tensors::{Assembled, assemble};
 use crate::{Error, ExportOptions, Notice, Result, keep_input};
 
 /// A tensor of the model as transformers names and shapes it.

@@ -10,7 +10,7 @@ use safetensors::tensor::TensorView;
 use serde_json::json;
 use shardwright_plan::{self as plan, *};
 use shardwright_runtime::backend::{Backend, DeviceError, Turn};
-use shardwright_runtime::{Plan, Result, Trainer};
+use shardwright_runtime::{Plan, PlanInternals, Result, Trainer, TrainerInternals};
 
 const COLUMNS: [Column; 7] = {
     use Column::*;
@@ -77,7 +77,7 @@ pub fn body(hidden: u64) -> Body {
                 parameter(0, "embed", &[10, hidden], normal, Some((1.0, None))),
                 parameter(1, "q", &[2, hidden], normal, Some((2.0, Some(0.0)))),
                 parameter(2, "k", &[1, hidden], normal, Some((1.0, None))),
-                parameter(3, "norm", &[hidden], Init::Ones, None),
+                parameter(3, "norm", &[hidden], Init::Constant { value: 1.0 }, None),
             ],
         },
         optimizer: Optimizer {

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::fields::{Entry, Section, Shape};
 use super::selector::Scope;
 use super::value::Field;
-use crate::diagnostic::{Diagnostic, suggest};
+use crate::base::diagnostic::{Diagnostic, suggest};
 use crate::syntax::Body;
 use crate::{Assertions, Bound, Model, Reach, Role, Term};
 
@@ -32,7 +32,7 @@ pub(super) fn assertions(section: Section<'_>, model: &Model, roles: &[Role]) ->
             Body::Value(_) if metrics.contains(&key.text) => {
                 checker.report(|| error("a metric is bounded with `<`, `<=`, `>` or `>=`".into()))
             }
-            Body::Value(_) | Body::Section { .. } => others.push(item),
+            Body::None | Body::Value(_) | Body::Section { .. } => others.push(item),
         }
     }
     let (fields, scope) = (checker.fields(&ASSERT, section.span(), others), Scope::new(model));

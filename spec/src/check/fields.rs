@@ -2,7 +2,7 @@
 
 use super::Checker;
 use super::value::Field;
-use crate::diagnostic::{Diagnostic, Span, near_miss, suggest};
+use crate::base::diagnostic::{Diagnostic, Span, near_miss, suggest};
 use crate::syntax::{Argument, Body, Expr, Item, Name};
 
 /// What a section or a call may hold.
@@ -19,10 +19,6 @@ impl Shape {
     pub const fn of(name: &'static str, settings: &'static [&'static str]) -> Self {
         Shape { name, settings, entries: &[], later: &[] }
     }
-
-    pub const fn later(self, later: &'static [&'static str]) -> Self {
-        Shape { later, ..self }
-    }
 }
 
 #[derive(Clone, Copy)]
@@ -33,12 +29,17 @@ pub(super) enum Entry {
     NamedSection(&'static str),
     /// `const n = 4`.
     NamedValue(&'static str),
+    /// What others read, such as `fn`, with how it is written.
+    Elsewhere(&'static str, &'static str),
 }
 
 impl Entry {
     fn key(self) -> &'static str {
         match self {
-            Entry::Section(key) | Entry::NamedSection(key) | Entry::NamedValue(key) => key,
+            Entry::Section(key)
+            | Entry::NamedSection(key)
+            | Entry::NamedValue(key)
+            | Entry::Elsewhere(key, _) => key,
         }
     }
 
@@ -57,6 +58,7 @@ impl Entry {
 
     fn usage(self) -> String {
         match self {
+            Entry::Elsewhere(_, usage) => usage.into(),
             Entry::Section(key) => format!("{key} {{ ... }}"),
             Entry::NamedSection("group") => "group SELECTOR { ... }".into(),
             Entry::NamedSection(key) => format!("{key} NAME {{ ... }}"),
@@ -164,12 +166,6 @@ impl<'a> Fields<'a> {
         }
     }
 
-    /// Sets `key`, whether or not it was set before.
-    pub fn replace(&mut self, key: &Name<'a>, value: &'a Expr<'a>) {
-        self.settings.retain(|(name, _)| name.text != key.text);
-        self.add(key, value);
-    }
-
     fn unknown(&mut self, key: &Name<'a>) {
         let (checker, shape) = (self.checker, self.shape);
         if shape.later.contains(&key.text) {
@@ -226,7 +222,7 @@ impl<'a> Fields<'a> {
                 Body::Section { base, items } => {
                     Some(Section { checker: self.checker, item, base: base.as_ref(), items })
                 }
-                Body::Value(_) | Body::Bound(..) => None,
+                Body::None | Body::Value(_) | Body::Bound(..) => None,
             }
         })
     }
@@ -267,7 +263,7 @@ impl<'a> Fields<'a> {
                 Body::Value(expr) => {
                     Some((&item.labels[0], Field { checker: self.checker, name: key, expr }))
                 }
-                Body::Section { .. } | Body::Bound(..) => None,
+                Body::None | Body::Section { .. } | Body::Bound(..) => None,
             },
         )
     }

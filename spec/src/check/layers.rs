@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 
 use super::value::Field;
-use crate::diagnostic::suggest;
+use crate::BlockId;
+use crate::base::diagnostic::suggest;
+use crate::base::limits;
 use crate::syntax::Kind;
-use crate::{BlockId, limits};
 
 pub(super) fn layers(field: Field<'_>, blocks: &[&str]) -> Option<Vec<BlockId>> {
     let ids = blocks.iter().enumerate().rev().map(|(id, &name)| (name, BlockId(id))).collect();

@@ -26,9 +26,9 @@ pub(super) fn lora(section: Section<'_>, model: Option<&Model>) -> Option<Lora> 
             return Some(selector);
         }
         field.checker.refuse(|| {
-            field
-                .error("this selector matches no matrix that can take an adapter")
-                .help("those of attention, of dense MLPs and of shared experts can; name others in `train`")
+            field.error("this selector matches no matrix that can take an adapter").help(
+                "a block's projections can, but not its router or routed experts; name others in `train`",
+            )
         })
     };
     let targets: Vec<_> = targets?.into_iter().map(target).collect();

@@ -1,12 +1,17 @@
 //! The `model` section and its heads.
 
+use std::collections::BTreeSet;
+
 use super::fields::{Entry, Fields, Section, Shape};
 use super::value::Field;
 use super::{block, layers, positions};
-use crate::diagnostic::{Diagnostic, suggest};
-use crate::syntax::{Kind, Number};
+use crate::base::diagnostic::{Diagnostic, suggest};
+use crate::base::limits;
+use crate::elaborate::{Elaborator, Sort, Trunk, Value};
+use crate::syntax::{Kind, Name, Number};
 use crate::{
-    BlockId, Dropout, Family, LmHead, Model, Mtp, Norm, NormKind, Positions, Pretrained, Rope, limits,
+    Block, BlockId, BoundLayer, Dropout, Family, Function, LmHead, Model, Mtp, Norm, NormKind, Positions,
+    Pretrained, Rope,
 };
 
 const MODEL: Shape = Shape {
@@ -20,6 +25,7 @@ const MODEL: Shape = Shape {
         "positions",
         "max_positions",
         "norm",
+        "embedding",
         "layers",
     ],
     entries: &[Entry::NamedSection("block"), Entry::NamedSection("head"), Entry::Section("dropout")],
@@ -27,12 +33,16 @@ const MODEL: Shape = Shape {
 };
 const NORMS: &[Shape] = &[Shape::of("rms", &["eps"]), Shape::of("layer", &["eps"])];
 const DROPOUT: Shape = Shape::of("dropout", &Dropout::NAMES);
-const LM: Shape = Shape::of("head lm", &["tied", "bias", "soft_cap", "pad_multiple"]);
+const LM: Shape = Shape::of("head lm", &["tied", "bias", "soft_cap", "logits", "pad_multiple"]);
 const VALUE: Shape = Shape::of("head value", &[]);
 const MTP: Shape = Shape::of("head mtp", &["depth", "block", "weight", "detach", "own_mask"]);
 const DEFAULT_EPS: f64 = 1e-5;
 
-pub(super) fn model(section: Section<'_>) -> Option<Model> {
+pub(super) fn model<'a>(
+    section: Section<'a>,
+    elaborator: &mut Elaborator<'a>,
+    own: &[Family],
+) -> Option<Model> {
     let (checker, fields) = (section.checker, section.fields(&MODEL));
     let label = &section.item.labels[0];
     let name = match label.kind {
@@ -46,19 +56,33 @@ pub(super) fn model(section: Section<'_>) -> Option<Model> {
         checker.define(key, size.map(|size| Number::Whole(size as i64)));
         size
     });
-    let families = Family::ALL.map(|family| (family.name(), family));
-    let family = fields.get("family").and_then(|field| field.word(&families, &[]));
-    let init_std = fields.get("init_std").and_then(Field::positive).unwrap_or(Model::DEFAULT_INIT_STD);
+    let family = fields
+        .get("family")
+        .filter(|field| !checker.items_lost.get() || field.expr.word().is_none())
+        .and_then(|field| {
+            let families: Vec<_> =
+                own.iter().chain(&*super::family::LIBRARY).map(|family| (family.name(), family)).collect();
+            field.word(&families, &[]).cloned()
+        });
+    let init_std = fields.get("init_std").and_then(Field::positive).unwrap_or(<Model>::DEFAULT_INIT_STD);
     let positions =
         fields.get("positions").map_or(Some(Positions::Rope(Rope::default())), positions::positions);
     let max_positions = max_positions(&fields, positions.as_ref());
-    let norm = fields.get("norm").map_or(Some(Norm { kind: NormKind::Rms, eps: DEFAULT_EPS }), norm);
+    let own_norm = fields.get("norm").filter(|field| is_layer(*field, elaborator));
+    let usual = Some(Norm { kind: NormKind::Rms, eps: DEFAULT_EPS });
+    let norm = fields.get("norm").filter(|_| own_norm.is_none()).map_or(usual, norm);
+    elaborator.trunk = Trunk { vocab, hidden, positions: positions.clone(), norm, own_norm: None };
+    let own_norm = own_norm.map(|field| part(field, elaborator));
+    elaborator.trunk.own_norm = own_norm.as_ref().map(|(call, _)| call.clone());
+    let embedding = fields.get("embedding").map(|field| part(field, elaborator));
+    let [own_norm, embedding] =
+        [own_norm, embedding].map(|given| given.map_or(Some(None), |(_, part)| part.map(Some)));
     let dropout = fields.single("dropout").map(dropout).unwrap_or_default();
     let sections = fields.named_sections("block", limits::BLOCKS);
-    let blocks = block::blocks(&sections, hidden, positions.as_ref());
+    let blocks = block::blocks(&sections, elaborator);
     let names: Vec<_> = sections.iter().map(|(name, _)| name.text).collect();
     let layers = fields.need("layers", "[dense * 12]").and_then(|field| layers::layers(field, &names));
-    let (lm_head, value_head, mtp) = heads(&fields);
+    let (lm_head, value_head, mtp) = heads(&fields, elaborator);
     let mtp = mtp.map_or(Some(None), |section| self::mtp(section, &names, layers.as_deref()).map(Some));
     let model = Model {
         name: name?.into(),
@@ -70,6 +94,8 @@ pub(super) fn model(section: Section<'_>) -> Option<Model> {
         positions: positions?,
         max_positions,
         norm: norm?,
+        own_norm: own_norm?,
+        embedding: embedding?,
         dropout,
         blocks: blocks?,
         layers: layers?,
@@ -78,11 +104,59 @@ pub(super) fn model(section: Section<'_>) -> Option<Model> {
         mtp: mtp?,
         lora: None,
     };
+    let has_weights = |part: &BoundLayer| part.layer.values.iter().any(|value| value.node.owns_parameters());
+    if let Some(field) =
+        fields.get("embedding").filter(|_| model.mtp.is_some() && model.embedding.iter().any(has_weights))
+    {
+        return field.must_be("without parameters, since the MTP head embeds tokens too");
+    }
     within_limit(model, section)
 }
 
+/// Whether a setting names a layer that is defined.
+fn is_layer(field: Field<'_>, elaborator: &Elaborator<'_>) -> bool {
+    let name = if let Kind::Call(name, _) = &field.expr.kind { Some(name.text) } else { field.expr.word() };
+    name.and_then(|name| elaborator.definitions.get(name))
+        .is_some_and(|definition| definition.sort == Sort::Layer)
+}
+
+fn part<'a>(field: Field<'a>, elaborator: &mut Elaborator<'a>) -> (Value<'a>, Option<BoundLayer>) {
+    let call = elaborator.evaluate(field.expr).given_as(field.name);
+    let part = elaborator.part(&call, false);
+    (call, part)
+}
+
+fn logits<'a>(lm: &Fields<'a>, elaborator: &mut Elaborator<'a>) -> Option<Function> {
+    let call = match ["logits", "soft_cap"].map(|key| lm.get(key).and_then(Field::unless_none)) {
+        [None, None] => return None,
+        [Some(_), Some(cap)] => {
+            return cap.has_no_effect("beside `logits`; call `soft_cap` in that function");
+        }
+        [Some(field), None] => elaborator.evaluate(field.expr).given_as(field.name),
+        [None, Some(field)] => {
+            let (span, cap) =
+                (field.expr.span.clone(), field.positive().map(|_| elaborator.evaluate(field.expr))?);
+            elaborator.with_argument(&Value::word("soft_cap", &span), &Name { text: "cap", span }, cap)
+        }
+    };
+    elaborator.function(&call, 1)
+}
+
 pub(super) fn within_limit(model: Model, section: Section<'_>) -> Option<Model> {
+    let owners =
+        |block: &Block| block.layer().values.iter().filter(|value| value.node.owns_parameters()).count();
+    let (count, mut names) = (model.blocks_with(&[]).map(owners).sum::<usize>(), BTreeSet::new());
+    if count > limits::MODULES {
+        let message = format!("the model has over {} modules, which is the limit", limits::MODULES);
+        return section.checker.refuse(|| Diagnostic::new(section.span(), message));
+    }
     let parameters = model.parameters_with(&model.heads());
+    if let Some(twice) = parameters.iter().find(|parameter| !names.insert(&parameter.name)) {
+        let error = Diagnostic::new(section.span(), format!("two parameters are called `{}`", twice.name));
+        return section
+            .checker
+            .refuse(|| error.help("rename the `let` or the `param` that makes one of them"));
+    }
     let count = parameters.iter().try_fold(0u64, |sum, parameter| sum.checked_add(parameter.elements()?));
     if count.is_none_or(|count| count > limits::PARAMETERS) {
         let message =
@@ -126,7 +200,7 @@ fn dropout(section: Section<'_>) -> Dropout {
     Dropout { embedding, attention, residual, value }
 }
 
-fn heads<'a>(model: &Fields<'a>) -> (LmHead, bool, Option<Section<'a>>) {
+fn heads<'a>(model: &Fields<'a>, elaborator: &mut Elaborator<'a>) -> (LmHead, bool, Option<Section<'a>>) {
     let (mut lm, mut value, mut mtp) = (LmHead::default(), false, None);
     for (name, section) in model.named_sections("head", limits::BLOCKS) {
         match name.text {
@@ -135,7 +209,7 @@ fn heads<'a>(model: &Fields<'a>) -> (LmHead, bool, Option<Section<'a>>) {
                 lm = LmHead {
                     tied: fields.flag("tied"),
                     bias: fields.flag("bias"),
-                    soft_cap: fields.get("soft_cap").and_then(Field::unless_none).and_then(Field::positive),
+                    logits: logits(&fields, elaborator),
                     pad_multiple: fields.get("pad_multiple").and_then(Field::size),
                 };
             }

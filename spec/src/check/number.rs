@@ -1,14 +1,13 @@
-//! Constants and arithmetic. Nothing wraps, and nothing is rounded to a whole number.
+//! Constants, and the arithmetic of settings.
 
 use std::collections::BTreeMap;
 
+use shardwright_formula::Binary;
+
 use super::Checker;
 use super::fields::Fields;
-use crate::diagnostic::{Diagnostic, near_miss};
-use crate::syntax::{Expr, Kind, Number};
-
-/// Words that may stand where a number does.
-pub(super) const RESERVED: [&str; 5] = ["true", "false", "none", "auto", "default"];
+use crate::base::diagnostic::{Diagnostic, near_miss};
+use crate::syntax::{Expr, Kind, Number, RESERVED};
 
 /// Each constant sees those above it; the rest of the spec sees them all.
 pub(super) fn define_constants(checker: &Checker, top: &Fields<'_>) {
@@ -25,36 +24,6 @@ pub(super) fn define_constants(checker: &Checker, top: &Fields<'_>) {
             checker.define(name.text, checker.number(field.expr));
             defined.insert(name.text, name.span);
         }
-    }
-}
-
-impl Number {
-    pub fn real(self) -> f64 {
-        match self {
-            Number::Whole(whole) => whole as f64,
-            Number::Real(real) => real,
-        }
-    }
-
-    /// `None` on overflow. A quotient is whole only if the division is exact.
-    fn apply(self, operator: char, right: Number) -> Option<Number> {
-        if let (Number::Whole(left), Number::Whole(right)) = (self, right) {
-            match operator {
-                '+' => return left.checked_add(right).map(Number::Whole),
-                '-' => return left.checked_sub(right).map(Number::Whole),
-                '*' => return left.checked_mul(right).map(Number::Whole),
-                _ if left.checked_rem(right)? == 0 => return left.checked_div(right).map(Number::Whole),
-                _ => {}
-            }
-        }
-        let (left, right) = (self.real(), right.real());
-        let real = match operator {
-            '+' => left + right,
-            '-' => left - right,
-            '*' => left * right,
-            _ => left / right,
-        };
-        real.is_finite().then_some(Number::Real(real))
     }
 }
 
@@ -82,7 +51,11 @@ impl Checker {
             (Kind::Number(number), _) => Some(*number),
             (_, Some(name)) => self.constant(name, expr),
             (Kind::Negate(operand), _) => {
-                Number::Whole(0).apply('-', self.number(operand)?).or_else(too_large)
+                Number::Whole(0).apply(Binary::Subtract, self.number(operand)?).or_else(too_large)
+            }
+            (Kind::Power(sides), _) => {
+                let [base, exponent] = sides.each_ref().map(|side| self.number(side));
+                base?.apply(Binary::Power, exponent?).or_else(too_large)
             }
             (Kind::Chain(first, others), _) => {
                 let mut result = self.number(first);
@@ -91,7 +64,9 @@ impl Checker {
                         (_, Some(right)) if *operator == '/' && right.real() == 0.0 => {
                             self.refuse(|| Diagnostic::new(operand.span.clone(), "division by zero"))
                         }
-                        (Some(left), Some(right)) => left.apply(*operator, right).or_else(too_large),
+                        (Some(left), Some(right)) => {
+                            left.apply(Number::operator(*operator), right).or_else(too_large)
+                        }
                         _ => None,
                     };
                 }

@@ -3,8 +3,8 @@
 use super::fields::{Fields, Section, Shape};
 use super::selector::Scope;
 use super::value::Field;
-use crate::diagnostic::{Diagnostic, near_miss};
-use crate::precision::sets;
+use crate::base::diagnostic::{Diagnostic, near_miss};
+use crate::model::precision::sets;
 use crate::syntax::{Body, Item};
 use crate::{Compute, Fp8, Fp8Format, Model, Precision, Recipe, Selector, State};
 

@@ -2,47 +2,65 @@
 
 use super::fields::{Fields, Shape};
 use super::value::Field;
-use crate::{Average, Distill, Head, Loss, Model, Policy, Role, limits};
+use crate::base::limits;
+use crate::elaborate::{CRITIC, Elaborator, Sort, Value};
+use crate::syntax::Kind;
+use crate::{Distill, Head, Loss, Model, Role};
 
 const ROLE: Shape = Shape::of("role", &["heads", "loss", "replay_routing"]);
-const POLICY: &[&str] =
-    &["clip", "clip_low", "clip_high", "kl", "entropy", "importance_weights", "average", "temperature"];
 const LOSSES: &[Shape] = &[
     Shape::of("cross_entropy", &["z_loss", "label_smoothing"]),
-    Shape::of("value_mse", &["clip"]),
-    Shape::of("ppo", POLICY),
-    Shape::of("grpo", POLICY),
     Shape::of("dpo", &["beta"]),
     Shape::of("distill", &["top_k", "temperature", "cross_entropy"]),
     Shape::of("custom", &["temperature"]),
     Shape::of("none", &["temperature", "top_k"]),
 ];
 
-pub(super) fn roles(top: &Fields<'_>, model: Option<&Model>) -> Vec<Role> {
+/// The losses that are no formula of one target's score.
+pub(super) fn primitives() -> Vec<&'static str> {
+    LOSSES.iter().map(|shape| shape.name).collect()
+}
+
+pub(super) fn roles<'a>(
+    top: &Fields<'a>,
+    model: Option<&Model>,
+    elaborator: &mut Elaborator<'a>,
+) -> Vec<Role> {
     let sections = top.named_sections("role", limits::ROLES);
     if sections.is_empty() {
         return vec![model.map_or_else(Role::actor, Model::implied_role)];
     }
-    sections.iter().filter_map(|(name, section)| role(name.text, &section.fields(&ROLE), model)).collect()
+    sections
+        .iter()
+        .filter_map(|(name, section)| role(name.text, &section.fields(&ROLE), model, elaborator))
+        .collect()
 }
 
-fn role(name: &str, fields: &Fields<'_>, model: Option<&Model>) -> Option<Role> {
+fn role<'a>(
+    name: &str,
+    fields: &Fields<'a>,
+    model: Option<&Model>,
+    elaborator: &mut Elaborator<'a>,
+) -> Option<Role> {
     let heads = fields.get("heads").map_or(Some(vec![Head::Lm]), |field| heads(field, model));
-    let written = fields.get("loss").map(|field| (field, loss(field, model)));
+    let written = fields.get("loss").map(|field| (field, loss(field, model, elaborator)));
     let replay_routing = fields.flag("replay_routing");
-    let dense = |model: &Model| model.blocks_with(&[]).all(|block| block.mlp.moe().is_none());
+    let dense = |model: &Model| model.blocks_with(&[]).all(|block| block.mixture().is_none());
     if let Some(field) = fields.get("replay_routing").filter(|_| replay_routing && model.is_some_and(dense)) {
         field.has_no_effect::<()>("in a model whose layers have no experts");
     }
     let heads = heads?;
     let Some((field, loss)) = written else {
-        let usual = if heads == [Head::Value] { Role::critic() } else { Role::actor() };
-        return Some(Role { name: name.into(), heads, loss: usual.loss, replay_routing });
+        let loss = match heads[..] {
+            [Head::Value] => elaborator.loss(&Value::word(CRITIC, &fields.span))?,
+            _ => Role::actor().loss,
+        };
+        return Some(Role { name: name.into(), heads, loss, replay_routing });
     };
     let (loss, head) = (loss?, heads[0]);
     let trains = match loss {
-        Loss::CrossEntropy { .. } | Loss::Policy(_) | Loss::Dpo { .. } | Loss::Distill(_) => Head::Lm,
-        Loss::ValueMse { .. } => Head::Value,
+        Loss::CrossEntropy { .. } | Loss::Dpo { .. } | Loss::Distill(_) => Head::Lm,
+        Loss::Formula(ref loss) => loss.head,
         Loss::None { .. } if heads.contains(&Head::Mtp) => {
             return field.must_be("a loss that trains, since the `mtp` head does nothing else");
         }
@@ -88,7 +106,15 @@ fn heads(field: Field<'_>, model: Option<&Model>) -> Option<Vec<Head>> {
     None
 }
 
-fn loss(field: Field<'_>, model: Option<&Model>) -> Option<Loss> {
+fn loss<'a>(field: Field<'a>, model: Option<&Model>, elaborator: &mut Elaborator<'a>) -> Option<Loss> {
+    let (defined, mut all) = (elaborator.definitions.names(Sort::Loss), primitives());
+    let name = if let Kind::Call(name, _) = &field.expr.kind { Some(name.text) } else { field.expr.word() };
+    if name.is_some_and(|name| defined.contains(&name)) {
+        let call = elaborator.evaluate(field.expr).given_as(field.name);
+        return elaborator.loss(&call);
+    }
+    all.extend(defined);
+    field.choose(&all, &[])?;
     let call = field.call(LOSSES, &[])?;
     let vocab = model.map_or(limits::SIZE, |model| model.vocab);
     Some(match call.shape.name {
@@ -96,11 +122,6 @@ fn loss(field: Field<'_>, model: Option<&Model>) -> Option<Loss> {
             z_loss: call.get("z_loss").and_then(Field::non_negative).unwrap_or(0.0),
             label_smoothing: call.get("label_smoothing").and_then(Field::below_one).unwrap_or(0.0),
         },
-        "value_mse" => {
-            Loss::ValueMse { clip: call.get("clip").and_then(Field::unless_none).and_then(Field::positive) }
-        }
-        "ppo" => Loss::Policy(policy(&call, Policy::PPO)),
-        "grpo" => Loss::Policy(policy(&call, Policy::GRPO)),
         "dpo" => Loss::Dpo { beta: call.get("beta").and_then(Field::positive).unwrap_or(0.1) },
         "distill" => {
             let top_k = call.need("top_k", "64").and_then(|field| field.whole(1, vocab));
@@ -123,22 +144,4 @@ fn loss(field: Field<'_>, model: Option<&Model>) -> Option<Loss> {
 
 fn temperature(call: &Fields<'_>) -> f64 {
     call.get("temperature").and_then(Field::positive).unwrap_or(1.0)
-}
-
-fn policy(call: &Fields<'_>, default: Policy) -> Policy {
-    if let (Some(field), Some(_), Some(_)) = (call.get("clip"), call.get("clip_low"), call.get("clip_high")) {
-        field.has_no_effect::<()>("beside both `clip_low` and `clip_high`");
-    }
-    let [clip, low, high, kl, entropy] = ["clip", "clip_low", "clip_high", "kl", "entropy"]
-        .map(|key| call.get(key).and_then(Field::non_negative));
-    let averages = [("token", Average::Token), ("sequence", Average::Sequence)];
-    Policy {
-        clip_low: low.or(clip).unwrap_or(default.clip_low),
-        clip_high: high.or(clip).unwrap_or(default.clip_high),
-        kl: kl.unwrap_or(default.kl),
-        entropy: entropy.unwrap_or(default.entropy),
-        importance_weights: call.flag("importance_weights"),
-        average: call.get("average").and_then(|field| field.word(&averages, &[])).unwrap_or(default.average),
-        temperature: temperature(call),
-    }
 }

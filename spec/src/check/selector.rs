@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::Checker;
 use super::value::Field;
-use crate::diagnostic::{Diagnostic, suggest};
-use crate::precision::modules;
+use crate::base::diagnostic::{Diagnostic, suggest};
+use crate::base::limits;
+use crate::model::precision::modules;
 use crate::syntax::{Expr, Index, Kind, Number, Path, Segment};
-use crate::{BlockId, Layers, Model, Parameter, ParameterKind, Selector, limits};
+use crate::{BlockId, Layers, Model, Parameter, ParameterKind, Selector};
 
 /// A model's parameters, with one layer standing for all that have the same.
 pub(super) struct Scope<'m> {
@@ -38,8 +39,11 @@ impl<'m> Scope<'m> {
     pub fn of_modules(model: &'m Model) -> Self {
         let scope = Scope::new(model);
         Scope {
-            outside_layers: modules(scope.outside_layers).into_iter().chain(model.tied_output()).collect(),
-            kinds: scope.kinds.into_iter().map(modules).collect(),
+            outside_layers: modules(model, scope.outside_layers)
+                .into_iter()
+                .chain(model.tied_output())
+                .collect(),
+            kinds: scope.kinds.into_iter().map(|kind| modules(model, kind)).collect(),
             ..scope
         }
     }

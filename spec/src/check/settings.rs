@@ -3,9 +3,10 @@
 
 use super::fields::{Section, Shape};
 use super::value::Field;
-use crate::diagnostic::near_miss;
+use crate::base::diagnostic::near_miss;
+use crate::base::limits;
 use crate::syntax::Kind;
-use crate::{Choice, Cluster, Model, Parallel, limits};
+use crate::{Choice, Cluster, Model, Parallel};
 
 const CLUSTER: Shape = Shape::of("cluster", &["gpus", "gpu"]);
 const PARALLEL: Shape = Shape::of(

@@ -3,8 +3,9 @@
 use super::fields::{Entry, Fields, Section, Shape};
 use super::selector;
 use super::value::Field;
-use crate::diagnostic::Diagnostic;
-use crate::{AdamW, Choice, Curve, Decay, Group, Model, Positions, Recompute, Schedule, Train, limits};
+use crate::base::diagnostic::Diagnostic;
+use crate::base::limits;
+use crate::{AdamW, Choice, Curve, Decay, Group, Model, Positions, Recompute, Schedule, Train};
 
 const TRAIN: Shape = Shape {
     name: "train",

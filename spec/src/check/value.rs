@@ -2,9 +2,9 @@
 
 use super::Checker;
 use super::fields::{Fields, Shape};
-use crate::diagnostic::{Diagnostic, near_miss, one_of, suggest};
-use crate::limits;
-use crate::syntax::{Expr, Kind, Name, Number};
+use crate::base::diagnostic::{Diagnostic, near_miss, one_of, suggest};
+use crate::base::limits;
+use crate::syntax::{Expr, Kind, Name, Number, RESERVED};
 
 #[derive(Clone, Copy)]
 pub(super) struct Field<'a> {
@@ -29,21 +29,13 @@ impl<'a> Field<'a> {
     fn number(self, what: &str) -> Option<Number> {
         match self.expr.kind {
             Kind::Bytes(..) | Kind::String(_) | Kind::Call(..) | Kind::List(_) => self.must_be(what),
-            _ if self.expr.word().is_some_and(|word| super::number::RESERVED.contains(&word)) => {
-                self.must_be(what)
-            }
+            _ if self.expr.word().is_some_and(|word| RESERVED.contains(&word)) => self.must_be(what),
             _ => self.checker.number(self.expr),
         }
     }
 
     pub fn whole(self, least: u64, most: u64) -> Option<u64> {
-        match self.number("a whole number")? {
-            Number::Whole(whole) => u64::try_from(whole)
-                .ok()
-                .filter(|whole| (least..=most).contains(whole))
-                .or_else(|| self.must_be(&format!("from {least} to {most}, not {whole}"))),
-            Number::Real(real) => self.must_be(&format!("a whole number, not {real:?}")),
-        }
+        self.number("a whole number")?.whole(least, most).map_or_else(|what| self.must_be(&what), Some)
     }
 
     pub fn size(self) -> Option<u64> {
@@ -51,15 +43,7 @@ impl<'a> Field<'a> {
     }
 
     pub fn real(self, range: &str, within: impl Fn(f64) -> bool) -> Option<f64> {
-        let real = self.number("a number")?.real();
-        if !within(real) {
-            return self.must_be(&format!("{range}, not {}", crate::print::real(real)));
-        }
-        // Kernels take these values as FP32.
-        if real != 0.0 && !(real as f32).is_normal() {
-            return self.must_be(&format!("within the range of FP32, not {real:?}"));
-        }
-        Some(real)
+        self.number("a number")?.within(range, within).map_or_else(|what| self.must_be(&what), Some)
     }
 
     pub fn positive(self) -> Option<f64> {
@@ -128,7 +112,7 @@ impl<'a> Field<'a> {
         })
     }
 
-    fn choose(self, names: &[&str], later: &[&str]) -> Option<usize> {
+    pub fn choose(self, names: &[&str], later: &[&str]) -> Option<usize> {
         let name: &Name<'_> = match &self.expr.kind {
             Kind::Call(name, _) => name,
             Kind::Path(path) if path.word().is_some() => &path.whole,

@@ -5,14 +5,19 @@ mod precision;
 mod role;
 mod train;
 
-use std::fmt::Display;
+use std::collections::BTreeSet;
+use std::fmt::{self, Display};
 
-use crate::{Choice, Spec};
-pub(crate) use precision::compute;
+use crate::syntax::library;
+use crate::syntax::{Number, words};
+use crate::{Call, Choice, Spec};
+use crate::{Diagnostics, Family};
+pub(crate) use model::rope;
 
-/// For any spec that [`crate::parse`] or [`crate::hf::import`] gave, `parse(print(spec)) == spec`.
+/// For any spec that [`crate::parse`] or [`crate::family::import`] gave, `parse(print(spec)) == spec`.
 pub fn print(spec: &Spec) -> String {
-    let mut sections = vec![model::model(&spec.model)];
+    let mut sections = spec.definitions.clone();
+    sections.push(model::model(&spec.model));
     if spec.roles != [spec.model.implied_role()] {
         sections.push(spec.roles.iter().map(role::role).collect::<Vec<_>>().join("\n"));
     }
@@ -52,9 +57,76 @@ pub fn print(spec: &Spec) -> String {
     sections.join("\n\n") + "\n"
 }
 
-/// The shortest text that reads back as the same number.
+impl Spec {
+    /// The text of each of its own definitions that nothing in it names.
+    pub fn idle_definitions(&self) -> Vec<&str> {
+        if self.definitions.is_empty() {
+            return Vec::new();
+        }
+        let sections = print(&Spec { definitions: Vec::new(), ..self.clone() });
+        let own = self.definitions.iter().filter_map(|text| Some((words(text).nth(1)?, text.as_str())));
+        let mut idle: Vec<_> = own.chain(library::entries().map(|entry| (entry.name, entry.text))).collect();
+        let mut named: BTreeSet<_> =
+            words(&sections).chain([library::WIRING, crate::elaborate::CRITIC]).collect();
+        while let Some(at) = idle.iter().position(|(name, _)| named.contains(name)) {
+            named.extend(words(idle.remove(at).1));
+        }
+        let own = self
+            .definitions
+            .iter()
+            .filter(|text| !text.starts_with("const ") && idle.iter().any(|(_, idle)| idle == text));
+        own.map(String::as_str).collect()
+    }
+
+    /// As if it included the file of a family of the user's, and named that family.
+    pub fn with_family(mut self, family: &Family) -> Result<Spec, Diagnostics> {
+        self.definitions.retain(|own| !family.definitions().contains(own));
+        self.definitions.extend_from_slice(family.definitions());
+        self.model.family = Some(family.clone());
+        crate::parse("the spec with the family's file", &print(&self))
+    }
+}
+
+/// With what it uses of the library, so that it means the same whatever becomes of that.
+pub fn print_with_library(spec: &Spec) -> String {
+    let text = print(spec);
+    let own: Vec<_> = spec
+        .definitions
+        .iter()
+        .filter(|text| !text.starts_with("const "))
+        .filter_map(|text| words(text).nth(1))
+        .collect();
+    let (mut named, mut used): (BTreeSet<_>, _) =
+        (words(&text).chain([library::WIRING]).collect(), BTreeSet::new());
+    while let Some(entry) = library::entries()
+        .find(|entry| named.contains(entry.name) && !own.contains(&entry.name) && !used.contains(entry.name))
+    {
+        used.insert(entry.name);
+        named.extend(words(entry.text));
+    }
+    let texts = library::entries()
+        .filter(|entry| used.contains(entry.name))
+        .map(|entry| format!("\n{}\n", entry.text));
+    format!("{text}\n# From the library.\n{}", texts.collect::<String>())
+}
+
 pub(crate) fn real(real: f64) -> String {
-    if real.fract() == 0.0 && real.abs() < 1e15 { format!("{real}") } else { format!("{real:?}") }
+    Number::Real(real).to_string()
+}
+
+impl Display for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let arguments = self.arguments.iter().enumerate().map(|(at, argument)| {
+            let is_bare = argument.name.is_empty() || self.arguments[..=at].iter().all(|one| !one.is_named);
+            if is_bare {
+                argument.value.to_string()
+            } else {
+                format!("{} = {}", argument.name, argument.value)
+            }
+        });
+        let arguments = Settings(arguments.collect());
+        f.write_str(&if self.name.is_empty() { list(arguments.0) } else { arguments.call(&self.name) })
+    }
 }
 
 /// Text longer than this goes over several lines.

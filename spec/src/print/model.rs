@@ -3,10 +3,8 @@
 use super::train::selectors;
 use super::{Settings, list, real};
 use crate::syntax::is_name;
-use crate::{
-    Attention, Balance, BalanceOver, Block, Dropout, GroupScore, Latent, Mlp, Model, Moe, NormKind,
-    Positions, Pretrained, Rope, RopeScaling, Rotary, Scoring, Yarn,
-};
+use crate::syntax::library;
+use crate::{Block, Dropout, Model, NormKind, Positions, Pretrained, Rope, RopeScaling, Rotary, Yarn};
 
 pub(super) fn model(model: &Model) -> String {
     let norm = match model.norm.kind {
@@ -19,7 +17,7 @@ pub(super) fn model(model: &Model) -> String {
         Positions::None => ("none".into(), model.max_positions),
     };
     let mut settings = Settings::default()
-        .maybe("family", model.family.map(|family| family.name()))
+        .maybe("family", model.family.as_ref().map(|family| family.name()))
         .maybe(
             "pretrained",
             match &model.pretrained {
@@ -30,22 +28,29 @@ pub(super) fn model(model: &Model) -> String {
         )
         .set("vocab", model.vocab)
         .set("hidden", model.hidden)
-        .real("init_std", model.init_std, Model::DEFAULT_INIT_STD)
+        .real("init_std", model.init_std, <Model>::DEFAULT_INIT_STD)
         .set("positions", positions)
         .maybe("max_positions", max_positions)
-        .set("norm", format!("{norm}(eps = {})", real(model.norm.eps)));
+        .set(
+            "norm",
+            model
+                .own_norm
+                .as_ref()
+                .map_or(format!("{norm}(eps = {})", real(model.norm.eps)), |own| own.call.to_string()),
+        )
+        .maybe("embedding", model.embedding.as_ref().map(|part| &part.call));
     if model.dropout != Dropout::default() {
         let rates = Dropout::NAMES.into_iter().zip(model.dropout.rates());
         let rates = rates.fold(Settings::default(), |rates, (key, rate)| rates.real(key, rate, 0.0));
         settings = settings.push(rates.section("dropout"));
     }
     for (index, block) in model.blocks.iter().enumerate() {
-        settings = settings.push(self::block(block, model.blocks[..index].first(), model.hidden));
+        settings = settings.push(self::block(block, model.blocks[..index].first()));
     }
     let lm = Settings::default()
         .set("tied", model.lm_head.tied)
         .flag("bias", model.lm_head.bias)
-        .maybe("soft_cap", model.lm_head.soft_cap.map(real))
+        .maybe("logits", model.lm_head.logits.as_ref().map(|function| &function.call))
         .maybe("pad_multiple", model.lm_head.pad_multiple);
     settings = settings.set("layers", layers(model)).push(lm.section("head lm"));
     if let Some(mtp) = model.mtp {
@@ -74,7 +79,7 @@ pub(super) fn lora(model: &Model) -> Settings {
         .maybe("train", (!lora.train.is_empty()).then(|| list(selectors(&lora.train, model))))
 }
 
-fn rope(rope: &Rope) -> String {
+pub(crate) fn rope(rope: &Rope) -> String {
     let settings = Settings::default().set("theta", real(rope.theta));
     let settings = match rope.rotary {
         Rotary::Fraction(fraction) => settings.real("fraction", fraction, 1.0),
@@ -107,95 +112,38 @@ fn rope(rope: &Rope) -> String {
     settings.maybe("scaling", scaling).call("rope")
 }
 
-fn block(block: &Block, first: Option<&Block>, hidden: u64) -> String {
-    let but_for_window =
-        |base: &Block| Attention { window: block.attention.window, ..base.attention } == block.attention;
-    let base = first.filter(|base| but_for_window(base) || base.mlp == block.mlp);
-    let mut settings = Settings::default();
-    match base {
-        Some(base) if base.attention == block.attention => {}
-        Some(base) if but_for_window(base) => {
-            settings = settings.set(
-                "attention.window",
-                block.attention.window.map_or("none".into(), |window| window.to_string()),
-            );
-        }
-        _ => settings = settings.set("attention", attention(&block.attention, hidden)),
-    }
-    settings = settings.maybe("mlp", base.is_none_or(|base| base.mlp != block.mlp).then(|| mlp(block.mlp)));
+/// As a change of the model's first block, if it shares a setting with that.
+fn block(block: &Block, first: Option<&Block>) -> String {
+    let call = &block.part.call;
+    // The changes that lead from one call to another, if they are none or one.
+    let changes = |name: &str, from: &crate::Call, to: &crate::Call| {
+        let changed: Vec<_> =
+            to.arguments.iter().filter(|one| from.get(&one.name) != Some(&one.value)).collect();
+        let is_near = from.name == to.name
+            && from.arguments.iter().all(|one| to.get(&one.name).is_some())
+            && to.arguments.iter().all(|one| !one.name.is_empty())
+            && changed.len() <= 1
+            && changed.iter().all(|one| from.get(&one.name).is_none() || to.arguments.len() > 1);
+        is_near
+            .then(|| Vec::from_iter(changed.iter().map(|one| format!("{name}.{} = {}", one.name, one.value))))
+    };
+    let near = |base: &Block, name: &str| changes(name, base.part.call.get(name)?, call.get(name)?);
+    let base = first.filter(|base| {
+        let other = &base.part.call;
+        other.name == call.name
+            && other.arguments.iter().all(|one| call.get(&one.name).is_some())
+            && call.arguments.iter().any(|one| near(base, &one.name).is_some())
+    });
+    let wiring = (base.is_none() && call.name != library::WIRING).then_some(&call.name);
+    let settings =
+        call.arguments.iter().fold(Settings::default().maybe("wiring", wiring), |settings, one| {
+            match base.and_then(|base| near(base, &one.name)) {
+                Some(changes) => changes.into_iter().fold(settings, Settings::push),
+                None => settings.set(&one.name, &one.value),
+            }
+        });
     let base = base.map(|base| format!(" : {}", base.name)).unwrap_or_default();
     settings.section(&format!("block {}{base}", block.name))
-}
-
-fn attention(attention: &Attention, hidden: u64) -> String {
-    if let Some(latent) = attention.latent {
-        return Settings::default()
-            .set("heads", attention.heads)
-            .maybe("q_rank", latent.q_rank)
-            .set("kv_rank", latent.kv_rank)
-            .set("nope_dim", attention.head_dim - latent.rope_dim)
-            .set("rope_dim", latent.rope_dim)
-            .set("value_dim", latent.value_dim)
-            .maybe("interleaved", (!latent.interleaved).then_some(false))
-            .real("eps", latent.eps, Latent::DEFAULT_EPS)
-            .maybe("window", attention.window)
-            .maybe("scale", attention.scale.map(real))
-            .call("mla");
-    }
-    let grouped = attention.kv_heads != attention.heads;
-    Settings::default()
-        .set("heads", attention.heads)
-        .maybe("kv_heads", grouped.then_some(attention.kv_heads))
-        .maybe(
-            "head_dim",
-            (attention.heads.checked_mul(attention.head_dim) != Some(hidden)).then_some(attention.head_dim),
-        )
-        .flag("qk_norm", attention.qk_norm)
-        .flag("qkv_bias", attention.qkv_bias)
-        .flag("output_bias", attention.output_bias)
-        .maybe("window", attention.window)
-        .maybe("scale", attention.scale.map(real))
-        .call(if grouped { "gqa" } else { "mha" })
-}
-
-fn mlp(mlp: Mlp) -> String {
-    let settings = Settings::default().push(mlp.ffn().to_string()).flag("bias", mlp.bias());
-    match mlp {
-        Mlp::Swiglu { .. } => settings.call("swiglu"),
-        Mlp::Gelu { tanh, .. } => settings.flag("tanh", tanh).call("gelu"),
-        Mlp::Moe(experts) => moe(experts),
-    }
-}
-
-fn moe(moe: Moe) -> String {
-    let balance = match moe.balance {
-        Balance::None => None,
-        Balance::Aux { weight, per: BalanceOver::Sequence } => Some(format!("aux({})", real(weight))),
-        Balance::Aux { weight, per: BalanceOver::Batch } => {
-            Some(format!("aux({}, per = batch)", real(weight)))
-        }
-        Balance::Bias { rate } => Some(format!("bias({})", real(rate))),
-    };
-    Settings::default()
-        .set("experts", moe.experts)
-        .set("top_k", moe.top_k)
-        .set("ffn", moe.ffn)
-        .maybe("router", (moe.router == Scoring::Sigmoid).then_some("sigmoid"))
-        .maybe("groups", moe.groups.map(|groups| groups.count))
-        .maybe("top_groups", moe.groups.map(|groups| groups.top))
-        .maybe(
-            "group_score",
-            moe.groups.filter(|groups| groups.score == GroupScore::TopTwo).map(|_| "top_two"),
-        )
-        .flag("normalize", moe.normalize)
-        .real("scale", moe.scale, 1.0)
-        .maybe("shared_ffn", moe.shared.map(|shared| shared.ffn))
-        .flag("shared_gate", moe.shared.is_some_and(|shared| shared.gated))
-        .flag("selection_bias", moe.selection_bias)
-        .maybe("balance", balance)
-        .real("z_loss", moe.z_loss, 0.0)
-        .real("capacity", moe.capacity, Moe::DEFAULT_CAPACITY)
-        .call("moe")
 }
 
 fn layers(model: &Model) -> String {

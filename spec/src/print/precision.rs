@@ -15,7 +15,14 @@ pub(super) fn precision(Spec { precision, model, .. }: &Spec) -> Settings {
         .fold(settings, |settings, (modules, compute)| settings.set(&selector(modules, model), compute))
 }
 
-pub(crate) fn compute(compute: Compute) -> String {
+/// As a spec writes it.
+impl std::fmt::Display for Compute {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&compute(*self))
+    }
+}
+
+fn compute(compute: Compute) -> String {
     let Fp8 { recipe, gradients } = match compute {
         Compute::Bf16 => return "bf16".into(),
         Compute::Fp32 => return "fp32".into(),

@@ -2,39 +2,25 @@
 
 use super::train::selectors;
 use super::{Settings, list, real};
-use crate::{Average, Loss, Policy, Role, Spec};
+use crate::{Loss, Role, Spec};
 
 pub(super) fn role(role: &Role) -> String {
     let heads = list(role.heads.iter().map(|head| head.name().into()).collect());
     Settings::default()
         .set("heads", heads)
-        .set("loss", loss(role.loss))
+        .set("loss", loss(&role.loss))
         .flag("replay_routing", role.replay_routing)
         .section(&format!("role {}", role.name))
 }
 
-fn loss(loss: Loss) -> String {
+fn loss(loss: &Loss) -> String {
     let settings = Settings::default();
-    match loss {
+    match *loss {
         Loss::CrossEntropy { z_loss, label_smoothing } => settings
             .real("z_loss", z_loss, 0.0)
             .real("label_smoothing", label_smoothing, 0.0)
             .call("cross_entropy"),
-        Loss::ValueMse { clip } => settings.maybe("clip", clip.map(real)).call("value_mse"),
-        Loss::Policy(policy) => {
-            let (name, default) = match policy.average {
-                Average::Token => ("ppo", Policy::PPO),
-                Average::Sequence => ("grpo", Policy::GRPO),
-            };
-            settings
-                .real("clip_low", policy.clip_low, default.clip_low)
-                .real("clip_high", policy.clip_high, default.clip_high)
-                .real("kl", policy.kl, default.kl)
-                .real("entropy", policy.entropy, default.entropy)
-                .flag("importance_weights", policy.importance_weights)
-                .real("temperature", policy.temperature, default.temperature)
-                .call(name)
-        }
+        Loss::Formula(ref loss) => loss.call.to_string(),
         Loss::Dpo { beta } => settings.set("beta", real(beta)).call("dpo"),
         Loss::Distill(distill) => settings
             .set("top_k", distill.top_k)

@@ -10,13 +10,41 @@ use nom::sequence::{preceded, terminated};
 use super::token::{Context, Parsed, blank, fail, inline};
 use super::{Argument, Expr, Index, Kind, Name, Number, Path, Segment};
 
+/// Each comes before any that is its start.
+const COMPARISONS: [&str; 6] = ["<=", "<", ">=", ">", "==", "!="];
+
 impl<'a> Context<'a> {
     pub fn value(self, input: &'a str) -> Parsed<'a, Expr<'a>> {
-        self.require("a value", input, self.sum(input))
+        self.require("a value", input, self.comparison(input))
+    }
+
+    fn comparison(self, input: &'a str) -> Parsed<'a, Expr<'a>> {
+        let (rest, left) = self.sum(input)?;
+        let Some(symbol) = COMPARISONS.into_iter().find(|symbol| inline(rest).starts_with(symbol)) else {
+            return Ok((rest, left));
+        };
+        let after = &inline(rest)[symbol.len()..];
+        let (rest, right) = self.require("a value", inline(after), self.sum(blank(after)))?;
+        Ok((
+            rest,
+            Expr { kind: Kind::Compare(symbol, Box::new([left, right])), span: self.span(input, rest) },
+        ))
+    }
+
+    /// Binds to the right, and more tightly than a sign before it.
+    fn power(self, input: &'a str) -> Parsed<'a, Expr<'a>> {
+        let (rest, base) = self.atom(input)?;
+        if inline(rest).starts_with("**") {
+            return fail(self.expected("an operator", inline(rest)).help("a power is written with `^`"));
+        }
+        let Some(after) = inline(rest).strip_prefix('^') else { return Ok((rest, base)) };
+        let (rest, exponent) =
+            self.require("a value", inline(after), self.deeper(input)?.power(blank(after)))?;
+        Ok((rest, Expr { kind: Kind::Power(Box::new([base, exponent])), span: self.span(input, rest) }))
     }
 
     fn sum(self, input: &'a str) -> Parsed<'a, Expr<'a>> {
-        self.chain(input, "+-", |context, input| context.chain(input, "*/", Self::atom))
+        self.chain(input, "+-", |context, input| context.chain(input, "*/", Self::power))
     }
 
     fn chain(
@@ -56,7 +84,7 @@ impl<'a> Context<'a> {
     /// What stands between a section's key and its brace.
     pub fn label(self, input: &'a str) -> Parsed<'a, Expr<'a>> {
         let string = (|input| self.string(input)).map(Kind::String);
-        let (rest, kind) = alt((string, (|input| self.path(input)).map(Kind::Path))).parse(input)?;
+        let (rest, kind) = alt((string, |input| self.call_or_path(input))).parse(input)?;
         Ok((rest, Expr { kind, span: self.span(input, rest) }))
     }
 
@@ -72,7 +100,7 @@ impl<'a> Context<'a> {
 
     fn negation(self, input: &'a str) -> Parsed<'a, Kind<'a>> {
         let rest = inline(char('-').parse(input)?.0);
-        let (rest, operand) = self.require("a value", rest, self.deeper(input)?.atom(rest))?;
+        let (rest, operand) = self.require("a value", rest, self.deeper(input)?.power(rest))?;
         Ok((rest, Kind::Negate(Box::new(operand))))
     }
 
@@ -98,9 +126,9 @@ impl<'a> Context<'a> {
     }
 
     fn argument(self, input: &'a str) -> Parsed<'a, Argument<'a>> {
-        let equals = |input| char('=').parse(inline(input));
+        let equals = |input| (char('='), not(char('='))).parse(inline(input));
         let (rest, name) = opt(terminated(|input| self.name(input), equals)).parse(input)?;
-        let (rest, value) = if name.is_some() { self.value(blank(rest))? } else { self.sum(rest)? };
+        let (rest, value) = if name.is_some() { self.value(blank(rest))? } else { self.comparison(rest)? };
         Ok((rest, Argument { name, value }))
     }
 
@@ -146,7 +174,7 @@ impl<'a> Context<'a> {
             rest = after;
         }
         let span = self.span(input, rest);
-        Ok((rest, Path { segments, whole: Name { text: &self.source[span.clone()], span } }))
+        Ok((rest, Path { segments, whole: Name { text: self.text(&span), span } }))
     }
 
     fn segment(self, input: &'a str) -> Parsed<'a, Segment<'a>> {

@@ -4,13 +4,15 @@ use nom::Parser;
 use nom::combinator::opt;
 
 use super::token::{Context, Fault, Parsed, blank, fail, inline, is_line_end};
-use super::{Body, Expr, File, Item};
-use crate::diagnostic::Diagnostic;
-use crate::{Comparison, limits};
+use super::{Body, Expr, File, Item, Kind};
+use crate::Comparison;
+use crate::base::diagnostic::Diagnostic;
+use crate::base::limits;
 
-pub(crate) fn parse(source: &str) -> File<'_> {
+/// Its spans count from `start`.
+pub(crate) fn parse(source: &str, start: usize) -> File<'_> {
     let mut file = File { items: Vec::new(), errors: Vec::new(), unbalanced: false };
-    let context = Context { source, depth: 0 };
+    let context = Context { source, start, depth: 0 };
     let mut rest = source;
     loop {
         let (after, items) = context.items(rest, &mut file);
@@ -55,18 +57,27 @@ impl<'a> Context<'a> {
     fn item(self, input: &'a str, file: &mut File<'a>) -> Parsed<'a, Item<'a>> {
         let (rest, key) = self.path(input)?;
         let (rest, labels) = self.labels(inline(rest))?;
+        let text = |rest: &str| self.text(&self.span(input, rest));
         if let Some(rest) = rest.strip_prefix('=') {
-            let (rest, value) = self.value(inline(rest))?;
-            return Ok((self.separator(rest)?.0, Item { key, labels, body: Body::Value(value) }));
+            let is_function = matches!(labels[..], [Expr { kind: Kind::Call(..), .. }]);
+            let (rest, value) = self.value(if is_function { blank(rest) } else { inline(rest) })?;
+            return Ok((
+                self.separator(rest)?.0,
+                Item { key, labels, body: Body::Value(value), text: text(rest) },
+            ));
+        }
+        if key.whole.text == "include" && !labels.is_empty() {
+            return Ok((self.separator(rest)?.0, Item { key, labels, body: Body::None, text: text(rest) }));
         }
         let comparison = Comparison::ALL.into_iter().find(|comparison| rest.starts_with(comparison.symbol()));
         if let Some(comparison) = comparison.filter(|_| labels.is_empty()) {
             let (rest, limit) = self.value(inline(&rest[comparison.symbol().len()..]))?;
-            return Ok((self.separator(rest)?.0, Item { key, labels, body: Body::Bound(comparison, limit) }));
+            let body = Body::Bound(comparison, limit);
+            return Ok((self.separator(rest)?.0, Item { key, labels, body, text: text(rest) }));
         }
         let (rest, base) = match rest.strip_prefix(':').map(inline) {
             Some(after) if !labels.is_empty() => {
-                let (rest, base) = self.require("the name of a block", after, self.name(after))?;
+                let (rest, base) = self.require("the name of a base", after, self.name(after))?;
                 (rest, Some(base))
             }
             _ => (rest, None),
@@ -76,6 +87,8 @@ impl<'a> Context<'a> {
             let error = self.expected(if base.is_some() { "`{`" } else { "`=` or `{`" }, inline(rest));
             return fail(match rest.starts_with(['-', '.']) && !labels.is_empty() {
                 true => error.help("a model's name may hold any character if it is in double quotes"),
+                false if key.whole.text == "return" => error.help("a definition ends with `out = ...`"),
+                false if key.whole.text == "input" => error.help("write `input NAME = per_token`"),
                 false => error,
             });
         };
@@ -86,8 +99,8 @@ impl<'a> Context<'a> {
             }
             rest
         });
-        let rest = inline(rest).strip_prefix(',').unwrap_or(rest);
-        Ok((rest, Item { key, labels, body: Body::Section { base, items } }))
+        let item = Item { key, labels, body: Body::Section { base, items }, text: text(rest) };
+        Ok((inline(rest).strip_prefix(',').unwrap_or(rest), item))
     }
 
     fn labels(self, input: &'a str) -> Parsed<'a, Vec<Expr<'a>>> {

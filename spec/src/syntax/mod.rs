@@ -1,14 +1,19 @@
-//! Text to a tree with spans. The grammar knows no keywords: every line is a setting or a section,
-//! and `check` gives them meaning, so a new feature needs no new syntax.
+//! Text to a tree with spans. The grammar knows no keyword but `include`: every other line is a setting or a section,
+//! and `check` gives them meaning.
 
 mod expr;
+pub mod format;
+pub mod include;
 mod item;
+pub mod library;
+mod number;
 mod token;
 
-use crate::Comparison;
-use crate::diagnostic::{Diagnostic, Span};
+use crate::base::diagnostic::{Diagnostic, Span};
 
 pub(crate) use item::parse;
+pub use number::Comparison;
+pub(crate) use number::{Number, RESERVED};
 
 pub(crate) struct File<'a> {
     pub items: Vec<Item<'a>>,
@@ -23,9 +28,13 @@ pub(crate) struct Item<'a> {
     pub key: Path<'a>,
     pub labels: Vec<Expr<'a>>,
     pub body: Body<'a>,
+    /// As written.
+    pub text: &'a str,
 }
 
 pub(crate) enum Body<'a> {
+    /// `include "file"`.
+    None,
     Value(Expr<'a>),
     /// `key < value`, with no labels.
     Bound(Comparison, Expr<'a>),
@@ -74,12 +83,8 @@ pub(crate) enum Kind<'a> {
     Negate(Box<Expr<'a>>),
     /// Operators of one precedence, left to right. Flat, so that a long sum makes no deep tree.
     Chain(Box<Expr<'a>>, Vec<(char, Expr<'a>)>),
-}
-
-#[derive(Clone, Copy)]
-pub(crate) enum Number {
-    Whole(i64),
-    Real(f64),
+    Power(Box<[Expr<'a>; 2]>),
+    Compare(&'static str, Box<[Expr<'a>; 2]>),
 }
 
 pub(crate) struct Argument<'a> {
@@ -109,4 +114,9 @@ impl<'a> Expr<'a> {
 /// Whether `text` can be written without quotes.
 pub(crate) fn is_name(text: &str) -> bool {
     token::identifier(text).is_ok_and(|(rest, _)| rest.is_empty())
+}
+
+/// All that could be a name in a text, comments and strings included.
+pub(crate) fn words(text: &str) -> impl Iterator<Item = &str> {
+    text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_').filter(|word| !word.is_empty())
 }

@@ -9,8 +9,8 @@ use nom::multi::many0_count;
 use nom::{IResult, Parser};
 
 use super::{Name, Number};
-use crate::diagnostic::{Diagnostic, Span};
-use crate::limits;
+use crate::base::diagnostic::{Diagnostic, Span};
+use crate::base::limits;
 
 pub(super) type Parsed<'a, T> = IResult<&'a str, T, Fault>;
 
@@ -60,12 +60,18 @@ pub(super) fn blank(input: &str) -> &str {
 #[derive(Clone, Copy)]
 pub(super) struct Context<'a> {
     pub source: &'a str,
+    /// Of the source, among the spans of all of a spec's files.
+    pub start: usize,
     pub depth: usize,
 }
 
 impl<'a> Context<'a> {
     pub fn offset(self, rest: &str) -> usize {
-        self.source.len() - rest.len()
+        self.start + self.source.len() - rest.len()
+    }
+
+    pub fn text(self, span: &Span) -> &'a str {
+        &self.source[span.start - self.start..span.end - self.start]
     }
 
     pub fn span(self, from: &str, to: &str) -> Span {
@@ -95,7 +101,7 @@ impl<'a> Context<'a> {
         let found = match input.chars().next() {
             None => "the end of the file".into(),
             Some(c) if is_line_end(c) || c == '#' => "the end of the line".into(),
-            Some(c) if c.is_ascii_graphic() => format!("`{:.40}`", &self.source[span.clone()]),
+            Some(c) if c.is_ascii_graphic() => format!("`{:.40}`", self.text(&span)),
             Some(c) => format!("the character U+{:04X}", u32::from(c)),
         };
         let error = Diagnostic::new(span, format!("expected {what}, found {found}"));
@@ -104,6 +110,7 @@ impl<'a> Context<'a> {
                 error.help("a comment starts with `#`")
             }
             Some('\'' | '“' | '”') => error.help("a string is written in straight double quotes"),
+            Some('?') => error.help("a choice is written as `if(condition, yes, no)`"),
             Some(';') => error.help("settings are separated by commas or new lines"),
             Some('\0') => error.help("a spec is UTF-8 text, and this may be UTF-16"),
             _ => error,

@@ -19,8 +19,10 @@ fn check(source: &str) -> Spec {
 
 #[test]
 fn every_example_checks_and_prints() {
-    let folder = std::fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../examples")).unwrap();
-    let paths = folder
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../examples");
+    let paths = [root.join("layers"), root]
+        .into_iter()
+        .flat_map(|folder| std::fs::read_dir(folder).unwrap())
         .map(|entry| entry.unwrap().path())
         .filter(|path| path.extension().is_some_and(|end| end == "sw"));
     assert!(paths.map(|path| check(&read(path))).collect::<Vec<_>>().len() >= 5);
@@ -52,7 +54,8 @@ fn examples_have_the_published_sizes() {
 
 #[test]
 fn every_block_of_the_reference_checks() {
-    let reference = read("docs/language.md");
+    let reference =
+        ["language", "definitions", "families"].map(|page| read(format!("docs/{page}.md"))).concat();
     let blocks: Vec<_> = reference.split("```").skip(1).step_by(2).collect();
     assert!(blocks.len() >= 7);
     let model = model_with("head value {}").replace("dense * 4", "dense * 12");

@@ -180,8 +180,8 @@ fn numbers() {
 #[rustfmt::skip]
 fn models() {
     check_each(model_with, &[
-        ("block b { mlp = swiglu(8) }", "`block` needs `attention`; add it, as in `attention = gqa(heads = 16, kv_heads = 4)`"),
-        ("block b : dense { attention = mha(5) }", "heads = 5 does not divide hidden = 64; change `heads`, or set `head_dim`"),
+        ("block b { mlp = swiglu(8) }", "`pre_norm` needs `attention`; add it, as in `attention = ...`"),
+        ("block b : dense { attention = mha(5) }", "`head_dim` must be a whole number, not 12.8; its default does not fit; set `head_dim`"),
         ("block b : dense { attention = gqa(4, 2) }", "only the first argument may go without its name; `gqa` takes `heads`, `kv_heads`, `head_dim`, `qk_norm`, `qkv_bias`, `output_bias`, `window`, `scale`"),
         ("block b : dense { attention.windw = 4 }", "`mha` has no `windw`; did you mean `window`?"),
         ("block b : dense { mlp.ffn = 4, mlp.ffn = 8 }", "`mlp.ffn` appears twice"),
@@ -250,8 +250,8 @@ fn features_that_are_not_built_are_refused_by_name() {
     );
     assert_eq!(
         errors(&model),
-        "`linear_attention` is not built yet; `attention` can be `gqa`, `mha` or `mla`
-`sinks` is not built yet; remove it
+        "`attention` cannot be `linear_attention`; define it with `fn` or `layer`, or take one that `shardwright library` lists
+`mha` has no `sinks`; use `heads`, `head_dim`, `qk_norm`, `qkv_bias`, `output_bias`, `window` or `scale`
 `vision` is not built yet; remove it"
     );
 }

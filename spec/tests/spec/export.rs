@@ -1,7 +1,7 @@
 //! A model to a `config.json`, and parameters to the tensors of a checkpoint.
 
 use serde_json::json;
-use shardwright_spec::{Family, Model, hf};
+use shardwright_spec::{Model, hf};
 
 use crate::import::imported;
 use crate::{model_with, parse};
@@ -49,35 +49,37 @@ fn written(attention: &str, extra: &str) -> Model {
 
 #[test]
 fn a_written_model_takes_the_family_that_fits() {
-    assert_eq!(hf::family(&written("scale = 0.25", "")), Ok(Family::Llama));
-    assert_eq!(hf::family(&written("window = 8", "")), Ok(Family::Mistral));
-    assert_eq!(hf::family(&written("qkv_bias = true", "")), Ok(Family::Qwen2));
-    assert_eq!(hf::family(&written("qk_norm = true", "")), Ok(Family::Qwen3));
-    assert_eq!(
-        hf::family(&Model { family: None, ..imported("gpt2", json!({})).spec.model }),
-        Ok(Family::Gpt2)
-    );
+    for (model, family) in [
+        (written("scale = 0.25", ""), "llama"),
+        (written("window = 8", ""), "mistral"),
+        (written("qkv_bias = true", ""), "qwen2"),
+        (written("qk_norm = true", ""), "qwen3"),
+        (Model { family: None, ..imported("gpt2", json!({})).spec.model }, "gpt2"),
+    ] {
+        assert_eq!(hf::family(&model).unwrap().name(), family);
+    }
 }
 
 #[test]
 fn a_model_that_does_not_fit_is_told_why() {
     let message = |attention, extra| hf::config(&written(attention, extra)).unwrap_err().to_string();
-    let none = "no Hugging Face family fits the model: the nearest,";
-    assert_eq!(message("", "positions = rope(fraction = 0.5)"), format!("{none} llama, has no partial RoPE"));
-    assert_eq!(
+    let messages = [
+        message("", "positions = rope(fraction = 0.5)"),
         message("qk_norm = true", "head lm { bias = true, soft_cap = 30 }"),
-        format!("{none} qwen3, has no bias in the output layer and no soft cap on the logits")
-    );
-    assert_eq!(
         message("window = 8", "family = llama"),
-        "the spec says `family = llama`, which has no sliding window; `family = mistral` fits"
-    );
+        message("", "family = gpt2"),
+        message("", "family = deepseek_v3"),
+        message("", "family = llama, init_std = 2"),
+        message("scale = 1", ""),
+        message("output_bias = true, window = 8", ""),
+    ];
+    insta::assert_snapshot!(messages.join("\n"));
 }
 
 #[track_caller]
 fn place(model: &Model, name: &str) -> Option<hf::Tensor> {
     hf::tensor(
-        hf::naming(model),
+        &hf::naming(model),
         model,
         model.parameters().iter().find(|parameter| parameter.name == name).unwrap(),
     )
@@ -88,14 +90,17 @@ fn llama_tensors() {
     let model = written("qk_norm = true", "head lm { tied = true, soft_cap = 30 }");
     let embedding = place(&model, "embedding.weight").unwrap();
     assert_eq!(embedding.name, "model.embed_tokens.weight");
-    assert_eq!(embedding.alternatives, ["embed_tokens.weight", "lm_head.weight"]);
+    assert_eq!(embedding.alternatives, ["embed_tokens.weight"]);
     let down = place(&model, "layers.3.mlp.down.weight").unwrap();
     assert_eq!(
         (&*down.name, down.transposed, down.row_offset, down.total_rows),
         ("model.layers.3.mlp.down_proj.weight", false, 0, 64)
     );
     assert_eq!(place(&written("", ""), "lm.weight").unwrap().name, "lm_head.weight");
-    assert_eq!(place(&written("", "family = llama, positions = learned(8)"), "positions.weight"), None);
+    assert_eq!(
+        place(&written("", "family = llama, positions = learned(8)"), "positions.weight").unwrap().name,
+        "model.positions.weight"
+    );
 }
 
 #[test]
@@ -121,9 +126,9 @@ fn gpt2_joins_and_transposes() {
 
 #[test]
 fn every_parameter_has_its_own_place_and_is_not_ignored() {
-    let ignored = |name: &str| hf::IGNORED_SUFFIXES.iter().any(|suffix| name.ends_with(suffix));
-    assert!(ignored("h.0.attn.bias") && ignored("model.layers.0.self_attn.rotary_emb.inv_freq"));
-    for family in Family::ALL {
+    for family in hf::families() {
+        let ignored = |name: &str| family.ignored_suffixes().iter().any(|suffix| name.ends_with(suffix));
+        assert!(ignored("h.0.attn.bias") || ignored("model.layers.0.self_attn.rotary_emb.inv_freq"));
         let model = imported(family.name(), json!({})).spec.model;
         let mut places = std::collections::BTreeSet::new();
         for parameter in model.parameters() {

@@ -42,8 +42,8 @@ fn published_models_have_their_exact_sizes() {
 fn yarn_scales_the_scores_of_latent_attention() {
     let yarn = json!({ "type": "yarn", "factor": 40, "mscale": 0.707, "mscale_all_dim": 0.707 });
     let model = imported("deepseek_v2", json!({ "rope_scaling": yarn, "q_lora_rank": null })).spec.model;
-    assert!((model.layer(0).attention.softmax_scale() - 0.11472).abs() <= 5e-6);
-    assert_eq!(model.rope_table(model.layer(0)).unwrap().attention_factor, 1.0);
+    assert!((crate::attention(&model, 0).scores.scale - 0.11472).abs() <= 5e-6);
+    assert_eq!(crate::rope_table(&model, 0).attention_factor, 1.0);
 }
 
 #[test]
@@ -74,7 +74,8 @@ fn tensors_have_the_published_names() {
     let name = |family, changes, parameter: &str| {
         let model = imported(family, changes).spec.model;
         let all = model.parameters_with(&model.heads());
-        hf::tensor(hf::naming(&model), &model, all.iter().find(|one| one.name == parameter).unwrap()).unwrap()
+        hf::tensor(&hf::naming(&model), &model, all.iter().find(|one| one.name == parameter).unwrap())
+            .unwrap()
     };
     let up = name("mixtral", json!({}), "layers.1.mlp.experts.up.weight");
     assert_eq!(
@@ -90,8 +91,11 @@ fn tensors_have_the_published_names() {
         assert_eq!(name("deepseek_v3", deepseek_v3(), parameter).name, expected);
     }
     let model = imported("deepseek_v3", deepseek_v3()).spec.model;
-    assert_eq!(hf::unused_prefixes(Family::DeepseekV3, &model, &[Head::Lm]), ["model.layers.61.", "score."]);
-    assert_eq!(hf::mtp_copies(&model)[1], ("model.layers.61.shared_head.head.weight".into(), "lm.weight"));
+    assert_eq!(hf::unused_prefixes(&hf::naming(&model), &model, &[Head::Lm]), ["model.layers.61.", "score."]);
+    assert_eq!(
+        hf::mtp_copies(&hf::naming(&model), &model)[1],
+        ("model.layers.61.shared_head.head.weight".into(), "lm.weight")
+    );
 }
 
 #[test]
@@ -130,10 +134,10 @@ fn adapters_have_pefts_names() {
 fn what_is_not_built_or_not_the_family_is_refused_by_name() {
     for (family, changes, expected) in [
         ("qwen3_next", json!({ "linear_conv_kernel_dim": 4 }), "asks for linear attention"),
-        ("gpt_oss", json!({}), "asks for attention sinks"),
+        ("gpt_oss", json!({}), "or a family of your own with --family"),
         ("gemma3", json!({ "vision_config": { "hidden_size": 8 } }), "asks for a vision tower"),
         ("deepseek_v2", json!({ "norm_topk_prob": true }), "`norm_topk_prob` is true"),
-        ("deepseek_v3", json!({ "scoring_func": "softmax" }), "deepseek_v3 has only sigmoid"),
+        ("deepseek_v3", json!({ "scoring_func": "softmax" }), "deepseek_v3 has only `sigmoid`"),
         ("deepseek_v3", json!({ "attention_bias": true }), "asks for a bias"),
         ("mixtral", json!({ "num_experts_per_tok": 9 }), "`num_experts_per_tok` must be"),
         (

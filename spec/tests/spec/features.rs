@@ -43,7 +43,7 @@ fn a_sparse_layer_lists_its_parameters() {
          mlp.shared_gate[1,64]"
     );
     assert_eq!(model.parameter_count().unwrap() - model.active_parameter_count().unwrap(), 5 * 3 * 32 * 64);
-    assert_eq!(model.rope_table(model.layer(1)).unwrap().inverse_frequencies, [1.0, 0.01]);
+    assert_eq!(crate::rope_table(&model, 1).inverse_frequencies, [1.0, 0.01]);
 }
 
 #[test]
@@ -90,17 +90,17 @@ fn lora_trains_only_adapters_the_value_head_and_what_it_names() {
     let (model, layer) = (&spec.model, spec.model.layer_parameters(1));
     let [.., a, b] = &layer[..] else { panic!() };
     assert_eq!((&a.shape[..], model.init(a)), (&[2, 128][..], Init::Uniform { bound: 1.0 / 128f64.sqrt() }));
-    assert_eq!((&b.shape[..], model.init(b)), (&[64, 2][..], Init::Zeros));
+    assert_eq!((&b.shape[..], model.init(b)), (&[64, 2][..], Init::Constant(0.0)));
     assert_eq!(model.lora.as_ref().unwrap().scale(), 4.0);
     assert_eq!(model.parameter_count(), parse(&model_with("")).model.parameter_count());
 }
 
 #[test]
 fn losses_have_their_defaults() {
-    let loss = |text: &str| parse(&spec_with(&format!("role r {{ loss = {text} }}"))).roles[0].loss;
+    let loss = |text: &str| parse(&spec_with(&format!("role r {{ loss = {text} }}"))).roles.remove(0).loss;
     assert_eq!(
         loss("ppo(0.1, clip_high = 0.3)"),
-        Loss::Policy(Policy { clip_low: 0.1, clip_high: 0.3, ..Policy::PPO })
+        loss("ppo(clip_low = 0.1, clip_high = 0.3, kl = 0, entropy = 0, average = token, temperature = 1)")
     );
     assert_eq!(loss("grpo"), loss("ppo(clip = 0.2, average = sequence)"));
     assert_eq!(loss("dpo"), Loss::Dpo { beta: 0.1 });
@@ -132,7 +132,7 @@ fn refusals() {
         ),
         (moe("groups = 8, top_groups = 4, group_score = top_two"), "`groups` must be at most 4"),
         (moe("top_groups = 2"), "`top_groups` has no effect without `groups`"),
-        (moe("shared_gate = true"), "`shared_gate` has no effect without `shared_ffn`"),
+        (moe("shared_gate = true"), "`shared_gate` has no effect in `moe` with these arguments"),
         (moe("balance = bias(0.1), selection_bias = false"), "`selection_bias` must be true"),
         (moe("capacity = 0.5"), "`capacity` must be 1 or more"),
         (moe("").replace("rope_dim = 4", "rope_dim = 3"), "`rope_dim` must be even"),

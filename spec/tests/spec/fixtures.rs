@@ -38,7 +38,7 @@ fn families_with_experts() {
             hf::import(case, &std::fs::read_to_string(path(case, "config.json")).unwrap()).unwrap().spec;
         let (mut all, mut trained) = (Shapes::new(), Shapes::new());
         for parameter in spec.model.parameters() {
-            let tensor = hf::tensor(hf::naming(&spec.model), &spec.model, &parameter).unwrap();
+            let tensor = hf::tensor(&hf::naming(&spec.model), &spec.model, &parameter).unwrap();
             let shape = &parameter.shape[tensor.experts.iter().len()..];
             let each = (0..tensor.experts.unwrap_or(1))
                 .map(|at| (tensor.name.replace(hf::EXPERT, &at.to_string()), shape.to_vec()));

@@ -4,6 +4,8 @@ use serde_json::{Value, json};
 use shardwright_spec::hf::{Imported, import};
 use shardwright_spec::*;
 
+use crate::{attention, mlp};
+
 /// A small config of the family, with some keys added or replaced.
 pub fn config(family: &str, changes: Value) -> String {
     let mut config = match family {
@@ -13,7 +15,7 @@ pub fn config(family: &str, changes: Value) -> String {
             "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 256,
         }),
     };
-    if family.starts_with("deepseek") {
+    if ["deepseek_v2", "deepseek_v3", "glm4_moe_lite", "kimi_k2"].contains(&family) {
         (config["num_key_value_heads"], config["num_experts_per_tok"]) = (json!(4), json!(8));
     }
     config["model_type"] = json!(family);
@@ -99,15 +101,18 @@ fn head_dim_is_not_hidden_over_heads() {
         .find(|parameter| parameter.name == "layers.0.attention.q.weight")
         .unwrap();
     assert_eq!((q.shape, large.parameter_count()), (vec![8192, 5120], Some(32_762_123_264)));
-    assert_eq!(model("qwen3", json!({})).layer(0).attention.head_dim, 128);
-    assert_eq!(model("llama", json!({ "head_dim": null })).layer(0).attention.head_dim, 16);
+    assert_eq!(attention(&model("qwen3", json!({})), 0).head_dim, 128);
+    assert_eq!(attention(&model("llama", json!({ "head_dim": null })), 0).head_dim, 16);
 }
 
 #[test]
 fn biases_and_qk_norm_follow_the_family() {
     let features = |family, changes| {
-        let Block { attention, mlp, .. } = model(family, changes).layer(0).clone();
-        [attention.qkv_bias, attention.output_bias, mlp.bias(), attention.qk_norm].map(u8::from)
+        let all = model(family, changes).layer_parameters(0);
+        let has = |name| all.iter().any(|one| one.local_name() == name);
+        ["attention.q.bias", "attention.o.bias", "mlp.up.bias", "attention.q_norm.weight"]
+            .map(has)
+            .map(u8::from)
     };
     assert_eq!(features("llama", json!({})), [0, 0, 0, 0]);
     assert_eq!(features("llama", json!({ "attention_bias": true, "mlp_bias": true })), [1, 1, 1, 0]);
@@ -120,7 +125,7 @@ fn biases_and_qk_norm_follow_the_family() {
 fn sliding_windows() {
     let windows = |family, changes| {
         let model = model(family, changes);
-        [0, 1, 2, 3].map(|layer| model.layer(layer).attention.window.unwrap_or(0))
+        [0, 1, 2, 3].map(|layer| attention(&model, layer).scores.window.unwrap_or(0))
     };
     assert_eq!(windows("mistral", json!({})), [4096; 4]);
     assert_eq!(windows("mistral", json!({ "sliding_window": null })), [0; 4]);
@@ -142,14 +147,14 @@ fn gpt2_takes_its_defaults_dropout_among_them() {
     let Imported { spec, notices } =
         import("gpt2", r#"{"model_type": "gpt2", "vocab_size": 50257}"#).unwrap();
     assert_eq!(spec.model.parameter_count(), Some(124_439_808));
-    assert_eq!(spec.model.layer(0).mlp, Mlp::Gelu { ffn: 3072, bias: true, tanh: true });
+    assert_eq!(mlp(&spec.model, 0), "gelu(3072, bias = true, tanh = true)");
     assert_eq!(notices[0], "`n_embd` is absent, so it is 768, as in transformers");
     assert_eq!(spec.model.dropout.rates(), [0.1, 0.1, 0.1, 0.0]);
     assert_eq!(model("llama", json!({ "attention_dropout": 0.2 })).dropout.rates(), [0.0, 0.2, 0.0, 0.0]);
     let other =
         model("gpt2", json!({ "activation_function": "gelu", "n_inner": 80, "scale_attn_weights": false }));
-    assert_eq!(other.layer(0).mlp, Mlp::Gelu { ffn: 80, bias: true, tanh: false });
-    assert_eq!(other.layer(0).attention.softmax_scale(), 1.0);
+    assert_eq!(mlp(&other, 0), "gelu(80, bias = true)");
+    assert_eq!(attention(&other, 0).scores.scale, 1.0);
 }
 
 #[test]
@@ -207,6 +212,11 @@ fn a_key_that_changes_the_maths_is_refused_by_name() {
         ("gpt2", "add_cross_attention", json!({ "add_cross_attention": true })),
         ("gpt2", "activation_function", json!({ "activation_function": "relu" })),
         ("gpt2", "n_head", json!({ "n_head": 5 })),
+        ("phi3", "rope_scaling", json!({ "rope_scaling": { "type": "longrope" } })),
+        ("gemma3_text", "rope_scaling", json!({ "rope_scaling": { "rope_type": "linear", "factor": 8 } })),
+        ("minimax_m2", "rotary_dim", json!({ "rotary_dim": 64 })),
+        ("exaone4", "sliding_window_pattern", json!({ "sliding_window_pattern": "LLLG" })),
+        ("olmoe", "clip_qkv", json!({ "clip_qkv": 8 })),
     ];
     for (family, key, changes) in cases {
         let message = refusal(family, changes);
@@ -256,7 +266,7 @@ fn no_value_of_any_key_panics() {
         json!([]),
         json!({}),
     ];
-    for family in Family::ALL.map(Family::name) {
+    for family in hf::families().iter().map(Family::name) {
         let exported = hf::config(&model(family, json!({}))).unwrap();
         for (key, value) in
             exported.as_object().unwrap().keys().flat_map(|key| values.iter().map(move |value| (key, value)))

@@ -25,7 +25,7 @@ fn defaults() {
     );
     assert_eq!(spec.train.optimizer, AdamW { lr: None, betas: (0.9, 0.999), eps: 1e-8, weight_decay: 0.01 });
     assert_eq!((spec.train.clip, spec.train.head_scratch_bytes, spec.train.seq), (Some(1.0), 1 << 30, None));
-    assert_eq!(spec.model.layer(0).attention.softmax_scale(), 0.25);
+    assert_eq!(crate::attention(&spec.model, 0).scores.scale, 0.25);
     assert_eq!(spec, parse(&spec_with("role actor {}\nprecision {}\ntrain {}\ncluster {}\nparallel {}")));
 }
 
@@ -95,9 +95,10 @@ fn a_default_follows_an_override_in_a_derived_block() {
     let model =
         parse(&model_with("block b : dense { attention.heads = 2 }\nblock c : b { attention.window = 3 }"))
             .model;
-    let Attention { heads, kv_heads, head_dim, window, .. } = model.blocks[2].attention;
-    assert_eq!((heads, kv_heads, head_dim, window), (2, 2, 32, Some(3)));
-    assert_eq!(model.blocks[2].mlp, model.blocks[0].mlp);
+    let layer::Heads { heads, kv_heads, head_dim, scores, .. } =
+        model.blocks[2].layer().attentions().next().unwrap();
+    assert_eq!((heads, kv_heads, head_dim, scores.window), (2, 2, 32, Some(3)));
+    assert_eq!(model.blocks[2].part.call.get("mlp"), model.blocks[0].part.call.get("mlp"));
 }
 
 #[test]

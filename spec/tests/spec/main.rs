@@ -8,12 +8,15 @@ mod features;
 mod fixtures;
 mod import;
 mod language;
+mod layers;
 mod limits;
+mod own_families;
 mod precision;
 mod random;
 mod rope;
 
-use shardwright_spec::Spec;
+use shardwright_spec::layer::Heads;
+use shardwright_spec::{Model, RopeTable, Spec};
 
 /// A valid model of four layers, with one line that a test may add to.
 fn model_with(extra: &str) -> String {
@@ -42,4 +45,18 @@ fn errors(source: &str) -> String {
         None => error.message.clone(),
     });
     lines.collect::<Vec<_>>().join("\n")
+}
+
+fn attention(model: &Model, layer: usize) -> Heads<'_> {
+    model.layer(layer).layer().attentions().next().unwrap()
+}
+
+fn rope_table(model: &Model, layer: usize) -> RopeTable {
+    let layer = model.layer(layer).layer();
+    layer.values.iter().find_map(|value| layer.rope_table(value)).unwrap()
+}
+
+/// As the spec writes it.
+fn mlp(model: &Model, layer: usize) -> String {
+    model.layer(layer).part.call.get("mlp").unwrap().to_string()
 }

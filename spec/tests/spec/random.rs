@@ -1,16 +1,19 @@
 //! Seeded properties: any valid spec prints and parses back, and damaged text never panics.
 
+use proptest::prelude::*;
+use proptest::test_runner::{RngAlgorithm, TestRng};
 use shardwright_spec::*;
 
-/// SplitMix64.
-struct Random(u64);
+/// A spec's later choices depend on its earlier ones, so they are drawn one by one.
+struct Random(TestRng);
 
 impl Random {
+    fn new(seed: u16) -> Self {
+        Random(TestRng::from_seed(RngAlgorithm::ChaCha, &seed.to_le_bytes().repeat(16)))
+    }
+
     fn next(&mut self) -> u64 {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let z = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-        z ^ (z >> 31)
+        self.0.next_u64()
     }
 
     fn upto(&mut self, most: u64) -> u64 {
@@ -70,73 +73,85 @@ fn positions(r: &mut Random) -> Positions {
     r.pick(&[rope.clone(), rope, Positions::Learned { count: 512 }, Positions::None])
 }
 
-fn attention(r: &mut Random) -> Attention {
-    let kv_heads = r.upto(4);
-    Attention {
-        heads: kv_heads * r.upto(2),
-        kv_heads,
-        head_dim: 8 * r.upto(4),
-        qk_norm: r.flag(),
-        qkv_bias: r.flag(),
-        output_bias: r.flag(),
-        window: None,
-        scale: r.maybe(Random::positive),
-        latent: None,
-    }
+fn optional(value: Option<impl ToString>) -> String {
+    value.map_or("none".into(), |value| value.to_string())
 }
 
-/// `None` if the positions rule it out.
-fn latent_attention(r: &mut Random, positions: &Positions) -> Option<Attention> {
-    let Positions::Rope(rope @ Rope { rotary: Rotary::Fraction(1.0), .. }) = positions else { return None };
-    let latent = Latent {
-        q_rank: r.maybe(|r| r.upto(99)),
-        kv_rank: r.upto(99),
-        rope_dim: 2 * r.upto(8),
-        value_dim: r.upto(99),
-        interleaved: r.flag(),
-        eps: r.pick(&[Latent::DEFAULT_EPS, 0.1]),
-        score_gain: rope.latent_score_gain(),
-    };
-    Some(Attention { scale: r.maybe(Random::positive), ..latent.attention(r.upto(4), r.upto(99)) })
+fn real(r: &mut Random) -> String {
+    format!("{:?}", r.positive())
 }
 
-fn moe(r: &mut Random) -> Moe {
-    let aux =
-        Balance::Aux { weight: r.positive(), per: r.pick(&[BalanceOver::Sequence, BalanceOver::Batch]) };
-    let balance = r.pick(&[Balance::None, aux, Balance::Bias { rate: 0.01 }]);
-    Moe {
-        router: r.pick(&[Scoring::Softmax, Scoring::Sigmoid]),
-        groups: r.maybe(|r| ExpertGroups {
-            count: 4,
-            top: r.upto(4),
-            score: r.pick(&[GroupScore::Max, GroupScore::TopTwo]),
-        }),
-        normalize: r.flag(),
-        scale: r.positive(),
-        shared: r.maybe(|r| SharedExpert { ffn: r.upto(99), gated: r.flag() }),
-        selection_bias: r.flag() || matches!(balance, Balance::Bias { .. }),
-        balance,
-        z_loss: r.pick(&[0.0, 1e-3]),
-        capacity: r.pick(&[1.0, 1.25, Moe::DEFAULT_CAPACITY]),
-        ..Moe::new(8 * r.upto(4), r.upto(2), r.upto(99))
+/// Its call, still open.
+fn attention(r: &mut Random, positions: &Positions) -> String {
+    let (kv_heads, scale) = (r.upto(4), optional(r.maybe(real)));
+    if matches!(positions, Positions::Rope(Rope { rotary: Rotary::Fraction(1.0), .. })) && r.flag() {
+        let (q_rank, [kv_rank, nope_dim, value_dim]) =
+            (optional(r.maybe(|r| r.upto(99))), [(); 3].map(|()| r.upto(99)));
+        return format!(
+            "mla({kv_heads}, q_rank = {q_rank}, kv_rank = {kv_rank}, nope_dim = {nope_dim}, rope_dim = {}, \
+             value_dim = {value_dim}, interleaved = {}, scale = {scale}",
+            2 * r.upto(8),
+            r.flag()
+        );
     }
+    let flags =
+        ["qk_norm", "qkv_bias", "output_bias"].map(|name| format!("{name} = {}", r.flag())).join(", ");
+    format!(
+        "gqa({}, kv_heads = {kv_heads}, head_dim = {}, {flags}, scale = {scale}",
+        kv_heads * r.upto(2),
+        8 * r.upto(4)
+    )
+}
+
+fn moe(r: &mut Random) -> String {
+    let aux = format!("balance = aux({}, per = {})", real(r), r.pick(&["sequence", "batch"]));
+    let options = [
+        r.pick(&[&aux, "balance = bias(0.01)", "selection_bias = true"]).into(),
+        format!("router = {}", r.pick(&["softmax", "sigmoid", "softplus"])),
+        format!("groups = 4, top_groups = {}, group_score = {}", r.upto(4), r.pick(&["max", "top_two"])),
+        format!("normalize = true, scale = {}", real(r)),
+        format!("shared_ffn = {}, shared_gate = {}", r.upto(99), r.flag()),
+        "z_loss = 1e-3, capacity = 1.25".into(),
+        "activation = gelu_gate(tanh = true), bias = true".into(),
+    ];
+    let options: String = options.iter().filter(|_| r.flag()).map(|option| format!(", {option}")).collect();
+    format!("moe({}, top_k = {}, ffn = {}{options})", 8 * r.upto(4), r.upto(2), r.upto(99))
+}
+
+/// Blocks have a meaning only in a model.
+fn written(hidden: u64, positions: &Positions, norm: Norm, blocks: &str) -> Spec {
+    let mut plain = crate::parse(&crate::model_with("head value {}"));
+    (plain.model.hidden, plain.model.positions, plain.model.norm) = (hidden, positions.clone(), norm);
+    let text = print(&plain);
+    let start = &text[..text.find("  block ").unwrap()];
+    crate::parse(&format!("{start}{blocks}\nlayers = [dense] }}"))
+}
+
+fn loss(text: &str, head: &str) -> Loss {
+    let role = format!("role r {{ heads = [{head}], loss = {text} }}");
+    crate::parse(&(crate::model_with("head value {}") + &role)).roles.remove(0).loss
 }
 
 fn model(r: &mut Random) -> Model {
-    let positions = positions(r);
-    let attentions = [attention(r), latent_attention(r, &positions).unwrap_or_else(|| attention(r))];
+    let (hidden, positions) = (32 * r.upto(3), positions(r));
+    let norm = Norm { kind: r.pick(&[NormKind::Rms, NormKind::Layer]), eps: r.positive() };
+    let attentions = [attention(r, &positions), attention(r, &positions)];
     let mlps = [
-        Mlp::Swiglu { ffn: r.upto(99), bias: r.flag() },
-        Mlp::Gelu { ffn: r.upto(99), bias: r.flag(), tanh: r.flag() },
-        Mlp::Moe(moe(r)),
+        format!("swiglu({}, bias = {})", 8 * r.upto(12), r.flag()),
+        format!("gelu({}, bias = {}, tanh = {})", 8 * r.upto(12), r.flag(), r.flag()),
+        moe(r),
     ];
     let names = &["dense", "layers", "hidden", "none"][..r.upto(4) as usize];
-    let block = |name: &&str| Block {
-        name: name.to_string(),
-        attention: Attention { window: r.maybe(|r| r.upto(2)), ..r.pick(&attentions) },
-        mlp: r.pick(&mlps),
+    let block = |name: &&str| {
+        let window = optional(r.maybe(|r| r.upto(2)));
+        format!(
+            "block {name} {{ attention = {}, window = {window}), mlp = {} }}
+",
+            r.pick(&attentions),
+            r.pick(&mlps)
+        )
     };
-    let blocks: Vec<_> = names.iter().map(block).collect();
+    let blocks = written(hidden, &positions, norm, &names.iter().map(block).collect::<String>()).model.blocks;
     let pattern = |r: &mut Random| {
         r.several(1, 5, |r| BlockId(r.next() as usize % names.len())).repeat(r.upto(4) as usize)
     };
@@ -150,9 +165,9 @@ fn model(r: &mut Random) -> Model {
         ]),
         dropout: Dropout { embedding, attention, residual, value },
         name: r.pick(&["m", "model", "", "Qwen/Qwen3-0.6B", "{ # ü"]).into(),
-        family: r.maybe(|r| r.pick(&Family::ALL)),
+        family: r.maybe(|r| r.pick(hf::families())),
         vocab: r.upto(200_000),
-        hidden: 32 * r.upto(3),
+        hidden,
         init_std: r.positive(),
         max_positions: if let Positions::Learned { count } = positions {
             Some(count)
@@ -160,13 +175,15 @@ fn model(r: &mut Random) -> Model {
             r.maybe(|r| r.upto(9000))
         },
         positions,
-        norm: Norm { kind: r.pick(&[NormKind::Rms, NormKind::Layer]), eps: r.positive() },
+        norm,
+        own_norm: None,
+        embedding: None,
         blocks,
         layers: r.several(1, 3, pattern).concat(),
         lm_head: LmHead {
             tied: r.flag(),
             bias: r.flag(),
-            soft_cap: r.maybe(Random::positive),
+            logits: r.maybe(Random::positive).map(soft_cap),
             pad_multiple: r.maybe(|r| r.upto(256)),
         },
         value_head: r.flag(),
@@ -265,7 +282,11 @@ fn precision(r: &mut Random, model: &Model) -> Precision {
         r.maybe(|r| Fp8 { recipe, gradients: r.pick(&[Fp8Format::E4m3, Fp8Format::E5m2]) })
             .map_or(Compute::Bf16, Compute::Fp8)
     };
-    let modules: Vec<_> = model.modules(&model.heads()).into_iter().filter(Parameter::adaptable).collect();
+    let modules: Vec<_> = model
+        .modules(&model.heads())
+        .into_iter()
+        .filter(|one| one.adaptable() && one.shape.iter().all(|side| side % 8 == 0))
+        .collect();
     let rule = |r: &mut Random| {
         let module = r.pick(&modules);
         let path = module.local_name().split('.').map(String::from).collect();
@@ -273,7 +294,7 @@ fn precision(r: &mut Random, model: &Model) -> Precision {
     };
     let precision = Precision {
         default: compute(r),
-        rules: r.several(0, 3, rule),
+        rules: r.several(0, 3.min(modules.len() as u64), rule),
         state: r.pick(&[State::Fp32, State::Bf16]),
         fp8_gather: false,
     };
@@ -282,28 +303,29 @@ fn precision(r: &mut Random, model: &Model) -> Precision {
 
 fn roles(r: &mut Random, model: &Model) -> Vec<Role> {
     let temperature = r.positive();
-    let policy = Policy {
-        clip_low: r.fraction(),
-        clip_high: r.pick(&[0.2, 0.28]),
-        kl: r.pick(&[0.0, 0.04]),
-        entropy: r.pick(&[0.0, 0.01]),
-        importance_weights: r.flag(),
-        average: r.pick(&[Average::Token, Average::Sequence]),
-        temperature,
-    };
+    let policy = format!(
+        "{}(clip_low = {:?}, kl = {}, entropy = {}, importance_weights = {}, temperature = {temperature:?})",
+        r.pick(&["ppo", "grpo"]),
+        r.fraction(),
+        r.pick(&[0.0, 0.04]),
+        r.pick(&[0.0, 0.01]),
+        r.flag()
+    );
     let losses = [
         Loss::CrossEntropy { z_loss: r.positive(), label_smoothing: r.fraction() },
-        Loss::Policy(policy),
+        loss(&policy, "lm"),
         Loss::Dpo { beta: r.positive() },
         Loss::Distill(Distill { top_k: r.upto(model.vocab), temperature, cross_entropy: r.fraction() }),
         Loss::Custom { temperature },
     ];
-    let replay_routing = model.blocks_with(&[]).any(|block| block.mlp.moe().is_some());
+    let replay_routing = model.blocks_with(&[]).any(|block| block.mixture().is_some());
     let policy =
         Role { name: "policy".into(), loss: r.pick(&losses), replay_routing, ..model.implied_role() };
     let mut roles = vec![r.pick(&[Role::actor(), model.implied_role(), policy.clone(), policy])];
-    let critic =
-        |r: &mut Random| Role { loss: Loss::ValueMse { clip: r.maybe(Random::positive) }, ..Role::critic() };
+    let critic = |r: &mut Random| Role {
+        loss: loss(&format!("value_mse({})", optional(r.maybe(real))), "value"),
+        ..Role::critic()
+    };
     roles.extend(r.maybe(critic).filter(|_| model.value_head));
     roles.extend(r.maybe(|_| Role {
         name: "teacher".into(),
@@ -331,6 +353,7 @@ fn spec(r: &mut Random) -> Spec {
     };
     let [tp, pp, vpp, cp, ep, etp, dp] = [(); 7].map(|()| r.choice(|r| r.upto(64)));
     Spec {
+        definitions: Vec::new(),
         roles,
         precision: precision(r, &model),
         assertions,
@@ -357,7 +380,7 @@ fn spec(r: &mut Random) -> Spec {
 #[test]
 fn printing_round_trips() {
     for seed in 0..500 {
-        let spec = spec(&mut Random(seed));
+        let spec = spec(&mut Random::new(seed));
         let text = print(&spec);
         assert_eq!(parse("printed.sw", &text), Ok(spec), "seed {seed}:\n{text}");
     }
@@ -371,7 +394,7 @@ fn damaged_text_is_refused_with_a_message_or_round_trips() {
     ];
     let (mut accepted, mut refused) = (0, 0);
     for seed in 0..3000 {
-        let r = &mut Random(seed);
+        let r = &mut Random::new(seed);
         let mut text: Vec<char> = print(&spec(r)).chars().collect();
         for _ in 0..r.pick(&[1, 1, 1, 3]) {
             let start = r.next() as usize % text.len();

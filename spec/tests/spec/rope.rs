@@ -5,7 +5,7 @@ use crate::{model_with, parse};
 #[track_caller]
 fn check(arguments: &str, frequencies: &[f64], attention_factor: f64) {
     let model = parse(&model_with(&format!("positions = rope({arguments})"))).model;
-    let table = model.rope_table(model.layer(0)).unwrap();
+    let table = crate::rope_table(&model, 0);
     assert_eq!(
         table.inverse_frequencies,
         frequencies.iter().map(|&frequency| frequency as f32).collect::<Vec<_>>()

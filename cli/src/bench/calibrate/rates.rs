@@ -61,14 +61,13 @@ pub fn profile(mut gpu: Gpu, mut seconds: impl FnMut(Work) -> Result<f64>) -> Re
     let mut gemm =
         |bytes| seconds(Work::Kernel(Shape::square(bytes))).map(|took| rate(Shape::square(bytes), took));
     (gpu.bf16_gemm_tflops, gpu.fp32_gemm_tflops) = (gemm(2)?, gemm(4)?);
-    gpu.fp8_gemm_tflops =
-        gpu.fp8_gemm_tflops.filter(|_| gpu.capability >= 89).map(|_| gemm(1)).transpose()?;
+    gpu.fp8_gemm_tflops = gpu.fp8_gemm_tflops.filter(|_| gpu.target().fp8).map(|_| gemm(1)).transpose()?;
     gpu.memory_gb_per_s = rounded(2.0 * COPY_BYTES as f64 / seconds(Work::Copy(COPY_BYTES))? / 1e9);
     gpu.launch_us = rounded(1e6 * seconds(Work::Copy(256))?);
     gpu.plain_attention_tflops = rate(PLAIN_ATTENTION, seconds(Work::PlainAttention)?);
 
     // Only Hopper has our attention on tensor cores.
-    if gpu.capability == 90 {
+    if gpu.target().wgmma {
         let mut attention = |head_dim| {
             let [forward, gradient] = [false, true].map(|gradient| Shape::attention(head_dim, gradient));
             let (alone, both) = (seconds(Work::Kernel(forward))?, seconds(Work::Kernel(gradient))?);
@@ -151,7 +150,7 @@ fn body(work: Work, capability: u32, repeats: usize) -> Result<(Probe, Arc<Body>
 /// Those whose kernels take long to compile.
 pub fn attention_bodies(capability: u32) -> Result<Vec<Arc<Body>>> {
     let of = |head_dim| Ok(body(Work::Kernel(Shape::attention(head_dim, true)), capability, 1)?.1);
-    [64, 128].into_iter().filter(|_| capability == 90).map(of).collect()
+    [64, 128].into_iter().filter(|_| shardwright_plan::Target::of(capability).wgmma).map(of).collect()
 }
 
 fn open(work: Work, capability: u32, repeats: usize) -> Result<CudaBackend> {
@@ -194,7 +193,7 @@ pub fn settled(mut times: Vec<f64>) -> f64 {
 #[cfg(test)]
 mod tests {
     use shardwright_plan::Batch;
-    use shardwright_planner::{cost::cost, gpu};
+    use shardwright_planner::{cost, gpu};
 
     use super::*;
 

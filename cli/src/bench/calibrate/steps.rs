@@ -3,12 +3,14 @@
 
 use std::time::Instant;
 
+use std::sync::LazyLock;
+
 use anyhow::{Context, Result, ensure};
-use shardwright_plan::Precision::{self, Bf16, Fp32};
+use shardwright_plan::Precision;
 use shardwright_planner::gpu::{Gpu, Sample};
 use shardwright_planner::{Error, Kernel, Overrides, Prices};
 use shardwright_runtime::backend::Timing;
-use shardwright_runtime::{Device, Plan, Trainer};
+use shardwright_runtime::{Device, Plan, PlanInternals, Trainer, TrainerInternals};
 
 use super::Progress;
 use crate::bench::step::batch;
@@ -18,6 +20,7 @@ use crate::probe::Probe;
 const PROFILED: usize = 2;
 const MICRO_BATCHES: u64 = 3;
 
+#[derive(serde::Deserialize)]
 struct Case {
     hidden: u64,
     vocab: u64,
@@ -25,83 +28,14 @@ struct Case {
     batch: [u64; 2],
     state: Precision,
     /// Of each block, its attention and its MLP.
-    blocks: &'static [[&'static str; 2]],
-    precision: &'static str,
+    blocks: Vec<[String; 2]>,
+    #[serde(default)]
+    precision: String,
 }
-
-const fn sized(hidden: u64, vocab: u64, batch: [u64; 2], state: Precision) -> Case {
-    Case { hidden, vocab, batch, state, blocks: &[], precision: "" }
-}
-
-impl Case {
-    const fn of(self, blocks: &'static [[&'static str; 2]]) -> Case {
-        Case { blocks, ..self }
-    }
-
-    const fn under(self, precision: &'static str) -> Case {
-        Case { precision, ..self }
-    }
-}
-
-const RECIPES: &str = "default = fp8(tensorwise), layers[1] = fp8(blockwise), layers[2] = fp8(delayed)";
-const SPARSE_FP8: &str = "default = fp8(blockwise), layers[2] = fp8(tensorwise)";
 
 /// No real model has these sizes.
-const CASES: [Case; 12] = [
-    sized(640, 40_000, [12, 768], Fp32).of(&[
-        ["gqa(heads = 10, kv_heads = 5)", "swiglu(1792)"],
-        ["gqa(heads = 12, kv_heads = 6, head_dim = 128, qk_norm = true)", "swiglu(3584)"],
-    ]),
-    sized(1280, 100_000, [1, 20_480], Bf16).of(&[
-        ["gqa(heads = 20, kv_heads = 4)", "swiglu(5120)"],
-        ["gqa(heads = 12, kv_heads = 6, head_dim = 128, qk_norm = true)", "swiglu(3584)"],
-    ]),
-    sized(1536, 100_000, [2, 1536], Bf16).of(&[
-        ["mha(heads = 24, qkv_bias = true)", "gelu(6144, bias = true)"],
-        ["gqa(heads = 20, kv_heads = 4, head_dim = 128)", "swiglu(4608)"],
-    ]),
-    sized(2560, 100_000, [2, 6144], Fp32).of(&[
-        ["gqa(heads = 40, kv_heads = 8)", "swiglu(9728)"],
-        ["gqa(heads = 24, kv_heads = 4, head_dim = 128, qk_norm = true)", "swiglu(6912)"],
-    ]),
-    sized(5120, 64_000, [1, 3072], Bf16).of(&[
-        ["gqa(heads = 40, kv_heads = 8)", "swiglu(12288)"],
-        ["mla(heads = 64, q_rank = 1024, kv_rank = 512)", "swiglu(7168)"],
-    ]),
-    sized(6144, 48_000, [2, 5120], Bf16).of(&[
-        ["gqa(heads = 12, kv_heads = 2, head_dim = 128)", "swiglu(5632)"],
-        ["gqa(heads = 48, kv_heads = 8)", "swiglu(16384)"],
-    ]),
-    sized(1536, 64_000, [2, 3072], Bf16).of(&[
-        [
-            "gqa(heads = 24, kv_heads = 4, head_dim = 128, qk_norm = true)",
-            "moe(experts = 96, top_k = 6, ffn = 640)",
-        ],
-        ["mla(heads = 12, kv_rank = 512)", "moe(experts = 48, top_k = 6, ffn = 1280, shared_ffn = 2560)"],
-    ]),
-    sized(3072, 64_000, [2, 6144], Bf16).of(&[
-        ["gqa(heads = 24, kv_heads = 4, qk_norm = true)", "moe(experts = 96, top_k = 6, ffn = 896)"],
-        ["gqa(heads = 24, kv_heads = 8)", "moe(experts = 6, top_k = 2, ffn = 10240)"],
-    ]),
-    sized(1536, 64_000, [5, 1536], Bf16)
-        .of(&[["gqa(heads = 24, kv_heads = 6)", "swiglu(6144)"]])
-        .under(RECIPES),
-    sized(3072, 64_000, [4, 5120], Fp32)
-        .of(&[["gqa(heads = 24, kv_heads = 8)", "swiglu(10240)"]])
-        .under(RECIPES),
-    sized(6144, 32_000, [1, 6144], Bf16)
-        .of(&[["gqa(heads = 48, kv_heads = 8)", "swiglu(16384)"]])
-        .under(RECIPES),
-    sized(2560, 64_000, [2, 5120], Bf16)
-        .of(&[
-            [
-                "gqa(heads = 24, kv_heads = 4, head_dim = 128, qk_norm = true)",
-                "moe(experts = 96, top_k = 6, ffn = 896)",
-            ],
-            ["gqa(heads = 20, kv_heads = 4)", "moe(experts = 12, top_k = 2, ffn = 6144)"],
-        ])
-        .under(SPARSE_FP8),
-];
+static CASES: LazyLock<Vec<Case>> =
+    LazyLock::new(|| serde_json::from_str(include_str!("steps.json")).expect("the table is sound"));
 
 impl Case {
     fn name(&self) -> String {
@@ -111,7 +45,7 @@ impl Case {
     }
 
     fn source(&self) -> String {
-        let &Case { hidden, vocab, blocks, precision, .. } = self;
+        let Case { hidden, vocab, blocks, precision, .. } = self;
         let each = blocks.iter().enumerate();
         let blocks: String = each
             .map(|(at, [attention, mlp])| format!("block b{at} {{ attention = {attention}, mlp = {mlp} }}\n"))
@@ -119,7 +53,7 @@ impl Case {
         let layers = match self.blocks.len() {
             1 => "b0 * 3",
             _ if !precision.is_empty() => "b0, b1, b0",
-            _ if hidden < 2048 && !self.blocks[0][1].starts_with("moe") => "b0, b1, b0, b1, b0, b1",
+            _ if *hidden < 2048 && !self.blocks[0][1].starts_with("moe") => "b0, b1, b0, b1, b0, b1",
             _ => "b0, b1",
         };
         format!(
@@ -129,7 +63,7 @@ impl Case {
 
     /// None if it does not fit, or needs Hopper's FP8.
     fn plan(&self, gpu: &Gpu) -> Result<Option<shardwright_plan::Plan>> {
-        if !self.precision.is_empty() && gpu.capability != 90 {
+        if !self.precision.is_empty() && !gpu.target().wgmma {
             return Ok(None);
         }
         let [rows, seq] = self.batch;
@@ -141,9 +75,9 @@ impl Case {
             state: Some(self.state),
             ..Overrides::default()
         };
-        match crate::compiler::compile(&shardwright_spec::parse("calibration", &self.source())?, &flags) {
-            Err(why) if matches!(why.downcast_ref(), Some(Error::DoesNotFit { .. })) => Ok(None),
-            outcome => outcome.map(Some),
+        match shardwright_driver::compile(&shardwright_spec::parse("calibration", &self.source())?, &flags) {
+            Err(shardwright_driver::Error::Planner(Error::DoesNotFit { .. })) => Ok(None),
+            compiled => Ok(Some(compiled?)),
         }
     }
 }
@@ -154,7 +88,7 @@ type Named = (String, Option<shardwright_plan::Plan>);
 /// Of the cases whose names have `part`.
 pub fn plans(gpu: &Gpu, part: &str) -> Result<Vec<Named>> {
     let cases: Vec<_> = CASES.iter().filter(|case| case.name().contains(part)).collect();
-    let names = CASES.each_ref().map(Case::name).join("\n  ");
+    let names = Vec::from_iter(CASES.iter().map(Case::name)).join("\n  ");
     ensure!(!cases.is_empty(), "no step has `{part}` in its name. They are:\n  {names}");
     let named = |case: &Case| Ok((case.name(), case.plan(gpu).with_context(|| case.name())?));
     std::thread::scope(|scope| {

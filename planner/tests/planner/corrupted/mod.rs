@@ -107,7 +107,7 @@ fn nor_does_one_in_a_plan_for_several_ranks() {
 }
 
 fn damage_numbers(sound: Plan, count: usize) {
-    let (json, mut random, mut refused) = (serde_json::to_value(&sound.body).unwrap(), Random(0), 0);
+    let (json, mut random, mut refused) = (serde_json::to_value(&sound.body).unwrap(), Random::new(0), 0);
     for _ in 0..count {
         let (mut json, mut found) = (json.clone(), Vec::new());
         numbers(&mut json, &mut found);

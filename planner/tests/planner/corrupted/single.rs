@@ -86,7 +86,7 @@ fn every_operand_of_every_op_has_its_shape_and_type_checked() {
             }
         }
     }
-    assert_eq!(names.len(), 23, "{names:?}");
+    assert_eq!(names.len(), 20, "{names:?}");
 }
 
 #[test]

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use serde_json::{Map, Value};
 
-use crate::text::parse_json;
+use crate::base::text::parse_json;
 
+#[derive(Default)]
 pub(super) struct Fields {
     pub(super) object: Map<String, Value>,
 }
@@ -27,6 +28,10 @@ impl Fields {
         object
             .extend(moved.into_iter().filter(|(ours, _)| columns().any(|(a, b)| a == ours && !b.is_empty())));
         Self { object }
+    }
+
+    pub(super) fn split_off(&mut self, keys: &[String]) -> Self {
+        Self { object: keys.iter().filter_map(|key| self.object.shift_remove_entry(key)).collect() }
     }
 
     /// Tables give every row every key, with null or an empty cell where it has no value.

@@ -20,7 +20,7 @@ pub(super) const FACTORS: [&str; 9] = [
     "loss_weights",
 ];
 
-pub(super) fn example(fields: &mut Fields, task: &Task) -> Result<Example, String> {
+pub(super) fn example(fields: &mut Fields, of_loss: &mut Fields, task: &Task) -> Result<Example, String> {
     let mut example =
         Example::new(integers::<u32>("input_ids", &fields.json("input_ids")?.unwrap_or_default())?);
     let count = example.tokens().len();
@@ -29,7 +29,7 @@ pub(super) fn example(fields: &mut Fields, task: &Task) -> Result<Example, Strin
     }
     let mut read = Map::new();
     for key in columns::keys(task) {
-        read.extend(fields.json(key)?.map(|value| (key.into(), value)));
+        read.extend(of_loss.json(key)?.or(fields.json(key)?).map(|value| (key.into(), value)));
     }
     example = columns::add(example, &read, task)?;
     example.check_lengths()?;

@@ -17,9 +17,10 @@ use self::message::Context;
 pub(super) use self::message::Message;
 pub(super) use self::pair::SIDES;
 pub(super) use self::tools::Call;
+use super::DataOptions;
 use crate::Example;
-use crate::example::COLUMNS;
-use crate::text::parse_json;
+use crate::base::example::LIBRARY_COLUMNS;
+use crate::base::text::parse_json;
 
 pub(super) const MEDIA: [&str; 6] = ["images", "image", "videos", "video", "audios", "audio"];
 /// Each says whether an answer is a good one.
@@ -88,7 +89,7 @@ pub(super) fn is_key(name: &str) -> bool {
         "top_logprobs",
         "sample_weight",
     ];
-    let lists = [&OTHERS[..], &MEDIA, &VERDICTS, &ids::FACTORS, &COLUMNS];
+    let lists = [&OTHERS[..], &MEDIA, &VERDICTS, &ids::FACTORS, &LIBRARY_COLUMNS];
     FORMATS.iter().map(|(_, keys)| *keys).chain(lists).any(|keys| keys.contains(&name))
 }
 
@@ -119,13 +120,9 @@ pub(super) fn parse_line(line: &str) -> Result<Value, String> {
 }
 
 impl Record {
-    /// With `wants_pairs`, a pair is read before whatever else the record has.
-    pub(super) fn read(
-        record: Value,
-        columns: &BTreeMap<String, String>,
-        task: &Task,
-        wants_pairs: bool,
-    ) -> Result<Self, String> {
+    /// Where the plan trains on pairs, a pair is read before whatever else the record has.
+    pub(super) fn read(record: Value, options: &DataOptions) -> Result<Self, String> {
+        let DataOptions { columns, task, wants_pairs, .. } = options;
         let Value::Object(object) = record else { return Err("each record must be a JSON object".into()) };
         let is_by_row = |column: &Value| column.as_object().is_some_and(|rows| rows.contains_key("0"));
         if !object.is_empty() && object.values().all(is_by_row) {
@@ -133,15 +130,18 @@ impl Record {
                         save it with to_json(orient=\"records\", lines=True)"
                 .into());
         }
-        let mut reader =
-            Reader { fields: Fields::new(object, columns, is_key), columns, task, unused: Vec::new() };
-        let (format, key) = reader.format(wants_pairs)?;
+        let fields = Fields::new(object, columns, |name| is_key(name) || options.is_loss_column(name));
+        let mut reader = Reader { fields, columns, task, unused: Vec::new() };
+        let (format, key) = reader.format(*wants_pairs)?;
+        // A loss may call a column `action_mask` or `sample_weight`, which then means nothing else.
+        let mut of_loss =
+            reader.fields.split_off(if format == Format::Ids { &options.loss_columns } else { &[] });
         let weight = reader.weight(format)?;
         if !matches!(format, Format::Ids | Format::Pair) {
             reader.refuse_token_keys()?;
         }
         let bodies = match format {
-            Format::Ids => vec![Body::Tokens(ids::example(&mut reader.fields, task)?)],
+            Format::Ids => vec![Body::Tokens(ids::example(&mut reader.fields, &mut of_loss, task)?)],
             Format::Text => vec![Body::Text(reader.fields.text(key)?.unwrap_or_default())],
             Format::Completion => vec![reader.completion()?],
             Format::Alpaca => vec![reader.alpaca()?],
@@ -151,7 +151,7 @@ impl Record {
                 vec![setting.chat(setting.context.messages(key, list)?)?]
             }
         };
-        reader.unused.extend(reader.fields.unused());
+        reader.unused.extend(reader.fields.unused().into_iter().chain(of_loss.unused()));
         Ok(Self { bodies, weight, unused: reader.unused })
     }
 }

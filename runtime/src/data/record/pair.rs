@@ -18,8 +18,8 @@ impl Reader<'_> {
                     return Err(format!("`{key}` needs `input_ids` too"));
                 };
                 let mut fields = Fields { object };
-                let example =
-                    ids::example(&mut fields, self.task).map_err(|cause| format!("`{key}`: {cause}"))?;
+                let example = ids::example(&mut fields, &mut Fields::default(), self.task)
+                    .map_err(|cause| format!("`{key}`: {cause}"))?;
                 self.unused.extend(fields.unused().into_iter().map(|unused| format!("{key}.{unused}")));
                 Ok(Body::Tokens(example))
             };

@@ -3,7 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use super::fields::{objects, unquoted};
-use crate::text::parse_json;
+use crate::base::text::parse_json;
 
 #[derive(Clone)]
 pub(in crate::data) struct Call {

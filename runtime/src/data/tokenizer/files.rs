@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
 use tokenizers::{AddedToken, NormalizerWrapper};
 
-use crate::folder::{read_json, read_text};
+use crate::files::disk::{read_json, read_text};
 use crate::{Error, ModelFolder, Result};
 
 pub(super) const TOKENIZER: &str = "tokenizer.json";

@@ -20,9 +20,9 @@ use crate::{Error, Example, ModelFolder, Result};
 
 /// A model's tokenizer, with its chat template. Clones share one copy.
 #[derive(Clone)]
-pub struct Tokenizer(Arc<Parts>);
+pub struct Tokenizer(Arc<TokenizerParts>);
 
-struct Parts {
+struct TokenizerParts {
     files: Files,
     bos: Option<u32>,
     eos: Option<u32>,
@@ -88,7 +88,7 @@ impl Tokenizer {
 
         let around = around(tokenizer).map_err(|cause| Error::file(&path, cause))?;
         let separators = added.into_keys().collect();
-        Ok(Some(Self(Arc::new(Parts {
+        Ok(Some(Self(Arc::new(TokenizerParts {
             files,
             bos,
             eos,

@@ -52,7 +52,7 @@ fn check(shape: AttentionShape, documents: &[usize]) {
             dk,
             dv,
             scratch,
-            terms: None,
+            partial_kv: None,
         };
         rig.run(Op::AttentionGrad(op));
         let loss = |inputs: [&Matrix; 3]| inner(&attend(shape, &places, inputs), &dys);

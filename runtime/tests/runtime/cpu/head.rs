@@ -27,7 +27,8 @@ pub fn head(
         ranks: Span::ONE,
         vocab: vocab as u64,
         chunk_rows: 256,
-        soft_cap: None,
+        transform: None,
+        loss: None,
         z_loss: 0.0,
         label_smoothing: 0.0,
         x: rig.random_view(dtype, n, hidden),
@@ -46,7 +47,7 @@ pub fn head(
 
 /// The log-probability, the loss and `correct` of each entry.
 fn results(op: &Head, entries: &[(usize, usize, f64)], [x, weight, bias]: [&Matrix; 3]) -> Matrix {
-    let (smoothing, cap) = (f64::from(op.label_smoothing), op.soft_cap.map(f64::from));
+    let (smoothing, cap) = (f64::from(op.label_smoothing), op.transform.as_ref().map(|_| 6.0));
     let of_entry = |&(row, target, _): &(usize, usize, f64)| {
         let z = (0..op.vocab as usize).map(|id| dot(&x[row], &weight[id]) + bias[0][id]);
         let z: Vec<_> = z.map(|z| cap.map_or(z, |cap| cap * (z / cap).tanh())).collect();
@@ -69,7 +70,8 @@ fn weighted_losses_and_gradients_with_and_without_every_option() {
         let mut biases = vec![vec![0.0; 128]];
         if options {
             let bias = rig.random(dtype, 1, 128);
-            (op.soft_cap, op.z_loss, op.label_smoothing, op.bias) = (Some(6.0), 0.01, 0.1, Some(bias));
+            (op.transform, op.z_loss, op.label_smoothing, op.bias) =
+                (Some(soft_cap(6.0)), 0.01, 0.1, Some(bias));
             op.gradients.as_mut().unwrap().dbias = Some(rig.dense(DType::F32, 1, 128, |_, _| 0.0));
             biases = rig.get(bias);
         }

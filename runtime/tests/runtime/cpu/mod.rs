@@ -13,11 +13,32 @@ mod rows;
 use std::sync::Arc;
 
 use half::bf16;
+use shardwright_plan::formula::{Binary, Formula, Unary};
 use shardwright_plan::*;
 use shardwright_runtime::backend::{Backend, DeviceError};
 use shardwright_runtime::cpu::CpuBackend;
 
 const FLOATS: [DType; 2] = [DType::F32, DType::Bf16];
+
+/// `silu(gate) * up`.
+fn swiglu() -> Formula {
+    Formula::of(2, |builder, inputs| {
+        let share = builder.unary(Unary::Sigmoid, inputs[0]);
+        let silu = builder.binary(Binary::Multiply, inputs[0], share);
+        vec![builder.binary(Binary::Multiply, silu, inputs[1])]
+    })
+}
+
+/// With its slope.
+fn soft_cap(cap: f32) -> Formula {
+    let capped = Formula::of(1, |builder, inputs| {
+        let cap = builder.constant(cap);
+        let share = builder.binary(Binary::Divide, inputs[0], cap);
+        let bent = builder.unary(Unary::Tanh, share);
+        vec![builder.binary(Binary::Multiply, cap, bent)]
+    });
+    capped.with_slopes(1)
+}
 
 type Matrix = Vec<Vec<f64>>;
 

@@ -53,7 +53,7 @@ fn fused_swiglu_rounds_its_product_first() {
         let mut rig = Rig::default();
         let (x, weight) = (rig.random_view(dtype, n, hidden), rig.random(dtype, 2 * ffn, hidden));
         let (gate_up, out) = (rig.blank_view(dtype, n, 2 * ffn), rig.blank_view(dtype, n, ffn));
-        rig.run(Op::MatmulSwiglu { x, weight, gate_up, out });
+        rig.run(Op::GatedMatmul { formula: super::swiglu(), x, weight, gate_up, out });
         let both = rig.get(gate_up);
         rig.check(gate_up, &linear(&rig.get(x), &rig.get(weight)));
         rig.check(out, &swiglu(&both));
@@ -63,7 +63,14 @@ fn fused_swiglu_rounds_its_product_first() {
         let product = linear(&rig.get(x), &transpose(&rig.get(weight)));
         let rounded = rig.dense(dtype, n, ffn, |row, col| product[row][col]);
         let dout = rig.get(rounded);
-        rig.run(Op::MatmulSwigluGrad { dy: x, weight, gate_up, dgate_up, out });
+        rig.run(Op::GatedMatmulGrad {
+            formula: super::swiglu().gradient(&[0, 1]),
+            dy: x,
+            weight,
+            gate_up,
+            dgate_up,
+            out,
+        });
         rig.check(out, &swiglu(&both));
         check_gradient(&rig.get(dgate_up), dtype, 0.0, &both, |both| inner(&swiglu(both), &dout));
     }

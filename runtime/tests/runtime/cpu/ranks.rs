@@ -1,8 +1,8 @@
 //! The ops that depend on the rank, against the same op on one device.
 
 use shardwright_plan::op::{
-    AdamW, Attention, AttentionGrad, AttentionShape, Head, HeadGradients, Part, SQUARE_PARTIALS, Shuffle,
-    stats_cols,
+    AdamW, Attention, AttentionGrad, AttentionShape, Head, HeadGradients, SQUARE_PARTIALS, ShardedSlice,
+    Shuffle, stats_cols,
 };
 use shardwright_runtime::link::Link;
 
@@ -48,7 +48,7 @@ fn ranks_that_share_the_vocabulary_get_the_whole_heads_results() {
         let mut noise = rig.noise();
         rig.set(op.x, |row, col| spread * noise(row, col));
         if options {
-            (op.soft_cap, op.z_loss, op.label_smoothing) = (Some(6.0), 0.01, 0.1);
+            (op.transform, op.z_loss, op.label_smoothing) = (Some(soft_cap(6.0)), 0.01, 0.1);
             op.bias = Some(rig.random(dtype, 1, 256));
             op.gradients.as_mut().unwrap().dbias = Some(rig.dense(DType::F32, 1, 256, |_, _| 0.0));
         }
@@ -141,7 +141,7 @@ fn folded_queries_give_their_rows_and_their_terms_of_the_whole() {
                 dk,
                 dv,
                 scratch,
-                terms: None,
+                partial_kv: None,
             };
             [
                 Op::Attention(Attention { shape, dropout: None, positions, q, k, v, out, stats }),
@@ -234,8 +234,11 @@ fn the_pieces_of_a_bucket_get_the_bits_of_the_whole_update() {
             };
             let mut own = rig.clone();
             state.into_iter().for_each(|tensor| _ = own.set(tensor, piece(rig.get(tensor).concat())));
-            let own =
-                on_rank(&own, rank, [first(128, Some(Part { shards, first: 104, slice: slice.clone() }))]);
+            let own = on_rank(
+                &own,
+                rank,
+                [first(128, Some(ShardedSlice { shards, first: 104, slice: slice.clone() }))],
+            );
             for tensor in state {
                 assert!(
                     own.get(tensor) == matrix(333, 101, piece(whole.get(tensor).concat())),

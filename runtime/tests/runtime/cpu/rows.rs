@@ -56,21 +56,24 @@ fn sweep(row: usize, col: usize) -> f64 {
 }
 
 #[test]
-fn gelu_and_its_gradient() {
-    for (dtype, tanh) in cases() {
-        let gelu = |x: f64| match tanh {
-            true => {
-                0.5 * x * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh())
-            }
-            false => 0.5 * x * (1.0 + libm::erf(x / 2f64.sqrt())),
-        };
-        let mut rig = Rig::default();
-        let (x, out) = (rig.dense(dtype, 20, 100, sweep), rig.blank_view(dtype, 20, 100));
-        rig.run(Op::Gelu { tanh, x, out });
-        check_curve(&rig, out, &rig.get(x), gelu);
-        let dy = rig.set(out, |_, _| -0.5);
-        rig.run(Op::GeluGrad { tanh, x, dy, dx: dy });
-        check_curve(&rig, dy, &rig.get(x), slope(|x| -0.5 * gelu(x)));
+fn each_function_and_its_gradient() {
+    let functions: [(Unary, fn(f64) -> f64); 7] = [
+        (Unary::Tanh, f64::tanh),
+        (Unary::Sigmoid, |x| 1.0 / (1.0 + (-x).exp())),
+        (Unary::NormalCdf, |x| 0.5 * (1.0 + libm::erf(x / 2f64.sqrt()))),
+        (Unary::Sin, f64::sin),
+        (Unary::Cos, f64::cos),
+        (Unary::Exp, f64::exp),
+        (Unary::Expm1, f64::exp_m1),
+    ];
+    for ((op, f), dtype) in functions.into_iter().flat_map(|one| FLOATS.map(|dtype| (one, dtype))) {
+        let (mut rig, formula) =
+            (Rig::default(), Formula::of(1, |builder, inputs| vec![builder.unary(op, inputs[0])]));
+        let x = rig.dense(dtype, 20, 100, |row, col| sweep(row, col).min(80.0));
+        let (out, dy) = (rig.blank_view(dtype, 20, 100), rig.dense(dtype, 20, 100, |_, _| -0.5));
+        rig.run(Op::Map(Map::plain(formula.gradient(&[0]), 100, [x, dy], vec![dy, out])));
+        check_curve(&rig, out, &rig.get(x), f);
+        check_curve(&rig, dy, &rig.get(x), slope(|x| -0.5 * f(x)));
     }
 }
 
@@ -85,10 +88,12 @@ fn swiglu_and_its_gradient_in_place() {
         let both = rig.dense(dtype, 20, 200, |row, col| if col < 100 { sweep(row, col) } else { 1.5 });
         let (gate, up, out) = (both.columns(0, 100), both.columns(100, 100), rig.blank_view(dtype, 20, 100));
         let x = rig.get(gate);
-        rig.run(Op::Swiglu { gate, up, out });
+        rig.run(Op::Map(Map::plain(swiglu(), 100, [gate, up], vec![out])));
         check_curve(&rig, out, &x, |x| 1.5 * silu(x));
         let dy = rig.set(out, |_, _| -0.5);
-        rig.run(Op::SwigluGrad { gate, up, dy, dgate: gate, dup: up, out: again.then_some(dy) });
+        let count = 2 + usize::from(again);
+        let formula = swiglu().gradient(&[0, 1]).with_outputs(&[0, 1, 2][..count]);
+        rig.run(Op::Map(Map::plain(formula, 100, [gate, up, dy], [gate, up, dy][..count].into())));
         check_curve(&rig, gate, &x, slope(|x| -0.75 * silu(x)));
         check_curve(&rig, up, &x, |x| -0.5 * silu(x));
         check_curve(&rig, dy, &x, |x| if again { 1.5 * silu(x) } else { -0.5 });

@@ -1,0 +1,176 @@
+//! Renders templates into kernels, each distinct one once, and builds their launches.
+
+use std::collections::HashMap;
+
+use serde_json::{Value, json};
+use shardwright_plan::cuda::{Arg, Blocks, Kernel, KernelId, Launch, Lowering, TensorMap};
+use shardwright_plan::{DType, Span, Target, Tensor};
+use tera::{Context, Tera};
+
+pub const PRELUDE: &str = include_str!("prelude.cuh");
+
+/// Each template's file name and text.
+const TEMPLATES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/templates.rs"));
+
+const HOPPER_SHARED_BYTES: u32 = Target::HOPPER.shared_bytes;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("no CUDA kernel for {label}: {reason}")]
+    Unsupported { label: String, reason: String },
+    #[error("a kernel template failed to render: {0:?}")]
+    Template(#[from] tera::Error),
+}
+
+/// What the ops of one plan share.
+#[derive(Clone, Copy)]
+pub struct Setting {
+    pub target: Target,
+    /// No document crosses a multiple of this many tokens.
+    pub seq: u64,
+    pub deterministic: bool,
+}
+
+pub fn lowering(summary: &str, launches: Vec<Launch>) -> Lowering {
+    Lowering { summary: summary.into(), launches, ..Lowering::default() }
+}
+
+/// A kernel to render: a template and its constants.
+pub struct Source {
+    template: &'static str,
+    entry: String,
+    constants: Value,
+    threads: u32,
+    shared_bytes: u32,
+}
+
+impl Source {
+    pub fn new(template: &'static str, constants: Value) -> Self {
+        Source { template, entry: template.into(), constants, threads: 256, shared_bytes: 0 }
+    }
+
+    /// The kernel's name in profiles, where the template's would not tell it from others.
+    pub fn named(self, entry: &str) -> Self {
+        Source { entry: entry.into(), ..self }
+    }
+
+    pub fn threads(self, threads: u32) -> Self {
+        Source { threads, ..self }
+    }
+
+    /// Beside what the kernel declares.
+    pub fn shared_bytes(self, shared_bytes: u32) -> Self {
+        Source { shared_bytes, ..self }
+    }
+
+    /// A loading warpgroup and two that compute, alone on their multiprocessor, with MMAs of these widths.
+    pub fn warp_specialised(self, mma_widths: &[u64]) -> Self {
+        let source = self.with(json!({ "mma_widths": mma_widths, "shared_bytes": HOPPER_SHARED_BYTES }));
+        Source { threads: 384, shared_bytes: HOPPER_SHARED_BYTES, ..source }
+    }
+
+    pub fn with(mut self, more: Value) -> Self {
+        if let (Value::Object(constants), Value::Object(more)) = (&mut self.constants, more) {
+            constants.extend(more);
+        }
+        self
+    }
+}
+
+pub struct Kernels {
+    tera: Tera,
+    kernels: Vec<Kernel>,
+    ids: HashMap<String, KernelId>,
+}
+
+impl Kernels {
+    pub fn new() -> Result<Self, Error> {
+        let mut tera = Tera::default();
+        tera.add_raw_templates(TEMPLATES.iter().copied())?;
+        Ok(Kernels { tera, kernels: Vec::new(), ids: HashMap::new() })
+    }
+
+    pub fn launch(&mut self, source: Source, blocks: Blocks, args: Vec<Arg>) -> Result<Launch, Error> {
+        let Source { template, entry, constants, threads, shared_bytes } = source;
+        let mut context = Context::from_value(constants)?;
+        context.insert("entry", &entry);
+        let source = self.tera.render(&format!("{template}.cu.tera"), &context)?;
+        let kernel = *self.ids.entry(source).or_insert_with_key(|source| {
+            self.kernels.push(Kernel { entry, source: source.clone(), threads, shared_bytes });
+            KernelId(self.kernels.len() as u32 - 1)
+        });
+        Ok(Launch::Kernel { kernel, blocks, args })
+    }
+
+    pub fn finish(self) -> Vec<Kernel> {
+        self.kernels
+    }
+}
+
+pub fn unsupported<T>(reason: impl Into<String>) -> Result<T, Error> {
+    Err(Error::Unsupported { label: String::new(), reason: reason.into() })
+}
+
+/// Enough blocks for `items`, at `per_block` each.
+pub fn blocks(items: u64, per_block: u64) -> Result<Blocks, Error> {
+    match i32::try_from(items.div_ceil(per_block).max(1)) {
+        Ok(blocks) => Ok(Blocks::Fixed(blocks as u32)),
+        Err(_) => unsupported("it needs more than 2^31 thread blocks; lower the micro-batch"),
+    }
+}
+
+/// What a template knows of an operand.
+pub fn view(tensor: &Tensor) -> Value {
+    let name = match tensor.dtype {
+        DType::F32 => "f32",
+        DType::Bf16 => "bf16",
+        DType::I32 => "int",
+        DType::E4m3 | DType::E5m2 => "unsigned char",
+    };
+    json!({ "type": name, "rows": tensor.rows, "cols": tensor.cols, "stride": tensor.stride })
+}
+
+/// A C++ literal of exactly this value.
+pub fn float(value: f32) -> String {
+    format!("{value:e}f")
+}
+
+pub fn pointer(tensor: &Tensor) -> Arg {
+    Arg::Pointer(Some(*tensor))
+}
+
+/// The last argument of a kernel that is rendered for several ranks.
+pub fn index(ranks: Span) -> Option<Arg> {
+    (!ranks.is_one()).then_some(Arg::Index(ranks))
+}
+
+pub fn tensor_map(tensor: &Tensor, group_cols: u64, box_rows: u32, box_cols: u32) -> Arg {
+    Arg::TensorMap(TensorMap { tensor: *tensor, group_cols, box_rows, box_cols, window: None })
+}
+
+/// Boxes of 64 columns in windows of 64 rows.
+pub fn windows(tensor: &Tensor, box_rows: u32) -> Arg {
+    let (tensor, group_cols) = (*tensor, tensor.cols);
+    Arg::TensorMap(TensorMap { tensor, group_cols, box_rows, box_cols: 64, window: Some(64) })
+}
+
+/// Whether every row starts on 16 bytes and is a whole number of 8-element vectors.
+pub fn is_vectorised(tensor: &Tensor) -> bool {
+    tensor.offset.is_multiple_of(16)
+        && tensor.cols.is_multiple_of(8)
+        && (tensor.rows <= 1 || tensor.stride.is_multiple_of(8))
+}
+
+/// How many elements a thread can move at once.
+pub fn vector_width<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> u64 {
+    if tensors.into_iter().all(is_vectorised) { 8 } else { 1 }
+}
+
+pub fn require_vectorised<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Result<(), Error> {
+    match tensors.into_iter().find(|tensor| !is_vectorised(tensor)) {
+        Some(tensor) => {
+            unsupported(format!("rows of {} elements are not aligned multiples of 8", tensor.cols))
+        }
+        None => Ok(()),
+    }
+}

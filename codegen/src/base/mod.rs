@@ -1,0 +1,5 @@
+//! What every kernel is made with.
+
+pub mod dropout;
+pub mod formula;
+pub mod kernels;

@@ -1,0 +1,102 @@
+//! The experts' steps in FP8.
+
+use serde_json::json;
+use shardwright_plan::Tensor;
+use shardwright_plan::cuda::{Arg, Blocks, Launch};
+use shardwright_plan::op::{Cast, EXPERT_RUN, Fp8Step, Quantized, Rows, Scaling};
+use shardwright_plan::rounds::Grouped;
+
+use crate::Error;
+use crate::base::kernels::{Kernels, Source, blocks, pointer, require_vectorised, view};
+use crate::fp8::{describe, pairs, with_stash};
+use crate::gemm;
+use shardwright_plan::Implementation;
+
+/// `activation` is the text of the op's formula.
+pub fn step(
+    step: &Fp8Step,
+    local: u64,
+    activation: &str,
+    chosen: Implementation,
+    kernels: &mut Kernels,
+) -> Result<Vec<Launch>, Error> {
+    let (source, grid, args) = match step {
+        Fp8Step::Invert { index, picks } => (
+            Source::new("fp8_experts_invert", json!({ "index": view(index) })),
+            blocks(index.elements(), 256)?,
+            [index, picks].map(pointer).into(),
+        ),
+        Fp8Step::Quantize { starts, rows, measures, casts } => {
+            return quantize(starts, rows, *measures, casts, (local, activation), kernels);
+        }
+        Fp8Step::Product { form, starts, scalings, a, b, out } => {
+            require_vectorised([out])?;
+            let name = match form {
+                Grouped::Forward => "forward",
+                Grouped::Input { .. } => "input",
+                Grouped::Weight => "weight",
+            };
+            let describe = |x: &Quantized, scaling: Scaling| json!({ "values": view(&x.values), "factors": view(&x.factors), "scaling": scaling });
+            let constants = json!({
+                "form": name, "local": local, "terms": b.len(), "out": view(out), "run": scalings[0].run(),
+                "a": describe(a, scalings[0]), "b": describe(&b[0], scalings[1]),
+                "a_format": a.values.dtype, "b_format": b[0].values.dtype,
+            });
+            let operands = [(a, 128), (&b[0], 96), (&b[b.len() - 1], 96)];
+            let (source, grid, values) = if chosen == Implementation::Tuned {
+                let maps = operands.map(|(x, rows)| gemm::operand(&pairs(&x.values), rows));
+                (Source::new("fp8_experts_gemm", constants).warp_specialised(&[]), Blocks::Persistent, maps)
+            } else {
+                let pointers = operands.map(|(x, _)| pointer(&x.values));
+                (Source::new("fp8_experts_plain", constants), blocks(out.elements(), 256)?, pointers)
+            };
+            let factors = operands.map(|(x, _)| pointer(&x.factors));
+            let args = [&values[..], &factors, &[starts, out].map(pointer)].concat();
+            (source.named(&format!("fp8_experts_{name}")), grid, args)
+        }
+    };
+    Ok(vec![kernels.launch(source, grid, args)?])
+}
+
+fn quantize(
+    starts: &Tensor,
+    rows: &Rows,
+    measures: bool,
+    casts: &[Cast],
+    (local, activation): (u64, &str),
+    kernels: &mut Kernels,
+) -> Result<Vec<Launch>, Error> {
+    let (name, x, cols, others) = match *rows {
+        Rows::Picked { x, picks } => ("picked", x, x.cols, [Some(picks), None, None, None]),
+        Rows::Activate { gate_up, weights } => {
+            ("activate", gate_up, gate_up.cols / 2, [None, Some(weights), None, None])
+        }
+        Rows::ActivateGrad { gate_up, weights, dy, dweights } => {
+            ("activate_grad", gate_up, dy.cols, [None, Some(weights), Some(dy), Some(dweights)])
+        }
+    };
+    require_vectorised([&x])?;
+    let height = casts[0].plain.map_or(0, |plain| plain.values.rows);
+    let (parts, across) =
+        if matches!(rows, Rows::ActivateGrad { .. }) { (2, 1) } else { (1, cols / EXPERT_RUN) };
+    let mut launch = |verb: &str, amaxes: &[Tensor], casts: &[Cast]| {
+        let mut args = vec![pointer(starts), pointer(&x)];
+        args.extend(others.map(Arg::Pointer).into_iter().chain(amaxes.iter().map(pointer)));
+        let described: Vec<_> = casts.iter().map(|cast| describe(cast, &mut args)).collect();
+        let constants = json!({
+            "source": name, "x": view(&x), "rows": height, "cols": cols, "local": local,
+            "amaxes": amaxes.len(), "casts": described, "formula": activation,
+        });
+        let source = Source::new("fp8_experts_cast", constants).named(&format!("fp8_experts_{verb}_{name}"));
+        kernels.launch(
+            with_stash(source, parts, casts.first()),
+            blocks(height / EXPERT_RUN * across, 1)?,
+            args,
+        )
+    };
+    let amaxes: Vec<_> = casts.iter().filter_map(|cast| cast.amax).filter(|_| measures).collect();
+    let mut launches: Vec<_> = amaxes.iter().copied().map(Launch::Zero).collect();
+    launches.extend(measures.then(|| launch("measure", &amaxes, &[])).transpose()?);
+    launches.push(launch("cast", &[], casts)?);
+    Ok(launches)
+}

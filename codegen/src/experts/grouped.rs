@@ -1,0 +1,58 @@
+//! The experts' GEMMs on Hopper's tensor cores. One kernel takes several steps where that saves a pass over memory.
+
+use serde_json::json;
+use shardwright_plan::cuda::{Arg, Blocks, Launch};
+use shardwright_plan::rounds::Grouped::{Forward, Input, Weight};
+use shardwright_plan::rounds::RoundStep::{self, Activate, Grouped};
+use shardwright_plan::{DType, Tensor};
+
+use crate::Error;
+use crate::base::kernels::{Kernels, pointer, require_vectorised, tensor_map, unsupported, view, windows};
+use crate::gemm::{operand, tiled};
+
+/// A launch for the first of `steps` if that is a product, and how many steps it covers.
+pub fn launch(
+    steps: &[RoundStep],
+    local: u64,
+    activation: &str,
+    kernels: &mut Kernels,
+) -> Result<Option<(Launch, usize)>, Error> {
+    let [Grouped { form, starts, a, b, bias, out }, rest @ ..] = steps else { return Ok(None) };
+    require_vectorised([a, b, out])?;
+    let constants = json!({ "local": local, "a": view(a), "out": view(out), "formula": activation });
+    let rows = |name: &str, terms: u32, second: [&Tensor; 2], gated: &[&Tensor]| {
+        let source = tiled("experts_rows", 1).named(&format!("experts_{name}")).with(constants.clone());
+        let maps =
+            |[a, b]: [&Tensor; 2]| [operand(a, 128), operand(b, if *form == Forward { 96 } else { 32 })];
+        let mut args = [maps([a, b]), maps(second), [starts, out].map(pointer)].concat();
+        args.extend((0..4).map(|at| Arg::Pointer(gated.get(at).map(|&one| *one))));
+        (
+            source.with(json!({ "form": name, "inner": a.cols, "terms": terms, "biased": gated.len() > 2 })),
+            args,
+        )
+    };
+    let ((source, args), count) = match (form, rest) {
+        (
+            Forward,
+            [Grouped { form: Forward, b: up, bias: second, .. }, Activate { weights, out, .. }, ..],
+        ) => {
+            let gated: Vec<_> = [out, weights].into_iter().chain(bias).chain(second).collect();
+            (rows("gated", 1, [a, up], &gated), 3)
+        }
+        (Forward, _) if bias.is_some() => {
+            return unsupported("only the gate's and up's products have biases");
+        }
+        (Forward, _) => (rows("forward", 1, [a, b], &[]), 1),
+        (Input { add: false }, [Grouped { form: Input { add: true }, a, b, .. }, ..]) => {
+            (rows("input", 2, [a, b], &[]), 2)
+        }
+        (Input { add: false }, _) => (rows("input", 1, [a, b], &[]), 1),
+        (Input { add: true }, _) => return unsupported("an expert's product is added to no other"),
+        (Weight, _) => {
+            let sums = tensor_map(out, out.cols, if out.dtype == DType::Bf16 { 16 } else { 8 }, 32);
+            let args = vec![windows(a, 64), windows(b, 32), sums, pointer(starts)];
+            ((tiled("experts_weights", 3).with(constants), args), 1)
+        }
+    };
+    Ok(Some((kernels.launch(source, Blocks::Persistent, args)?, count)))
+}

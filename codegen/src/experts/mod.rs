@@ -1,0 +1,176 @@
+//! Routers, and the rounds of experts. No size goes to the host: kernels read them from the device.
+
+pub mod fp8_experts;
+pub mod grouped;
+
+use serde_json::json;
+use shardwright_plan::cuda::{Arg, Launch, Lowering};
+use shardwright_plan::op::{Dispatch, Experts, Routing, choice_cols, expert_cols};
+use shardwright_plan::rounds::{Grouped, RoundStep, Rounds};
+use shardwright_plan::{Access, DType, Op, Tensor};
+
+use crate::Error;
+use crate::base::formula::function;
+use crate::base::kernels::lowering;
+use crate::base::kernels::{Kernels, Source, blocks, float, pointer, require_vectorised, vector_width, view};
+use shardwright_plan::Implementation;
+
+/// The kernel's parameters, and the views that its template knows, have the operands' names.
+pub fn routing(op: &Routing, kernels: &mut Kernels) -> Result<Launch, Error> {
+    let whole = Op::Routing(op.clone());
+    let operands = whole.operands();
+    let tokens = operands[0].2.rows;
+    let mut constants = json!({ "kind": op.name(), "tokens": tokens });
+    let mut parameters = Vec::new();
+    for &(name, access, tensor) in &operands {
+        constants[name] = view(tensor);
+        let (read, dtype) = (if access == Access::Read { "const " } else { "" }, &constants[name]["type"]);
+        parameters.push(format!("{read}{}* {name}", dtype.as_str().unwrap_or_default()));
+    }
+    constants["parameters"] = parameters.join(", ").into();
+    let rule = op.rule();
+    let rule = json!({
+        "rule": rule, "expert_cols": expert_cols(rule.experts), "choice_cols": choice_cols(rule.top_k),
+        "scale": float(rule.scale), "aux_loss": float(rule.aux_loss), "z_loss": float(rule.z_loss),
+        "scoring": rule.scores.as_ref().map(|scores| function("scoring", scores, DType::F32)),
+    });
+    let per_block = if matches!(op, Routing::DocumentLoad { .. }) { 1 } else { 4 };
+    let source = Source::new("routing", constants).with(rule).named(op.name()).threads(128);
+    kernels.launch(
+        source,
+        blocks(tokens, per_block)?,
+        operands.iter().map(|operand| pointer(operand.2)).collect(),
+    )
+}
+
+pub fn experts(op: &Experts, chosen: Implementation, kernels: &mut Kernels) -> Result<Lowering, Error> {
+    let (rounds, dispatch, wgmma) = (Rounds::of(op), op.dispatch, chosen == Implementation::Tuned);
+    let activation = &function("formula", &op.activation, op.x.dtype);
+    let mut lower = |mut steps: &[RoundStep], later| {
+        let mut launches = Vec::new();
+        while let Some(first) = steps.first() {
+            if let RoundStep::Fp8(step) = first {
+                launches.extend(fp8_experts::step(step, dispatch.local(), activation, chosen, kernels)?);
+                steps = &steps[1..];
+                continue;
+            }
+            let fast =
+                if wgmma { grouped::launch(steps, dispatch.local(), activation, kernels)? } else { None };
+            let (launch, count) = match fast {
+                Some(found) => found,
+                None => (step(first, dispatch, activation, later, kernels)?, 1),
+            };
+            launches.push(launch);
+            steps = &steps[count..];
+        }
+        Ok::<_, Error>(launches)
+    };
+    let gemms = match (chosen, op.fp8.is_some()) {
+        (Implementation::Tuned, true) => "in FP8 on tensor cores (wgmma)",
+        (_, true) => "in FP8, emulated without tensor cores (slow)",
+        (Implementation::Tuned, false) => "on tensor cores (wgmma)",
+        (Implementation::Untuned, false) => "on tensor cores (mma, untuned; wgmma needs Hopper)",
+        _ => "without tensor cores",
+    };
+    let sending = match (dispatch.ranks.is_one(), dispatch.most_rounds(op.x.rows)) {
+        (true, _) => String::new(),
+        (false, 1) => format!("; pads to {} rows a peer, which hold any imbalance", dispatch.capacity),
+        (false, most) => {
+            format!("; pads to {} rows a peer, and takes up to {most} rounds", dispatch.capacity)
+        }
+    };
+    let first = lowering(&format!("grouped GEMMs {gemms}{sending}"), lower(&rounds.first, false)?);
+    let Some((later, count)) = &rounds.later else { return Ok(first) };
+    Ok(Lowering { per_chunk: lower(later, true)?, rounds: Some(*count), ..first })
+}
+
+fn step(
+    step: &RoundStep,
+    dispatch: Dispatch,
+    activation: &str,
+    later: bool,
+    kernels: &mut Kernels,
+) -> Result<Launch, Error> {
+    let (local, ranks, member) =
+        (dispatch.local(), u64::from(dispatch.ranks.size), Arg::Index(dispatch.ranks));
+    let assign = |choices: &Tensor, sorts: bool| {
+        let constants = json!({
+            "choices": choices.elements(), "experts": dispatch.experts, "local": local, "ranks": ranks,
+            "expert_cols": expert_cols(dispatch.experts), "sharing": dispatch.sharing, "capacity": dispatch.capacity,
+            "sorts": sorts, "later": later,
+        });
+        Source::new("experts_assign", constants)
+    };
+    let moved = |[index, x, out]: [&Tensor; 3], copies: u32, scatters: bool, add: bool| {
+        let width = vector_width([x, out]);
+        let constants = json!({
+            "index": view(index), "x": view(x), "out": view(out), "copies": copies, "capacity": dispatch.capacity,
+            "width": width, "scatters": scatters, "add": add,
+        });
+        let source = Source::new("experts_move", constants).named(if scatters {
+            "experts_scatter"
+        } else {
+            "experts_collect"
+        });
+        (source, blocks(index.rows * x.cols, 256 * width), [index, x, out].map(pointer).to_vec())
+    };
+    let activate = |out: &Tensor, gradient: bool| {
+        Source::new(
+            "experts_activate",
+            json!({ "out": view(out), "local": local, "gradient": gradient, "formula": activation }),
+        )
+    };
+    let (source, grid, args) = match step {
+        RoundStep::Fp8(_) => unreachable!("it may take several launches"),
+        RoundStep::Collective(op) => return Ok(Launch::Collective(op.clone())),
+        RoundStep::Sort { choices, order, counts } => {
+            let args = [choices, order, counts].map(pointer).into_iter().chain([member]).collect();
+            (assign(choices, true).named("experts_sort").threads(1024), blocks(counts.cols, 1), args)
+        }
+        RoundStep::Assign { choices, order, counts, slots, rows, starts, rounds } => {
+            let mut args = [choices, order, counts, slots].map(pointer).to_vec();
+            args.extend([Arg::Pointer(*rows), pointer(starts), Arg::Pointer(*rounds), member]);
+            args.extend(later.then_some(Arg::ChunkStart));
+            (assign(choices, false), blocks(ranks * local + choices.elements().div_ceil(256), 1), args)
+        }
+        RoundStep::Scatter { index, copies, x, out } => moved([index, x, out], *copies, true, false),
+        RoundStep::Collect { index, copies, add, x, out } => moved([index, x, out], *copies, false, *add),
+        RoundStep::Grouped { form, starts, a, b, bias, out } => {
+            require_vectorised([a, b])?;
+            let (weight, add) =
+                (*form == Grouped::Weight, matches!(form, Grouped::Weight | Grouped::Input { add: true }));
+            let constants = json!({
+                "a": view(a), "b": view(b), "out": view(out), "local": local,
+                "weight": weight, "b_down": *form != Grouped::Forward, "add": add,
+            });
+            // Each expert's last tile may be short.
+            let row_tiles = if weight { local * a.cols.div_ceil(128) } else { a.rows / 128 + local };
+            (
+                Source::new("experts_gemm", constants),
+                blocks(row_tiles * out.cols.div_ceil(128), 1),
+                [starts, a, b, out].map(pointer).into_iter().chain([Arg::Pointer(*bias)]).collect(),
+            )
+        }
+        RoundStep::Bias { gradient, starts, bias, rows } => {
+            require_vectorised([bias, rows])?;
+            let constants =
+                json!({ "bias": view(bias), "rows": view(rows), "local": local, "gradient": gradient });
+            let grid =
+                if *gradient { blocks(local * rows.cols.div_ceil(64), 1) } else { blocks(rows.rows, 8) };
+            let name = if *gradient { "experts_bias_grad" } else { "experts_bias" };
+            (
+                Source::new("experts_bias", constants).named(name),
+                grid,
+                [starts, bias, rows].map(pointer).into(),
+            )
+        }
+        RoundStep::Activate { starts, gate_up, weights, out } => {
+            (activate(out, false), blocks(out.rows, 8), [starts, gate_up, weights, out].map(pointer).into())
+        }
+        RoundStep::ActivateGrad { starts, gate_up, weights, dy, dgate_up, dweights } => {
+            let args = [starts, gate_up, weights, dy, dgate_up, dweights].map(pointer).into();
+            (activate(dy, true).named("experts_activate_grad"), blocks(dy.rows, 8), args)
+        }
+    };
+    kernels.launch(source, grid?, args)
+}

@@ -1,0 +1,113 @@
+//! Matrix products: the library's, and our own where an epilogue saves a pass over memory.
+
+use serde_json::json;
+use shardwright_plan::Tensor;
+use shardwright_plan::cuda::{Arg, Blocks, GemmDim, Launch, Lowering};
+use shardwright_plan::formula::Formula;
+use shardwright_plan::op::{Map, Matmul};
+
+use crate::Error;
+use crate::base::formula::function;
+use crate::base::kernels::lowering;
+use crate::base::kernels::{Kernels, Source, pointer, require_vectorised, tensor_map, view};
+use crate::elementwise::map::map;
+use shardwright_plan::Implementation;
+
+/// The columns of our GEMM's tiles.
+pub const TILE_COLS: u64 = 192;
+
+pub fn library(matmul: Matmul, chunked: Option<GemmDim>) -> Launch {
+    Launch::Gemm { matmul: Box::new(matmul), chunked }
+}
+
+/// `out = a b`, or `a bᵀ`.
+pub fn product(a: &Tensor, b: &Tensor, transpose_b: bool, out: &Tensor) -> Matmul {
+    Matmul {
+        a: *a,
+        b: *b,
+        transpose_a: false,
+        transpose_b,
+        bias: None,
+        addend: None,
+        scales: None,
+        accumulate: false,
+        out: *out,
+    }
+}
+
+/// A kernel built on `gemm_tiles.cuh`, whose epilogue stages `staging_pieces` KiB a warp.
+pub fn tiled(template: &'static str, staging_pieces: u64) -> Source {
+    let constants = json!({ "staging_pieces": staging_pieces, "stages": (226 - 8 * staging_pieces) / 40 });
+    Source::new(template, constants).warp_specialised(&[TILE_COLS])
+}
+
+/// One built on `gemm_hopper.cuh`.
+pub fn own(template: &'static str, a: &Tensor, col_tiles: u64, staging_pieces: u64) -> Source {
+    tiled(template, staging_pieces).with(json!({
+        "rows": a.rows, "inner": a.cols, "col_tiles": col_tiles, "band": ((16 << 20) / (256 * 2 * a.cols)).clamp(1, 16),
+    }))
+}
+
+/// An operand of our GEMM, loaded `rows` at a time.
+pub fn operand(tensor: &Tensor, rows: u32) -> Arg {
+    tensor_map(tensor, tensor.cols, rows, 64)
+}
+
+/// What an epilogue reads or writes.
+pub fn pieces(tensor: &Tensor, group_cols: u64) -> Arg {
+    tensor_map(tensor, group_cols, 16, 32)
+}
+
+fn halves(gate_up: &Tensor) -> (Tensor, Tensor) {
+    let ffn = gate_up.cols / 2;
+    (gate_up.columns(0, ffn), gate_up.columns(ffn, ffn))
+}
+
+pub fn gated(
+    formula: &Formula,
+    operands: [&Tensor; 4],
+    chosen: Implementation,
+    kernels: &mut Kernels,
+) -> Result<Lowering, Error> {
+    let [x, weight, gate_up, out] = operands;
+    require_vectorised(operands)?;
+    if chosen != Implementation::Tuned {
+        let (gate, up) = halves(gate_up);
+        let activation = map(&Map::plain(formula.clone(), out.cols, [gate, up], vec![*out]), kernels)?;
+        let launches = vec![library(product(x, weight, true, gate_up), None), activation];
+        return Ok(lowering("cuBLASLt, then a generated kernel", launches));
+    }
+    let ffn = out.cols;
+    let source = own("gated_matmul", x, ffn.div_ceil(TILE_COLS / 2), 3)
+        .with(json!({ "ffn": ffn, "formula": function("formula", formula, out.dtype) }));
+    let args = vec![operand(x, 128), operand(weight, 96), pieces(gate_up, ffn), pieces(out, ffn)];
+    Ok(lowering(
+        "wgmma GEMM with the activation in its epilogue",
+        vec![kernels.launch(source, Blocks::Persistent, args)?],
+    ))
+}
+
+pub fn gated_grad(
+    formula: &Formula,
+    operands: [&Tensor; 5],
+    chosen: Implementation,
+    kernels: &mut Kernels,
+) -> Result<Lowering, Error> {
+    let [dy, weight, gate_up, dgate_up, out] = operands;
+    require_vectorised(operands)?;
+    if chosen != Implementation::Tuned {
+        let ((gate, up), (dgate, dup)) = (halves(gate_up), halves(dgate_up));
+        let activation = Map::plain(formula.clone(), out.cols, [gate, up, *out], vec![dgate, dup, *out]);
+        let launches = vec![library(product(dy, weight, false, out), None), map(&activation, kernels)?];
+        return Ok(lowering("cuBLASLt, then a generated kernel", launches));
+    }
+    let views = json!({ "gate_up": view(gate_up), "dgate_up": view(dgate_up), "out": view(out), "formula": function("formula", formula, out.dtype) });
+    let mut source = own("gated_matmul_grad", dy, out.cols.div_ceil(TILE_COLS), 2).with(views);
+    // A small weight stays in the L2 cache, and a low band lets `dy` stay too while the epilogue streams past.
+    if weight.extent_bytes() <= 8 << 20 {
+        source = source.with(json!({ "band": 4 }));
+    }
+    let args = vec![operand(dy, 128), operand(weight, 32), pointer(gate_up), pointer(dgate_up), pointer(out)];
+    let launch = kernels.launch(source, Blocks::Persistent, args)?;
+    Ok(lowering("wgmma GEMM with the activation's gradient in its epilogue", vec![launch]))
+}

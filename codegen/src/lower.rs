@@ -1,0 +1,75 @@
+//! From each op to its launches. The summary states its implementation.
+
+use shardwright_plan::cuda::{Launch, Lowering};
+use shardwright_plan::op::{Fp8, Matmul};
+use shardwright_plan::{Op, select};
+
+use crate::Error;
+use crate::attention::fp8_attention;
+use crate::base::kernels::{Kernels, Setting, lowering};
+use crate::elementwise::{map, sums};
+use crate::head::head_rules;
+use crate::{attention, elementwise, experts, fp8, gemm, head, norm, optimizer};
+
+pub fn lower(op: &Op, setting: Setting, kernels: &mut Kernels) -> Result<Lowering, Error> {
+    let (chosen, seq) = (select(op, setting.target, setting.deterministic), setting.seq);
+    let generated = |launch: Result<Launch, Error>| Ok(lowering("generated kernel", vec![launch?]));
+    match op {
+        Op::Zero { out } => Ok(lowering("memset", vec![Launch::Zero(*out)])),
+        Op::Copy { .. } | Op::Scale { .. } | Op::Dropout { .. } | Op::Add { .. } => {
+            generated(elementwise::map(op, kernels))
+        }
+        Op::Map(op) => generated(map::map(op, kernels)),
+        Op::ColumnSum { x, out } => generated(sums::column_sum(x, out, false, kernels)),
+        Op::Embed { ranks, ids, table, out } => {
+            generated(elementwise::embed(*ranks, ids, table, out, kernels))
+        }
+        Op::EmbedGrad { ranks, ids, order, dy, table } => {
+            generated(sums::sum_by_id(*ranks, ids, order, dy, table, None, kernels))
+        }
+        Op::Fp8(Fp8::Attention(op)) => fp8_attention::forward(op, chosen, seq, kernels),
+        Op::Fp8(op) => fp8::op(op, chosen, kernels),
+        Op::Matmul(op @ Matmul { scales: Some(scales), .. }) => fp8::product(op, scales, chosen, kernels),
+        Op::Matmul(matmul) => Ok(lowering("cuBLASLt", vec![gemm::library(matmul.clone(), None)])),
+        Op::Norm(op) => generated(norm::norm(op, kernels)),
+        Op::NormGrad(op) => generated(norm::norm_grad(op, kernels)),
+        Op::Rope(op) => generated(norm::rope(op, kernels)),
+        Op::RopeGrad(op) => generated(norm::rope_grad(op, kernels)),
+        Op::Attention(op) => attention::forward(op, chosen, seq, kernels),
+        Op::AttentionGrad(op) => attention::gradient(op, chosen, seq, kernels),
+        Op::GatedMatmul { formula, x, weight, gate_up, out } => {
+            gemm::gated(formula, [x, weight, gate_up, out], chosen, kernels)
+        }
+        Op::GatedMatmulGrad { formula, dy, weight, gate_up, dgate_up, out } => {
+            gemm::gated_grad(formula, [dy, weight, gate_up, dgate_up, out], chosen, kernels)
+        }
+        Op::Head(op) if op.rule.is_value() => head_rules::value(op, kernels),
+        Op::Head(op) => head::head(op, chosen, kernels, &|op, kernels| lower(op, setting, kernels)),
+        Op::SumSquares { copies, x, partials } => {
+            generated(optimizer::sum_squares(*copies, x, partials, kernels))
+        }
+        Op::ClipScale { partials, max_norm, out } => {
+            generated(optimizer::clip_scale(partials, max_norm, out, kernels))
+        }
+        Op::AdamW(op) => generated(optimizer::adamw(op, kernels)),
+        &Op::Columns { first, spread: false, x, out } => {
+            generated(elementwise::map(&Op::Copy { x: x.columns(first, out.cols), out }, kernels))
+        }
+        &Op::Columns { first, spread: true, x, out } => {
+            let copy = elementwise::map(&Op::Copy { x, out: out.columns(first, x.cols) }, kernels)?;
+            Ok(lowering("memset, then a generated kernel", vec![Launch::Zero(out), copy]))
+        }
+        Op::LatentHeads(op) => generated(attention::latent_heads(op, kernels)),
+        Op::Routing(op) => generated(experts::routing(op, kernels)),
+        Op::Experts(op) => experts::experts(op, chosen, kernels),
+        Op::Piece { ranks, spread, x, out } => {
+            generated(elementwise::piece(*ranks, *spread, x, out, kernels))
+        }
+        Op::Collective(op) => Ok(lowering("NCCL", vec![Launch::Collective(op.clone())])),
+        Op::Shuffle { how, parts, x, out } => {
+            let copy = |(x, out)| elementwise::map(&Op::Copy { x, out }, kernels);
+            let copies = how.copies(*parts, x, out).into_iter().map(copy).collect::<Result<_, _>>()?;
+            Ok(lowering("generated kernel, once a block", copies))
+        }
+    }
+}

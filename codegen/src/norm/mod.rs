@@ -1,0 +1,109 @@
+//! Norms and rotary positions: ops in which a team of threads holds a row, or one head of it.
+
+use serde_json::{Value, json};
+use shardwright_plan::Tensor;
+use shardwright_plan::cuda::{Arg, Launch};
+use shardwright_plan::op::{HeadNorm, Norm, NormGrad, NormKind, Rope, RopeGrad, partial_rows};
+
+use crate::Error;
+use crate::base::kernels::{Kernels, Source, blocks, float, pointer, require_vectorised, view};
+
+const THREADS: u64 = 256;
+
+/// The threads for a run of `width` elements, if each is to hold about `vectors` vectors of 8.
+fn team(width: u64, vectors: u64) -> u64 {
+    let all = width.div_ceil(8).next_power_of_two();
+    (all / vectors).clamp(all.min(32), THREADS)
+}
+
+pub fn norm(op: &Norm, kernels: &mut Kernels) -> Result<Launch, Error> {
+    require_vectorised([&op.out])?;
+    let results = (json!({ "out": view(&op.out) }), vec![pointer(&op.out)]);
+    forward(op, team(op.weight.cols, 2), "normalise", results, kernels)
+}
+
+/// The statistics of a norm, and its result's amax. `op.out` is not touched. With nothing to write, a thread reads more.
+pub fn measure(
+    op: &Norm,
+    stats: &Tensor,
+    amax: Option<Tensor>,
+    kernels: &mut Kernels,
+) -> Result<Launch, Error> {
+    let results = (json!({ "amax": amax.is_some() }), vec![pointer(stats), Arg::Pointer(amax)]);
+    forward(op, team(op.weight.cols, 4), "fp8_measure_norm", results, kernels)
+}
+
+/// `results` are the constants and the arguments that say what is written.
+fn forward(
+    op: &Norm,
+    team: u64,
+    name: &str,
+    results: (Value, Vec<Arg>),
+    kernels: &mut Kernels,
+) -> Result<Launch, Error> {
+    require_vectorised([&op.x, &op.weight].into_iter().chain(&op.bias))?;
+    let constants = json!({
+        "gradient": false, "centred": op.kind == NormKind::Layer, "eps": float(op.eps), "team": team,
+        "x": view(&op.x), "weight": view(&op.weight), "bias": op.bias.is_some(),
+    });
+    let args = [vec![pointer(&op.x), pointer(&op.weight), Arg::Pointer(op.bias)], results.1].concat();
+    let grid = blocks(op.x.elements() / op.weight.cols, THREADS / team)?;
+    kernels.launch(Source::new("norm", constants).with(results.0).named(name), grid, args)
+}
+
+pub fn norm_grad(op: &NormGrad, kernels: &mut Kernels) -> Result<Launch, Error> {
+    require_vectorised(
+        [&op.x, &op.weight, &op.dy, &op.dx].into_iter().chain(&op.addend).chain(&op.partials),
+    )?;
+    let constants = json!({
+        "gradient": true, "centred": op.kind == NormKind::Layer, "eps": float(op.eps), "team": team(op.weight.cols, 2),
+        "x": view(&op.x), "weight": view(&op.weight), "dy": view(&op.dy), "dx": view(&op.dx),
+        "addend": op.addend.as_ref().map(view), "partials": op.partials.is_some(),
+    });
+    let args =
+        [Some(op.x), Some(op.weight), Some(op.dy), op.addend, Some(op.dx), op.partials].map(Arg::Pointer);
+    let grid = blocks(op.partials.map_or(partial_rows(op.x.rows), |partials| partials.rows), 1)?;
+    kernels.launch(Source::new("norm", constants).named("normalise_grad"), grid, args.into())
+}
+
+/// The source that both directions share, and how many heads a block takes.
+fn rope_source(
+    head_dim: u64,
+    norm: Option<&HeadNorm>,
+    table: &Tensor,
+    x: Option<&Tensor>,
+    result: &Tensor,
+) -> (Source, u64) {
+    let (half, rest) = (table.cols / 2, (head_dim - table.cols) / 2);
+    let width = if half.is_multiple_of(8) && rest.is_multiple_of(8) { 8 } else { 1 };
+    let team = (head_dim / 2 / width).next_power_of_two();
+    let constants = json!({
+        "head_dim": head_dim, "width": width, "team": team, "eps": float(norm.map_or(0.0, |norm| norm.eps)),
+        "weight": norm.map(|norm| view(&norm.weight)), "table": view(table), "x": x.map(view), "result": view(result),
+    });
+    (Source::new("rope", constants), THREADS / team)
+}
+
+pub fn rope(op: &Rope, kernels: &mut Kernels) -> Result<Launch, Error> {
+    let weight = op.norm.as_ref().map(|norm| norm.weight);
+    require_vectorised([&op.x, &op.out].into_iter().chain(&weight))?;
+    let (source, per_block) = rope_source(op.head_dim, op.norm.as_ref(), &op.table, Some(&op.x), &op.out);
+    let args = [Some(op.positions), Some(op.table), weight, Some(op.x), Some(op.out)].map(Arg::Pointer);
+    let each = if op.out.cols.is_multiple_of(2 * op.head_dim) { 2 } else { 1 };
+    let grid = blocks(op.out.elements() / op.head_dim, each * per_block)?;
+    kernels.launch(source.with(json!({ "gradient": false, "each": each })), grid, args.into())
+}
+
+pub fn rope_grad(op: &RopeGrad, kernels: &mut Kernels) -> Result<Launch, Error> {
+    let weight = op.norm.as_ref().map(|norm| norm.weight);
+    require_vectorised([&op.dy, &op.dx].into_iter().chain(&op.x).chain(&weight).chain(&op.partials))?;
+    let (source, per_block) = rope_source(op.head_dim, op.norm.as_ref(), &op.table, op.x.as_ref(), &op.dx);
+    let source =
+        source.with(json!({ "gradient": true, "dy": view(&op.dy), "partials": op.partials.is_some() }));
+    let grid = match op.partials {
+        Some(partials) => blocks(partials.rows, 1)?,
+        None => blocks(op.dx.elements() / op.head_dim, per_block)?,
+    };
+    let args = [Some(op.positions), Some(op.table), weight, op.x, Some(op.dy), Some(op.dx), op.partials];
+    kernels.launch(source.named("rope_grad"), grid, args.map(Arg::Pointer).into())
+}

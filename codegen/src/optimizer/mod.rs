@@ -1,0 +1,66 @@
+//! The gradient norm and the update.
+
+use serde_json::json;
+use shardwright_plan::Tensor;
+use shardwright_plan::cuda::{Arg, Blocks, Launch};
+use shardwright_plan::op::{AdamW, ShardedSlice};
+
+use crate::Error;
+use crate::base::kernels::{Kernels, Source, blocks, float, pointer, vector_width, view};
+
+fn flat(tensor: &Tensor) -> Tensor {
+    Tensor::dense(tensor.base, tensor.offset, tensor.dtype, 1, tensor.elements())
+}
+
+pub fn sum_squares(
+    copies: u32,
+    x: &Tensor,
+    partials: &Tensor,
+    kernels: &mut Kernels,
+) -> Result<Launch, Error> {
+    let constants =
+        json!({ "x": view(x), "copies": copies, "count": x.elements(), "width": vector_width([&flat(x)]) });
+    kernels.launch(
+        Source::new("sum_squares", constants),
+        blocks(partials.elements(), 1)?,
+        vec![pointer(x), pointer(partials)],
+    )
+}
+
+pub fn clip_scale(
+    partials: &Tensor,
+    max_norm: &Tensor,
+    out: &Tensor,
+    kernels: &mut Kernels,
+) -> Result<Launch, Error> {
+    let source = Source::new("clip_scale", json!({ "count": partials.elements() })).threads(1024);
+    kernels.launch(source, Blocks::Fixed(1), [partials, max_norm, out].map(pointer).into())
+}
+
+pub fn adamw(op: &AdamW, kernels: &mut Kernels) -> Result<Launch, Error> {
+    let state = [&op.gradient, &op.weight, &op.first_moment, &op.second_moment];
+    let flats: Vec<Tensor> = state.into_iter().chain(&op.compute).map(flat).collect();
+    let (count, width) = (op.weight.elements(), vector_width(&flats));
+    let part = op.part.as_ref();
+    let sides = |part: &ShardedSlice| Vec::from_iter(part.slice.0.iter().map(|side| [side.local, side.size]));
+    let constants = json!({
+        "part": part.map(|part| json!({ "first": part.first, "elements": part.slice.elements(), "sides": sides(part) })),
+        "count": count, "width": width, "eps": float(op.eps),
+        "beta1": float(op.beta1 as f32), "rest1": float((1.0 - op.beta1) as f32),
+        "beta2": float(op.beta2 as f32), "rest2": float((1.0 - op.beta2) as f32),
+        "gradient": view(&op.gradient), "weight": view(&op.weight), "compute": op.compute.as_ref().map(view),
+    });
+    let args = [&op.hyper, &op.clip]
+        .into_iter()
+        .chain(state)
+        .map(pointer)
+        .chain([Arg::Pointer(op.compute)])
+        .chain(
+            part.into_iter()
+                .flat_map(|part| [part.shards].into_iter().chain(part.slice.0.iter().map(|side| side.ranks)))
+                .map(Arg::Index),
+        )
+        .collect();
+    let most = part.map_or(count, |part| count.min(part.slice.elements()));
+    kernels.launch(Source::new("adamw", constants), blocks(most, 256 * width)?, args)
+}

@@ -1,0 +1,107 @@
+//! A mixture's routed experts as one op, from sending the tokens to adding up their results. `rounds` has its steps.
+
+use serde::{Deserialize, Serialize};
+
+use crate::formula::Formula;
+use crate::ops::op::ExpertsFp8;
+use crate::{Access, Span, Tensor};
+
+/// Member `i` of `ranks` holds run `i / sharing` of the experts, and part `i % sharing` of each one's width.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Dispatch {
+    pub experts: u64,
+    pub top_k: u64,
+    pub ranks: Span,
+    pub sharing: u32,
+    /// The rows that one rank sends to another in a round.
+    pub capacity: u64,
+}
+
+impl Dispatch {
+    /// The experts of one rank.
+    pub fn local(&self) -> u64 {
+        self.experts / u64::from(self.ranks.size / self.sharing)
+    }
+
+    /// The rows that a rank would send to another if all its tokens chose that one's experts.
+    pub fn worst(&self, tokens: u64) -> u64 {
+        tokens.saturating_mul(self.top_k.min(self.local()))
+    }
+
+    pub fn most_rounds(&self, tokens: u64) -> u64 {
+        self.worst(tokens).div_ceil(self.capacity)
+    }
+
+    /// The rows of a round's buffers.
+    pub fn rows(&self) -> u64 {
+        self.capacity.saturating_mul(self.ranks.size.into())
+    }
+}
+
+/// `out[t] = Σ_j down_e(weights[t, j] activation(gate_e x[t], up_e x[t]))` with `e = choices[t, j]`, as `Routing::Route` wrote them.
+/// `gate` and `up` are `[local * width, hidden]`, and `down` is `[local * hidden, width]`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Experts<T = Tensor> {
+    pub dispatch: Dispatch,
+    /// With `gradients`, it also takes the result's gradient, and gives gate's, up's and the result.
+    pub activation: Formula,
+    pub x: T,
+    pub choices: T,
+    pub weights: T,
+    pub gate: T,
+    pub up: T,
+    pub down: T,
+    /// Of gate and of up, each `[local, width]`.
+    pub biases: Option<[T; 2]>,
+    /// Dense F32, from the forward op to its gradient.
+    pub saved: T,
+    pub scratch: T,
+    /// With `gradients`, this is `dx`.
+    pub out: T,
+    pub gradients: Option<ExpertGradients<T>>,
+    pub fp8: Option<Box<ExpertsFp8<T>>>,
+}
+
+/// The parameters' gradients are added to. They cannot be put off, since only the first round's operands are kept.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ExpertGradients<T = Tensor> {
+    pub dy: T,
+    pub dweights: T,
+    pub dgate: Option<T>,
+    pub dup: Option<T>,
+    pub ddown: Option<T>,
+    pub dbiases: [Option<T>; 2],
+}
+
+impl<T> Experts<T> {
+    pub(crate) fn map<'a, U>(&'a self, mut f: impl FnMut(&'static str, Access, &'a T) -> U) -> Experts<U> {
+        use Access::*;
+        Experts {
+            dispatch: self.dispatch,
+            activation: self.activation.clone(),
+            x: f("x", Read, &self.x),
+            choices: f("choices", Read, &self.choices),
+            weights: f("weights", Read, &self.weights),
+            gate: f("gate", Read, &self.gate),
+            up: f("up", Read, &self.up),
+            down: f("down", Read, &self.down),
+            biases: self
+                .biases
+                .as_ref()
+                .map(|[gate, up]| [f("gate_bias", Read, gate), f("up_bias", Read, up)]),
+            out: f("out", Write, &self.out),
+            saved: f("saved", if self.gradients.is_some() { Read } else { Write }, &self.saved),
+            scratch: f("scratch", Scratch, &self.scratch),
+            gradients: self.gradients.as_ref().map(|g| ExpertGradients {
+                dy: f("dy", Read, &g.dy),
+                dweights: f("dweights", Write, &g.dweights),
+                dgate: g.dgate.as_ref().map(|t| f("dgate", Update, t)),
+                dup: g.dup.as_ref().map(|t| f("dup", Update, t)),
+                ddown: g.ddown.as_ref().map(|t| f("ddown", Update, t)),
+                dbiases: [0, 1]
+                    .map(|at| g.dbiases[at].as_ref().map(|t| f(["dgate_bias", "dup_bias"][at], Update, t))),
+            }),
+            fp8: self.fp8.as_ref().map(|fp8| Box::new(fp8.map(f))),
+        }
+    }
+}

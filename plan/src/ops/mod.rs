@@ -1,0 +1,17 @@
+//! The instructions, and the implementation that each gets on a GPU.
+
+pub mod dropout;
+pub mod experts;
+pub mod fp8;
+pub mod fp8_attention;
+pub mod fp8_experts;
+pub mod fp8_head;
+pub mod head;
+pub mod latent;
+pub mod map;
+pub mod op;
+pub mod operands;
+pub mod rounds;
+pub mod routing;
+pub mod target;
+pub mod task;

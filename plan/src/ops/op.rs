@@ -1,0 +1,474 @@
+//! The closed set of instructions. These comments are the contract that every back end keeps.
+//!
+//! `T` is the operand type: a `Tensor` in a plan, a value's id inside the planner. Below, `n` is the tokens of a
+//! micro-batch. Arithmetic is FP32 whatever the operands' types, and a result is rounded once, to nearest even.
+//! Activations may be column ranges of a wider matrix; parameters and batch columns are dense. Vectors are `[1, len]`,
+//! batch columns `[n, 1]`. Outputs overlap no other operand, except exactly where `Op::may_alias` allows.
+//! Shapes are those of one rank. Where ranks do different things, the op names a `Span`, and `i` is the rank's index in it.
+
+use serde::{Deserialize, Serialize};
+
+use crate::formula::Formula;
+pub use crate::ops::dropout::*;
+pub use crate::ops::experts::*;
+pub use crate::ops::fp8::*;
+pub use crate::ops::fp8_attention::*;
+pub use crate::ops::fp8_experts::*;
+pub use crate::ops::fp8_head::*;
+pub use crate::ops::latent::*;
+pub use crate::ops::map::*;
+pub use crate::ops::routing::*;
+use crate::ops::task::Rule;
+use crate::{Column, Group, Slice, Span, Tensor};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "op", rename_all = "snake_case")]
+pub enum Op<T = Tensor> {
+    /// `out = 0`. Dense.
+    Zero {
+        out: T,
+    },
+    /// `out = x`, converting the type if they differ.
+    Copy {
+        x: T,
+        out: T,
+    },
+    /// `out = a + b`, where `b` has `a`'s shape or is one row that is added to each.
+    Add {
+        a: T,
+        b: T,
+        out: T,
+    },
+    /// `out = factor x`.
+    Scale {
+        factor: f32,
+        x: T,
+        out: T,
+    },
+    /// `out` is `x` under the mask. Its gradient is the same op.
+    Dropout {
+        mask: Mask<T>,
+        x: T,
+        out: T,
+    },
+    /// `out` is `x`'s columns from `first` on. With `spread`, `x` is those of `out`, which is dense, and the rest is zeros.
+    Columns {
+        first: u64,
+        spread: bool,
+        x: T,
+        out: T,
+    },
+    /// `out += ` the sum of `x`'s rows.
+    ColumnSum {
+        x: T,
+        out: T,
+    },
+    /// `out[j] = table[ids[j] - i table.rows]`, or zeros if another of `ranks` holds that row.
+    Embed {
+        ranks: Span,
+        ids: T,
+        table: T,
+        out: T,
+    },
+    /// Adds `dy[j]` to the row that `Embed` read, if any. `order` lists the rows sorted by id, so that each id is summed
+    /// once, in FP32.
+    EmbedGrad {
+        ranks: Span,
+        ids: T,
+        order: T,
+        dy: T,
+        table: T,
+    },
+    Fp8(Fp8<T>),
+    Matmul(Matmul<T>),
+    Norm(Norm<T>),
+    NormGrad(NormGrad<T>),
+    Rope(Rope<T>),
+    RopeGrad(RopeGrad<T>),
+    LatentHeads(LatentHeads<T>),
+    Attention(Attention<T>),
+    AttentionGrad(AttentionGrad<T>),
+    Map(Map<T>),
+    /// Fused. `gate_up = x weightᵀ`, gate's columns first; `out` is the formula of the rounded halves.
+    GatedMatmul {
+        formula: Formula,
+        x: T,
+        weight: T,
+        gate_up: T,
+        out: T,
+    },
+    /// Fused. The formula takes gate, up and `dy weight` (rounded to `out`'s type), where `weight` is the down projection.
+    /// It gives the halves of `dgate_up`, and `out`: the forward result again, which then need not be saved.
+    GatedMatmulGrad {
+        formula: Formula,
+        dy: T,
+        weight: T,
+        gate_up: T,
+        dgate_up: T,
+        out: T,
+    },
+    Head(Head<T>),
+    /// Fills `partials` (F32, `[1, SQUARE_PARTIALS]`) with numbers whose sum is that of `x`'s squares over `copies`, the
+    /// count of ranks that hold the same `x`. Dense.
+    SumSquares {
+        copies: u32,
+        x: T,
+        partials: T,
+    },
+    /// `max_norm` holds the norm to clip to, and then `c`, which the gradients have yet to be multiplied by.
+    /// `out[0] = c sqrt(sum(partials))`, the gradient norm, and `out[1] = c min(1, max_norm[0] / (out[0] + 1e-6))`.
+    ClipScale {
+        partials: T,
+        max_norm: T,
+        out: T,
+    },
+    AdamW(AdamW<T>),
+    Routing(Routing<T>),
+    Experts(Experts<T>),
+    Collective(Collective<T>),
+    /// `out` is range `i` of `x`'s rows, of as many as `ranks` has. With `spread`, `x` is that range of `out`, and the
+    /// rest is zeros.
+    Piece {
+        ranks: Span,
+        spread: bool,
+        x: T,
+        out: T,
+    },
+    /// Copies `x` to `out`, of the same type, with its blocks in other places.
+    Shuffle {
+        how: Shuffle,
+        parts: u32,
+        x: T,
+        out: T,
+    },
+}
+
+/// All operands are dense and of one type, and are taken as flat runs. A *piece* is one of as many equal parts as the
+/// group has members, in their order. Every member of a sum gets the same bits, but its order is the back end's.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Collective<T = Tensor> {
+    pub kind: CollectiveKind,
+    pub group: Group,
+    /// None runs in place, where the smaller side is the rank's own piece of `out`. A scatter keeps its other pieces.
+    pub x: Option<T>,
+    pub out: T,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CollectiveKind {
+    /// `out` is the sum of the members' `x`.
+    AllReduce,
+    /// Piece `j` of `out` is member `j`'s `x`.
+    AllGather,
+    /// `out` is the sum of the members' pieces `i` of `x`.
+    ReduceScatter,
+    /// Piece `j` of `out` is piece `i` of member `j`'s `x`. Never in place.
+    AllToAll,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Shuffle {
+    /// Column range `j` of `x`'s `parts` becomes row range `j` of `out`.
+    Stack,
+    Unstack,
+    /// Of `2 parts` row ranges, `out` takes `x`'s first, its last, its second, and so on: the shares of a fold, end to end.
+    Fold,
+    Unfold,
+}
+
+impl Shuffle {
+    pub fn inverse(self) -> Self {
+        match self {
+            Shuffle::Stack => Shuffle::Unstack,
+            Shuffle::Unstack => Shuffle::Stack,
+            Shuffle::Fold => Shuffle::Unfold,
+            Shuffle::Unfold => Shuffle::Fold,
+        }
+    }
+
+    /// The op as plain copies, each from a block of `x` to one of `out`.
+    pub fn copies(self, parts: u32, x: &Tensor, out: &Tensor) -> Vec<(Tensor, Tensor)> {
+        let count = u64::from(parts);
+        let rows = |of: &Tensor, at: u64, count: u64| of.row_range(at * (of.rows / count), of.rows / count);
+        let folded = |at: u64| if at.is_multiple_of(2) { at / 2 } else { 2 * count - 1 - at / 2 };
+        match self {
+            Shuffle::Stack => {
+                (0..count).map(|at| (x.columns(at * out.cols, out.cols), rows(out, at, count))).collect()
+            }
+            Shuffle::Fold => {
+                (0..2 * count).map(|at| (rows(x, folded(at), 2 * count), rows(out, at, 2 * count))).collect()
+            }
+            Shuffle::Unstack | Shuffle::Unfold => {
+                self.inverse().copies(parts, out, x).into_iter().map(|(to, from)| (from, to)).collect()
+            }
+        }
+    }
+}
+
+/// The width of `SumSquares::partials`.
+pub const SQUARE_PARTIALS: u64 = 1024;
+
+/// `out = op(a) op(b) + bias + addend`, or with `accumulate`, `out += op(a) op(b)` (and neither of the others).
+/// `a` and `b` share a type; `out` has that type or F32; `bias` and `addend` have `out`'s. With `scales`, `a` and `b`
+/// are FP8 and stand for themselves times their factors, only `b` is transposed, and `out` is BF16 or F32.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Matmul<T = Tensor> {
+    pub a: T,
+    pub b: T,
+    pub transpose_a: bool,
+    pub transpose_b: bool,
+    pub bias: Option<T>,
+    pub addend: Option<T>,
+    pub accumulate: bool,
+    #[serde(default = "Option::default", skip_serializing_if = "Option::is_none")]
+    pub scales: Option<Scales<T>>,
+    pub out: T,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum NormKind {
+    Rms,
+    Layer,
+}
+
+/// Normalises each run of `weight.cols` columns: a whole row, or one head of it. Saves no statistics.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Norm<T = Tensor> {
+    pub kind: NormKind,
+    pub eps: f32,
+    pub x: T,
+    pub weight: T,
+    pub bias: Option<T>,
+    pub out: T,
+}
+
+/// `dx = ` the norm's input gradient `+ addend`. `dy` has `x`'s type or F32.
+///
+/// `partials` (F32, `[partial_rows(n), weight.cols]`) is overwritten with rows whose sum is the weight's gradient,
+/// for a `ColumnSum` in the weight-gradient phase. The bias's gradient is a `ColumnSum` of `dy`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct NormGrad<T = Tensor> {
+    pub kind: NormKind,
+    pub eps: f32,
+    pub x: T,
+    pub weight: T,
+    pub dy: T,
+    pub addend: Option<T>,
+    pub dx: T,
+    pub partials: Option<T>,
+}
+
+/// The rows of a norm's `partials` for a micro-batch of `tokens`: a whole number of thread blocks per Hopper SM.
+pub fn partial_rows(tokens: u64) -> u64 {
+    tokens.div_ceil(8).min(4 * 132)
+}
+
+/// An RMSNorm over each head, fused in front of the rotation.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct HeadNorm<T = Tensor> {
+    pub eps: f32,
+    pub weight: T,
+}
+
+/// Rotates the first `r = table.cols` elements of each head, pairing `j` with `j + r/2`; the rest pass through.
+/// Row `p` of `table` (F32) holds the `r/2` cosines of position `p`, then the sines.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Rope<T = Tensor> {
+    pub head_dim: u64,
+    pub norm: Option<HeadNorm<T>>,
+    pub positions: T,
+    pub table: T,
+    pub x: T,
+    pub out: T,
+}
+
+/// The gradient of `Rope`. `dy` has `dx`'s type or F32. `x` is given exactly when `norm` is; `partials` is as in
+/// `NormGrad`, and needs `norm`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RopeGrad<T = Tensor> {
+    pub head_dim: u64,
+    pub norm: Option<HeadNorm<T>>,
+    pub positions: T,
+    pub table: T,
+    pub x: Option<T>,
+    pub dy: T,
+    pub dx: T,
+    pub partials: Option<T>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct AttentionShape {
+    pub heads: u64,
+    pub kv_heads: u64,
+    pub head_dim: u64,
+    pub scale: f32,
+    /// How many keys a query sees at most, its own included.
+    pub window: Option<u64>,
+    /// The queries are the rank's share of a fold over these ranks (see `Share`); keys and values are always whole.
+    #[serde(default, skip_serializing_if = "Span::is_one")]
+    pub folded: Span,
+}
+
+impl AttentionShape {
+    /// Two for each of Hopper's multiprocessors, which lets a long and a short one even out.
+    pub const ENOUGH_TILES: u64 = 256;
+
+    /// The fewest shares of a key head's queries that give the gradient enough tiles, each of 128 of the `keys`.
+    pub fn shares(&self, keys: u64) -> u64 {
+        let (group, tiles) = (self.heads / self.kv_heads, keys.div_ceil(128).saturating_mul(self.kv_heads));
+        let least = Self::ENOUGH_TILES.div_ceil(tiles);
+        (least..group).find(|&shares| group.is_multiple_of(shares)).unwrap_or(group)
+    }
+}
+
+/// Causal attention within documents: the query of place `j` sees keys `j - positions[j] ..= j`, cut to the window.
+/// `positions` and `remaining` have a row for each key.
+/// Query head `h` uses key head `h / (heads / kv_heads)`. The heads of `v` and `out` may have a width of their own.
+///
+/// `stats` (F32, dense `[heads, stats_cols(q.rows)]`) carries the softmax statistics to the gradient, in a form that is
+/// the back end's own.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Attention<T = Tensor> {
+    pub shape: AttentionShape,
+    /// Of the probabilities, after the softmax. Its `noise` has a row for each key.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub dropout: Option<Mask<T>>,
+    pub positions: T,
+    pub q: T,
+    pub k: T,
+    pub v: T,
+    pub out: T,
+    pub stats: T,
+}
+
+pub fn stats_cols(tokens: u64) -> u64 {
+    tokens.next_multiple_of(128)
+}
+
+/// The gradients of `Attention`. `dq` is always F32 and dense, since many key tiles add to it; the op that reads it
+/// next does the rounding. `dk` and `dv` are overwritten whole with the terms of the rank's queries. `scratch` has the
+/// shape of `stats`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct AttentionGrad<T = Tensor> {
+    pub shape: AttentionShape,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub dropout: Option<Mask<T>>,
+    pub positions: T,
+    pub remaining: T,
+    pub q: T,
+    pub k: T,
+    pub v: T,
+    pub out: T,
+    pub stats: T,
+    pub dy: T,
+    pub dq: T,
+    pub dk: T,
+    pub dv: T,
+    pub scratch: T,
+    /// Lets a back end take each key head's queries in equal shares of heads, and sum their terms of `dk` and `dv`
+    /// afterwards: dense `[k.rows, shares (k.cols + v.cols)]`, of their type. It may round each term.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub partial_kv: Option<T>,
+}
+
+impl AttentionGrad {
+    pub fn shares(&self) -> u64 {
+        self.partial_kv.map_or(1, |partial_kv| partial_kv.cols / (self.k.cols + self.v.cols).max(1))
+    }
+}
+
+/// The output layer and its loss, `chunk_rows` targets at a time. The host gives the count of targets at each run,
+/// and only that many entries of the target and result columns are touched.
+///
+/// For target `j`, with `t = targets[j]`: `z = x[rows[j]] weightᵀ + bias` over the first `vocab` rows of `weight`,
+/// then `z = transform(z)`; `logprobs[j] = z[t] - lse`; `correct[j]` is 1 if `z[t]` is above every other logit;
+/// `losses[j] = lse - (1 - smoothing) z[t] - smoothing mean(z) + z_loss lse²`. Another `rule` changes the results as it says.
+///
+/// Each of `ranks` has the same targets, and rows `i weight.rows..` of the whole weight and bias, which may all be padding.
+/// For each chunk they gather `HEAD_EXCHANGE` numbers a target, and all get the same results. `dx` is then the
+/// rank's term of a sum that is left to later ops.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Head<T = Tensor> {
+    pub rule: Rule,
+    /// As in `Share`. The host counts each depth's targets apart.
+    pub depth: u32,
+    pub ranks: Span,
+    pub vocab: u64,
+    pub chunk_rows: u64,
+    /// From a logit to what becomes of it, and the slope of that.
+    pub transform: Option<Formula>,
+    /// Given exactly where the rule has `inputs`. From a target's score, its entropy and its inputs, to its loss and the
+    /// loss's slopes by the first two.
+    pub loss: Option<Formula>,
+    pub z_loss: f32,
+    pub label_smoothing: f32,
+    pub x: T,
+    /// `[stored rows, hidden]`, where the stored rows are a multiple of 64; for a value head, whose `vocab` is 1, of 8.
+    pub weight: T,
+    pub bias: Option<T>,
+    pub rows: T,
+    pub targets: T,
+    pub logprobs: T,
+    pub losses: T,
+    pub correct: T,
+    /// One for each of the rule's columns.
+    pub extras: [Option<T>; 4],
+    /// Dense F32, carved up by `HeadScratch`.
+    pub scratch: T,
+    pub gradients: Option<HeadGradients<T>>,
+    pub fp8: Option<Box<HeadFp8<T>>>,
+}
+
+impl<T: Copy> Head<T> {
+    pub fn extra(&self, column: Column) -> Option<T> {
+        self.extras[self.rule.columns().iter().position(|&own| own == column)?]
+    }
+}
+
+/// The FP32 numbers that each rank of a vocabulary-parallel head contributes for a target: under `Rule::CrossEntropy`,
+/// and under the others.
+pub const HEAD_EXCHANGE: u64 = 4;
+pub const RULE_EXCHANGE: u64 = 6;
+
+/// The gradients of `sum(weights[j] losses[j])`. `dx` is overwritten whole, with zeros in rows that have no target.
+/// `dweight` and `dbias` are added to, and are always F32: a BF16 sum over many chunks would stall.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct HeadGradients<T = Tensor> {
+    pub weights: T,
+    pub dx: T,
+    pub dweight: Option<T>,
+    pub dbias: Option<T>,
+}
+
+/// PyTorch's AdamW on `gradient * clip[1]`, with the step's numbers in `hyper` (see `Hyper`). All dense.
+///
+/// `weight` and the moments share a type. If it is BF16 they are rounded stochastically, by `rounding_noise`.
+/// `compute` receives the new weight, rounded to nearest. If the norm, `clip[0]`, is not finite, nothing is written.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct AdamW<T = Tensor> {
+    /// None where the operands are one parameter, whole.
+    pub part: Option<ShardedSlice>,
+    pub beta1: f64,
+    pub beta2: f64,
+    pub eps: f32,
+    pub hyper: T,
+    pub clip: T,
+    pub gradient: T,
+    pub weight: T,
+    pub first_moment: T,
+    pub second_moment: T,
+    pub compute: Option<T>,
+}
+
+/// The operands of an `AdamW` are piece `i` of the `shards` of a bucket. The op touches only those of its elements that
+/// hold `slice`, which starts at the bucket's element `first`; there may be none. Their noise is that of their index
+/// in the logical tensor. `first` is a multiple of 8.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ShardedSlice {
+    pub shards: Span,
+    pub first: u64,
+    pub slice: Slice,
+}

@@ -1,0 +1,352 @@
+//! The steps that an `Experts` op stands for, which both back ends follow.
+//!
+//! Each rank sorts its tokens' choices by expert, and all learn each other's counts. A *round* then sends each rank up to
+//! `capacity` rows, padded, runs the experts on what arrived, and brings the results back. The first round always runs,
+//! and keeps what its gradient needs. A greater imbalance takes more, whose gradients compute their forward again.
+
+mod fp8;
+
+use self::fp8::{Fp8Builder, HeldFp8};
+use crate::ops::op::{
+    Collective, CollectiveKind, ExpertGradients, Experts, Fp8Step, choice_cols, expert_cols,
+};
+use crate::{ALIGNMENT, BaseId, DType, Tensor};
+
+/// In a grouped step, expert `e` has rows `starts[e]..starts[e + 1]`, and no other row is touched. An index of -1 is none.
+#[derive(Clone, Debug, PartialEq)]
+pub enum RoundStep {
+    /// `order[t, j]` counts the choices of the same expert before it. The rank's own row of `counts` (F32) gets the totals.
+    Sort {
+        choices: Tensor,
+        order: Tensor,
+        counts: Tensor,
+    },
+    /// Where rows go in this round. What a rank sends to one run of experts is in order of expert and then of `order`, and
+    /// round `r` takes its entries from `r capacity` on. `slots[t, j]` is a choice's row among those sent, for the first rank
+    /// that shares its expert. `rows` takes each row that arrives to its place among those grouped by expert and then by
+    /// sender; one rank by itself sends nothing, and its slots are those places. `rounds` gets the count of rounds.
+    Assign {
+        choices: Tensor,
+        order: Tensor,
+        counts: Tensor,
+        slots: Tensor,
+        rows: Option<Tensor>,
+        starts: Tensor,
+        rounds: Option<Tensor>,
+    },
+    /// `out[index[i, j] + c capacity] = x[i]`, for each `j`, and each `c` below `copies`.
+    Scatter {
+        index: Tensor,
+        copies: u32,
+        x: Tensor,
+        out: Tensor,
+    },
+    /// `out[i] = ` the sum of those rows of `x`, plus `out[i]` with `add`.
+    Collect {
+        index: Tensor,
+        copies: u32,
+        add: bool,
+        x: Tensor,
+        out: Tensor,
+    },
+    Grouped {
+        form: Grouped,
+        starts: Tensor,
+        a: Tensor,
+        b: Tensor,
+        /// A row for each expert, which is added before the product is rounded.
+        bias: Option<Tensor>,
+        out: Tensor,
+    },
+    /// Adds row `e` of `bias` to each of expert `e`'s `rows`, after an FP8 product. With `gradient`, it adds their sum to
+    /// that row of `bias` instead.
+    Bias {
+        gradient: bool,
+        starts: Tensor,
+        bias: Tensor,
+        rows: Tensor,
+    },
+    /// `out = weights activation(gate, up)`, where `gate` and `up` are the halves of `gate_up`.
+    Activate {
+        starts: Tensor,
+        gate_up: Tensor,
+        weights: Tensor,
+        out: Tensor,
+    },
+    /// Its gradients. `dy` is then overwritten with `Activate`'s result.
+    ActivateGrad {
+        starts: Tensor,
+        gate_up: Tensor,
+        weights: Tensor,
+        dy: Tensor,
+        dgate_up: Tensor,
+        dweights: Tensor,
+    },
+    Fp8(Fp8Step),
+    Collective(Collective),
+}
+
+/// A product for each expert, whose matrix is an equal range of rows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Grouped {
+    /// `out = a b_eᵀ`.
+    Forward,
+    /// `out = a b_e`, or `out += a b_e`. A back end may sum two in a row before it rounds.
+    Input { add: bool },
+    /// `out_e += aᵀ b`. A back end may round the term to `out`'s type first.
+    Weight,
+}
+
+/// An `Experts` op as steps.
+pub struct Rounds {
+    pub first: Vec<RoundStep>,
+    /// The steps of each later round, and the I32 that holds the count of all rounds once `first` has run. It is the same
+    /// on all of the op's ranks. None if one round always holds everything.
+    pub later: Option<(Vec<RoundStep>, Tensor)>,
+    pub saved_bytes: u64,
+    pub scratch_bytes: u64,
+}
+
+/// Hands out the parts of a dense operand.
+#[derive(Clone, Copy)]
+struct Carver {
+    base: BaseId,
+    start: u64,
+    bytes: u64,
+    /// The most that was ever taken.
+    peak: u64,
+}
+
+impl Carver {
+    fn of(whole: &Tensor) -> Self {
+        Carver { base: whole.base, start: whole.offset, bytes: 0, peak: 0 }
+    }
+
+    fn take(&mut self, dtype: DType, rows: u64, cols: u64) -> Tensor {
+        let part = Tensor::dense(self.base, self.start.saturating_add(self.bytes), dtype, rows, cols);
+        self.bytes =
+            self.bytes.saturating_add(part.extent_bytes().div_ceil(ALIGNMENT).saturating_mul(ALIGNMENT));
+        self.peak = self.peak.max(self.bytes);
+        part
+    }
+
+    /// Takes back all that it has handed out since it was `earlier`.
+    fn release(&mut self, earlier: Carver) {
+        self.bytes = earlier.bytes;
+    }
+}
+
+/// What a round's forward leaves for its gradient.
+#[derive(Clone, Copy)]
+struct Held {
+    slots: Tensor,
+    rows: Option<Tensor>,
+    starts: Tensor,
+    /// Empty with `fp8`.
+    x: Tensor,
+    fp8: Option<HeldFp8>,
+    weights: Tensor,
+    gate_up: Tensor,
+}
+
+struct Builder<'a> {
+    op: &'a Experts,
+    /// The rows on their way out and on their way in. Weights travel through them too. None for one rank.
+    wires: Option<[Tensor; 2]>,
+    steps: Vec<RoundStep>,
+}
+
+impl Rounds {
+    /// Of an op whose dispatch and shapes are valid, whatever the size of `saved` and `scratch`.
+    pub fn of(op: &Experts) -> Self {
+        let (dispatch, Tensor { dtype, rows: tokens, cols: hidden, .. }) = (op.dispatch, op.x);
+        let (rows, width, several) = (dispatch.rows(), op.down.cols, !dispatch.ranks.is_one());
+        // In FP8 these never reach memory.
+        let unless_fp8 = if op.fp8.is_some() { 0 } else { rows };
+        let held = |memory: &mut Carver| Held {
+            slots: memory.take(DType::I32, tokens, choice_cols(dispatch.top_k)),
+            rows: several.then(|| memory.take(DType::I32, rows, 1)),
+            starts: memory.take(DType::I32, dispatch.local() + 1, 1),
+            x: memory.take(dtype, unless_fp8, hidden),
+            fp8: op.fp8.as_ref().map(|fp8| HeldFp8::take(memory, op, fp8)),
+            weights: memory.take(DType::F32, rows, 1),
+            gate_up: memory.take(dtype, rows, 2 * width),
+        };
+        let (mut saved, mut scratch) = (Carver::of(&op.saved), Carver::of(&op.scratch));
+        let order = saved.take(DType::I32, tokens, choice_cols(dispatch.top_k));
+        let counts = saved.take(DType::F32, dispatch.ranks.size.into(), expert_cols(dispatch.experts));
+        let (count, first_held) = (saved.take(DType::I32, 1, 1), held(&mut saved));
+        let wires = several.then(|| [(); 2].map(|()| scratch.take(dtype, rows, hidden)));
+        let (narrow, wide) = (scratch.take(dtype, rows, width), scratch.take(dtype, rows, hidden));
+        let spare = op
+            .gradients
+            .as_ref()
+            .map(|_| (scratch.take(dtype, unless_fp8, 2 * width), scratch.take(DType::F32, rows, 1)));
+
+        let later_held = (dispatch.most_rounds(tokens) > 1).then(|| held(&mut scratch));
+        let mut scratch_bytes = scratch.bytes;
+
+        let mut round = |held: Held, later: bool| {
+            let mut builder = Builder { op, wires, steps: Vec::new() };
+            if op.gradients.is_none() && !later {
+                builder.steps.push(RoundStep::Sort { choices: op.choices, order, counts });
+                builder.exchange(CollectiveKind::AllGather, None, counts);
+            }
+            let expands = op.gradients.is_none() || later;
+            if expands {
+                let (Held { slots, rows, starts, .. }, rounds) = (held, (!later).then_some(count));
+                builder.steps.push(RoundStep::Assign {
+                    choices: op.choices,
+                    order,
+                    counts,
+                    slots,
+                    rows,
+                    starts,
+                    rounds,
+                });
+            }
+            let gradients = op.gradients.as_ref().zip(spare);
+            if let Some((fp8, own)) = op.fp8.as_deref().zip(held.fp8) {
+                let mut fp8 = Fp8Builder { builder: &mut builder, fp8, held, own, memory: scratch };
+                expands.then(|| fp8.expand());
+                match gradients {
+                    None => fp8.contract(wide, later),
+                    Some((gradients, spare)) => fp8.gradient(gradients, [narrow, wide, spare.1], later),
+                }
+                scratch_bytes = scratch_bytes.max(fp8.memory.peak);
+                return builder.steps;
+            }
+            expands.then(|| builder.expand(held));
+            match gradients {
+                None => builder.contract(held, narrow, wide, later),
+                Some((gradients, spare)) => {
+                    builder.gradient(gradients, held, [narrow, wide, spare.0, spare.1], later)
+                }
+            }
+            builder.steps
+        };
+        let (first, later) = (round(first_held, false), later_held.map(|held| (round(held, true), count)));
+        Rounds { first, later, saved_bytes: saved.bytes, scratch_bytes }
+    }
+}
+
+/// The collectives among some steps.
+pub fn collectives(steps: &[RoundStep]) -> impl Iterator<Item = &Collective> {
+    steps.iter().filter_map(|step| if let RoundStep::Collective(op) = step { Some(op) } else { None })
+}
+
+/// A dense matrix over a token's choices, as a row for each choice.
+fn by_choice(matrix: Tensor) -> Tensor {
+    Tensor::dense(matrix.base, matrix.offset, matrix.dtype, matrix.elements(), 1)
+}
+
+impl Builder<'_> {
+    fn exchange(&mut self, kind: CollectiveKind, x: Option<Tensor>, out: Tensor) {
+        let ranks = self.op.dispatch.ranks;
+        self.steps.extend(
+            (!ranks.is_one())
+                .then(|| RoundStep::Collective(Collective { kind, group: ranks.into(), x, out })),
+        );
+    }
+
+    /// The wires in the shape of `grouped`, with the round's places for what they carry.
+    fn route(&self, held: Held, grouped: Tensor) -> Option<([Tensor; 2], Tensor)> {
+        Some((self.wires?.map(|wire| Tensor { base: wire.base, offset: wire.offset, ..grouped }), held.rows?))
+    }
+
+    /// From the tokens' rows to the experts'.
+    fn send(&mut self, held: Held, index: Tensor, x: Tensor, out: Tensor) {
+        let copies = self.op.dispatch.sharing;
+        let Some(([leaving, arriving], rows)) = self.route(held, out) else {
+            return self.steps.push(RoundStep::Scatter { index, copies, x, out });
+        };
+        self.steps.push(RoundStep::Scatter { index, copies, x, out: leaving });
+        self.exchange(CollectiveKind::AllToAll, Some(leaving), arriving);
+        self.steps.push(RoundStep::Scatter { index: rows, copies: 1, x: arriving, out });
+    }
+
+    /// The first half of `send`: gives the matrix whose rows are then the experts', in no order.
+    fn deliver(&mut self, index: Tensor, x: Tensor) -> Tensor {
+        let Some([leaving, arriving]) = self.wires else { return x };
+        self.steps.push(RoundStep::Scatter { index, copies: self.op.dispatch.sharing, x, out: leaving });
+        self.exchange(CollectiveKind::AllToAll, Some(leaving), arriving);
+        arriving
+    }
+
+    /// The transpose of `send`.
+    fn bring(&mut self, held: Held, index: Tensor, mut x: Tensor, out: Tensor, add: bool) {
+        if let Some(([leaving, arriving], rows)) = self.route(held, x) {
+            self.steps.push(RoundStep::Collect { index: rows, copies: 1, add: false, x, out: leaving });
+            self.exchange(CollectiveKind::AllToAll, Some(leaving), arriving);
+            x = arriving;
+        }
+        self.steps.push(RoundStep::Collect { index, copies: self.op.dispatch.sharing, add, x, out });
+    }
+
+    fn product(&mut self, held: Held, form: Grouped, a: Tensor, b: Tensor, out: Option<Tensor>) {
+        let starts = held.starts;
+        self.steps.extend(out.map(|out| RoundStep::Grouped { form, starts, a, b, bias: None, out }));
+    }
+
+    /// Up to the input of the activation.
+    fn expand(&mut self, held: Held) {
+        let op = self.op;
+        self.send(held, held.slots, op.x, held.x);
+        self.send(held, by_choice(held.slots), by_choice(op.weights), held.weights);
+        for (at, (b, out)) in [op.gate, op.up].into_iter().zip(halves(held.gate_up)).enumerate() {
+            let (form, bias) = (Grouped::Forward, op.biases.map(|both| both[at]));
+            self.steps.push(RoundStep::Grouped { form, starts: held.starts, a: held.x, b, bias, out });
+        }
+    }
+
+    fn biases(
+        &mut self,
+        Held { starts, .. }: Held,
+        gradient: bool,
+        biases: [Option<Tensor>; 2],
+        both: Tensor,
+    ) {
+        let step =
+            |(bias, rows): (Option<Tensor>, _)| Some(RoundStep::Bias { gradient, starts, bias: bias?, rows });
+        self.steps.extend(biases.into_iter().zip(halves(both)).filter_map(step));
+    }
+
+    fn contract(&mut self, held: Held, activated: Tensor, y: Tensor, add: bool) {
+        let Held { starts, gate_up, weights, .. } = held;
+        self.steps.push(RoundStep::Activate { starts, gate_up, weights, out: activated });
+        self.product(held, Grouped::Forward, activated, self.op.down, Some(y));
+        self.bring(held, held.slots, y, self.op.out, add);
+    }
+
+    /// `wide` holds the experts' `dy`, and then their `dx`.
+    fn gradient(
+        &mut self,
+        gradients: &ExpertGradients,
+        held: Held,
+        [narrow, wide, dgate_up, dweights]: [Tensor; 4],
+        add: bool,
+    ) {
+        let (op, Held { starts, gate_up, weights, .. }) = (self.op, held);
+        self.send(held, held.slots, gradients.dy, wide);
+        self.product(held, Grouped::Input { add: false }, wide, op.down, Some(narrow));
+        self.steps.push(RoundStep::ActivateGrad { starts, gate_up, weights, dy: narrow, dgate_up, dweights });
+        self.biases(held, true, gradients.dbiases, dgate_up);
+        self.product(held, Grouped::Weight, wide, narrow, gradients.ddown);
+        let [dgate, dup] = halves(dgate_up);
+        self.product(held, Grouped::Input { add: false }, dgate, op.gate, Some(wide));
+        self.product(held, Grouped::Input { add: true }, dup, op.up, Some(wide));
+        self.product(held, Grouped::Weight, dgate, held.x, gradients.dgate);
+        self.product(held, Grouped::Weight, dup, held.x, gradients.dup);
+        self.bring(held, held.slots, wide, op.out, add);
+        self.bring(held, by_choice(held.slots), dweights, by_choice(gradients.dweights), add);
+    }
+}
+
+fn halves(both: Tensor) -> [Tensor; 2] {
+    let half = both.cols / 2;
+    [0, half].map(|start| Tensor {
+        offset: both.offset.saturating_add(start * both.dtype.bytes()),
+        cols: half,
+        ..both
+    })
+}

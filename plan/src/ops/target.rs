@@ -1,0 +1,146 @@
+//! What a kind of GPU can do, and which implementation each op gets on it. The planner's passes, the cost model and the
+//! code generator all read these, and none asks for a compute capability itself.
+
+use crate::ops::op::{AttentionShape, Fp8, Head, Matmul, Scaling};
+use crate::ops::task::Rule;
+use crate::{DType, Op, Tensor};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Target {
+    /// Warpgroup MMAs and TMA, which our tuned kernels are written in.
+    pub wgmma: bool,
+    pub fp8: bool,
+    /// Whether cuBLASLt takes FP32 scales by block.
+    pub block_scales: bool,
+    pub mxfp8: bool,
+    /// The most that a block can have.
+    pub shared_bytes: u32,
+}
+
+impl Target {
+    pub const HOPPER: Target = Target::of(90);
+
+    pub const fn of(capability: u32) -> Self {
+        let shared_kib = match capability {
+            90..120 => 227,
+            80 | 87 => 163,
+            _ => 99,
+        };
+        let is_hopper = capability == 90;
+        Target {
+            wgmma: is_hopper,
+            fp8: capability >= 89,
+            block_scales: is_hopper,
+            mxfp8: capability >= 100,
+            shared_bytes: shared_kib << 10,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Implementation {
+    /// cuBLASLt or NCCL.
+    Library,
+    /// A kernel of ours that only streams through memory.
+    Streaming,
+    /// Our tuned kernel on tensor cores, with all that the op fuses.
+    Tuned,
+    /// Attention's gradient as two tuned kernels, one for the keys and one for the queries, in a fixed order.
+    SplitBackward,
+    /// The library's GEMM, and then kernels of ours.
+    Unfused,
+    /// A kernel of ours on tensor cores that every card has.
+    Untuned,
+    /// Without tensor cores, which need this.
+    Plain(&'static str),
+}
+
+/// With `deterministic`, every run must give the same bits.
+pub fn select(op: &Op, target: Target, deterministic: bool) -> Implementation {
+    use Implementation::*;
+    let is_tuned = |x: &Tensor| target.wgmma && x.dtype == DType::Bf16;
+    match op {
+        Op::Matmul(Matmul { scales: Some(scales), .. }) => match scales.scalings[0] {
+            Scaling::Tensor => Library,
+            Scaling::Runs128 if target.block_scales => Library,
+            _ => Plain("other scales"),
+        },
+        Op::Matmul(_) | Op::Collective(_) => Library,
+        Op::GatedMatmul { x, .. } | Op::GatedMatmulGrad { dy: x, .. } if is_tuned(x) => Tuned,
+        Op::Head(op) if op.rule.is_value() => Streaming,
+        Op::Head(op) if is_tuned(&op.x) && fits_epilogue(op) => Tuned,
+        Op::GatedMatmul { .. } | Op::GatedMatmulGrad { .. } | Op::Head(_) => Unfused,
+        Op::Attention(op) => attention(&op.shape, &op.q, &op.v, target),
+        Op::Fp8(Fp8::Attention(op)) => select(&Op::Attention(op.sizes()), target, deterministic),
+        Op::AttentionGrad(op) => {
+            // In the fastest form, many blocks add to each query's gradient in any order. It has no registers left for a mask.
+            let is_usual = op.v.cols == op.k.cols && op.shape.folded.is_one() && op.dropout.is_none();
+            match attention(&op.shape, &op.q, &op.v, target) {
+                Tuned if deterministic || !is_usual => SplitBackward,
+                other => other,
+            }
+        }
+        Op::Fp8(Fp8::GatedMatmul { .. } | Fp8::MatmulMeasure { .. }) => {
+            if target.wgmma {
+                Tuned
+            } else {
+                Plain("Hopper")
+            }
+        }
+        Op::Experts(op) => match (&op.fp8, op.x.dtype) {
+            (Some(fp8), _) if target.wgmma && fp8.recipe.scalings[0] != Scaling::Runs32 => Tuned,
+            (Some(_), _) => Plain("Hopper, and other scales than MXFP8's"),
+            (None, _) if is_tuned(&op.x) => Tuned,
+            (None, DType::Bf16) => Untuned,
+            (None, _) => Plain("BF16"),
+        },
+        Op::Zero { .. }
+        | Op::Copy { .. }
+        | Op::Scale { .. }
+        | Op::Dropout { .. }
+        | Op::Add { .. }
+        | Op::Map(_)
+        | Op::ColumnSum { .. }
+        | Op::Embed { .. }
+        | Op::EmbedGrad { .. }
+        | Op::Norm(_)
+        | Op::NormGrad(_)
+        | Op::Rope(_)
+        | Op::RopeGrad(_)
+        | Op::Fp8(_)
+        | Op::SumSquares { .. }
+        | Op::ClipScale { .. }
+        | Op::AdamW(_)
+        | Op::Columns { .. }
+        | Op::LatentHeads(_)
+        | Op::Routing(_)
+        | Op::Piece { .. }
+        | Op::Shuffle { .. } => Streaming,
+    }
+}
+
+fn attention(shape: &AttentionShape, q: &Tensor, v: &Tensor, target: Target) -> Implementation {
+    if !target.wgmma || v.dtype != DType::Bf16 {
+        Implementation::Plain("Hopper and BF16")
+    } else if shape.head_dim > 192 || v.cols / shape.kv_heads > 128 {
+        Implementation::Plain("keys of up to 192 and values of up to 128")
+    } else if !shape.folded.is_one() && !q.rows.is_multiple_of(256) {
+        Implementation::Plain("a rank's folded queries to be a multiple of 256")
+    } else {
+        Implementation::Tuned
+    }
+}
+
+/// Whether the gradient follows from the logits' exponentials, so that no pass needs the logits themselves.
+fn fits_epilogue(op: &Head) -> bool {
+    let of_rule = match op.rule {
+        Rule::CrossEntropy | Rule::Formula { .. } => true,
+        Rule::LogProb { top_k, .. } => top_k == 0,
+        // Cross-entropy's softmax is a power of the stored one, which underflows below 1, and magnifies its rounding above.
+        Rule::Distill { temperature, cross_entropy, .. } => {
+            cross_entropy == 0.0 || (1.0..=8.0).contains(&temperature)
+        }
+        Rule::Value { .. } => false,
+    };
+    of_rule && op.fp8.is_none() && op.bias.is_none() && op.transform.is_none() && op.label_smoothing == 0.0
+}

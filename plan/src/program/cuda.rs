@@ -1,0 +1,113 @@
+//! The side table that binds each op to CUDA launches. The runtime follows it and decides nothing but a GEMM's
+//! library algorithm.
+
+use serde::{Deserialize, Serialize};
+
+use crate::ops::op::{Collective, Matmul};
+use crate::{Span, Tensor};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Table {
+    /// The compute capability that the kernels are written for, such as 90.
+    pub capability: u32,
+    /// Whether every run must give the same bits. Kernels then sum in a fixed order, and no algorithm is picked by timing.
+    pub deterministic: bool,
+    /// The estimate of device memory outside the arena: the context, libraries' code and graphs.
+    pub reserve_bytes: u64,
+    /// CUDA C++ that goes in front of every kernel.
+    pub prelude: String,
+    pub kernels: Vec<Kernel>,
+    /// For each routine, for each op.
+    pub routines: Vec<Vec<Lowering>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Kernel {
+    pub entry: String,
+    pub source: String,
+    pub threads: u32,
+    pub shared_bytes: u32,
+}
+
+/// An index into `Table::kernels`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct KernelId(pub u32);
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Lowering {
+    /// The implementation, in words.
+    pub summary: String,
+    pub launches: Vec<Launch>,
+    /// The head's launches, repeated after `launches` for each chunk of targets. They cannot be in a graph.
+    pub per_chunk: Vec<Launch>,
+    /// For experts that may need several rounds: the I32 from which the host reads their count, once `launches` have run.
+    /// It then repeats `per_chunk` for each round after the first, with the round's number as `Arg::ChunkStart`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rounds: Option<Tensor>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Launch {
+    Kernel {
+        kernel: KernelId,
+        blocks: Blocks,
+        args: Vec<Arg>,
+    },
+    /// cuBLASLt. In a chunk, `chunked` names the dimension that is cut to its padded rows.
+    Gemm {
+        matmul: Box<Matmul>,
+        chunked: Option<GemmDim>,
+    },
+    /// Of a dense tensor.
+    Zero(Tensor),
+    /// NCCL, on the call's stream. It cannot be in a graph.
+    Collective(Collective),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum GemmDim {
+    /// The rows of the result.
+    Rows,
+    /// The dimension that is summed over.
+    Inner,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Blocks {
+    Fixed(u32),
+    /// One block for every so many of the chunk's rows, padded to `HEAD_ROW_MULTIPLE`.
+    PerChunkRows(u32),
+    /// One block for each multiprocessor that is not left to a `Lane`, rounded down to an even number.
+    Persistent,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Arg {
+    /// The tensor's address, or null.
+    Pointer(Option<Tensor>),
+    TensorMap(TensorMap),
+    /// The index of the chunk's first target, as an `int`.
+    ChunkStart,
+    /// The number of its targets, as an `int`.
+    ChunkRows,
+    /// The rank's index in a span, as an `int`.
+    Index(Span),
+}
+
+/// A descriptor for the tensor memory accelerator, over `[rows, cols / group_cols, group_cols]`: a group is a head,
+/// or gate and up. Boxes are clipped at a group's end. Shared memory is swizzled over a box's width.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TensorMap {
+    pub tensor: Tensor,
+    pub group_cols: u64,
+    pub box_rows: u32,
+    pub box_cols: u32,
+    /// Makes it one over `[first row, this many rows, cols]`, whose windows overlap. A box that starts before its window
+    /// reads zeros there, so a kernel can stop at any row. It must keep to the tensor's rows itself.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub window: Option<u32>,
+}

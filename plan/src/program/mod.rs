@@ -1,0 +1,9 @@
+//! Routines, the calls that bind them to memory, and the state that they train.
+
+pub mod body;
+pub mod cuda;
+pub mod lanes;
+pub mod overlap;
+pub mod print;
+pub mod schedule;
+pub mod state;

@@ -1,0 +1,52 @@
+//! Which of a routine's collectives run beside its computing. It follows from the operands alone, so that no plan can
+//! ask for an overlap that races.
+
+use std::ops::Range;
+
+use crate::base::footprint::Footprint;
+use crate::{Access, Op};
+
+/// For each collective that has work to hide under: its own index, up to that of the first op that must wait for it.
+/// That op touches its memory, or talks to other ranks itself; so the ranges are disjoint.
+pub fn overlaps(ops: &[Op]) -> impl Iterator<Item = Range<usize>> {
+    let collectives = ops.iter().enumerate().filter(|(_, op)| matches!(op, Op::Collective(_)));
+    collectives.filter_map(|(start, collective)| {
+        let free = ops[start + 1..].iter().take_while(|op| !must_wait(op, collective)).count();
+        (free > 0).then(|| start..start + 1 + free)
+    })
+}
+
+/// Operands in different bases never alias.
+fn must_wait(op: &Op, collective: &Op) -> bool {
+    let moved = collective.operands();
+    matches!(op, Op::Collective(_) | Op::Experts(_) | Op::Head(_))
+        || op.operands().into_iter().any(|(_, access, tensor)| {
+            moved.iter().any(|&(_, other_access, other)| {
+                (access, other_access) != (Access::Read, Access::Read)
+                    && tensor.base == other.base
+                    && Footprint::of(0, tensor).overlaps(&Footprint::of(0, other))
+            })
+        })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ops::op::{Collective, CollectiveKind};
+    use crate::{BaseId, DType, Group, Tensor};
+
+    #[test]
+    fn a_collective_runs_until_an_op_needs_its_memory() {
+        let at = |index: u64| Tensor::dense(BaseId(0), 256 * index, DType::F32, 8, 8);
+        let copy = |x, out| Op::Copy { x: at(x), out: at(out) };
+        let (kind, group) = (CollectiveKind::AllToAll, Group::default());
+        let exchange = Op::Collective(Collective { kind, group, x: Some(at(0)), out: at(1) });
+        let end = |last: Op| overlaps(&[exchange.clone(), copy(2, 3), last]).map(|ops| ops.end).next();
+        assert_eq!(end(copy(0, 2)), Some(3), "both only read the input");
+        assert_eq!(end(copy(2, 0)), Some(2), "the input is overwritten");
+        assert_eq!(end(copy(1, 2)), Some(2), "the result is read");
+        assert_eq!(end(copy(2, 1)), Some(2), "the result is overwritten");
+        assert_eq!(end(exchange.clone()), Some(2));
+        assert_eq!(overlaps(&[exchange, copy(1, 2), copy(3, 4)]).count(), 0);
+    }
+}

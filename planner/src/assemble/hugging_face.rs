@@ -1,0 +1,60 @@
+//! Carries the state's Hugging Face names into the plan, so that the runtime needs no spec.
+
+use shardwright_plan::{Adapters, HfMapping, HfTensor, Peft};
+use shardwright_spec::{Head, Lora, Model, Parameter, ParameterKind, hf};
+
+use crate::model::units::EMBEDDING_WEIGHT;
+
+pub fn mapping(model: &Model, heads: &[Head]) -> Result<HfMapping, String> {
+    let config = hf::config_with(model, heads).map_err(|why| why.to_string());
+    let family = &hf::naming(model);
+    let tensor = |parameter: &Parameter| {
+        if parameter.kind == ParameterKind::Adapter {
+            let total_rows = parameter.shape[0];
+            return Ok(HfTensor {
+                names: Vec::new(),
+                transposed: false,
+                first_row: 0,
+                total_rows,
+                experts: None,
+            });
+        }
+        let tensor = hf::tensor(family, model, parameter)
+            .ok_or_else(|| format!("{} has no place for {}", family.name(), parameter.name))?;
+        Ok(HfTensor {
+            names: [tensor.name].into_iter().chain(tensor.alternatives).collect(),
+            transposed: tensor.transposed,
+            first_row: tensor.row_offset,
+            total_rows: tensor.total_rows,
+            experts: tensor.experts,
+        })
+    };
+    let copies = if heads.contains(&Head::Mtp) { hf::mtp_copies(family, model) } else { Vec::new() };
+    let copies: Vec<(_, String)> =
+        copies.into_iter().map(|(name, parameter)| (name, parameter.into())).collect();
+    Ok(HfMapping {
+        config,
+        tensors: model.parameters_with(heads).iter().map(tensor).collect::<Result<_, String>>()?,
+        ignored_suffixes: family.ignored_suffixes().into(),
+        tied: model
+            .lm_head
+            .tied
+            .then(|| (hf::output_weight(family), EMBEDDING_WEIGHT.into()))
+            .into_iter()
+            .chain(copies.clone())
+            .collect(),
+        exported_copies: copies,
+        unused_prefixes: hf::unused_prefixes(family, model, heads),
+        adapters: model.lora.as_ref().map(|lora| adapters(model, lora, heads)),
+    })
+}
+
+fn adapters(model: &Model, lora: &Lora, heads: &[Head]) -> Adapters {
+    let weights = model.parameters_with(heads).into_iter().filter(|weight| lora.adapts(model, weight));
+    let pairs = weights.map(|weight| (weight.name.clone(), lora.adapters(&weight).map(|side| side.name)));
+    let peft = hf::adapter(model, lora, heads).map(|hf::Adapter { config, tensors }| Peft {
+        config: config.as_object().cloned().unwrap_or_default(),
+        tensors,
+    });
+    Adapters { scale: lora.scale(), pairs: pairs.collect(), peft: peft.map_err(|why| why.to_string()) }
+}

@@ -1,0 +1,121 @@
+//! A program's list of calls. Each is bound to the arena as it is added, and waits for the other stream exactly where
+//! both touch one of a bucket's tensors or one buffer.
+
+use std::collections::BTreeMap;
+
+use shardwright_plan::{BaseRole, Binding, Call, Group, Routine, RoutineId, Stream};
+
+use super::Site;
+use crate::assemble::arena::buffer_turn;
+use crate::assemble::optimizer;
+use crate::passes::exchange::Exchange;
+use crate::passes::lower::{Key, Unbound};
+use crate::passes::schedule::Section;
+
+/// The body's routines. Kinds that differ only in other phases, and equal buckets, share theirs.
+#[derive(Default)]
+pub struct Routines {
+    pub all: Vec<Routine>,
+    known: BTreeMap<Use, (RoutineId, Vec<Key>)>,
+}
+
+/// A kind of unit, a section, a bucket and the bucket's copies.
+type Use = (usize, Section, usize, Group);
+
+fn intern(all: &mut Vec<Routine>, Unbound { routine, keys }: Unbound) -> (RoutineId, Vec<Key>) {
+    let Routine { phase, bases, ops, labels, .. } = &routine;
+    let same = |r: &Routine| (&r.phase, &r.bases, &r.ops, &r.labels) == (phase, bases, ops, labels);
+    let index = all.iter().position(same).unwrap_or(all.len());
+    all.extend((index == all.len()).then_some(routine));
+    (RoutineId(index as u32), keys)
+}
+
+pub struct Calls<'a> {
+    pub site: Site<'a>,
+    routines: &'a mut Routines,
+    pub list: Vec<Call>,
+    /// The last call to touch a stored bucket's tensor or one of the two buffers, on each stream.
+    touched: BTreeMap<(BaseRole, usize, Stream), u32>,
+    waited: BTreeMap<Stream, u32>,
+}
+
+impl<'a> Calls<'a> {
+    pub fn new(site: Site<'a>, routines: &'a mut Routines) -> Self {
+        Calls { site, routines, list: Vec::new(), touched: BTreeMap::new(), waited: BTreeMap::new() }
+    }
+
+    /// One of a unit's own routines, which must exist.
+    pub fn compute(&mut self, unit: usize, section: Section) {
+        let units = self.site.units;
+        self.cached(unit, section, (0, Group::default()), Stream::Compute, || {
+            units[unit].routines[&section].clone()
+        });
+    }
+
+    /// One of the routines of a unit's bucket.
+    pub fn bucket(&mut self, unit: usize, at: usize, section: Section) {
+        let Site { context, chain, units, contents, .. } = self.site;
+        let (owner, storage) = (&chain.kinds[chain.units[unit].kind].0, &units[unit].storage);
+        let stored = &contents.buckets[contents.index[&(unit, at)]];
+        let stream = match section {
+            Section::Exchange(Exchange::Clear) => Stream::Compute,
+            Section::Exchange(_) => Stream::Communication,
+            _ => Stream::Compute,
+        };
+        self.cached(unit, section, (at, stored.copies.clone()), stream, || match section {
+            Section::Exchange(exchange) => exchange.routine(owner, at, &storage.buckets[at], &stored.copies),
+            Section::Squares => optimizer::squares(owner, at, &storage.buckets[at], stored.copies.size()),
+            _ => optimizer::update(owner, at, storage, &context.spec.train),
+        });
+    }
+
+    /// A routine over the whole stage.
+    pub fn whole(&mut self, section: Section, unbound: Unbound) {
+        let (routine, keys) = intern(&mut self.routines.all, unbound);
+        self.push(0, section, routine, &keys, Stream::Compute);
+        self.list.last_mut().expect("a call was pushed").unit = "model".into();
+    }
+
+    fn cached(
+        &mut self,
+        unit: usize,
+        section: Section,
+        bucket: (usize, Group),
+        stream: Stream,
+        make: impl FnOnce() -> Unbound,
+    ) {
+        let Routines { all, known } = &mut *self.routines;
+        let key = (self.site.chain.units[unit].kind, section, bucket.0, bucket.1);
+        let (routine, keys) = known.entry(key).or_insert_with(|| intern(all, make())).clone();
+        self.push(unit, section, routine, &keys, stream);
+    }
+
+    fn push(&mut self, unit: usize, section: Section, routine: RoutineId, keys: &[Key], stream: Stream) {
+        let Site { chain, units, contents, arena, .. } = self.site;
+        let other = if stream == Stream::Compute { Stream::Communication } else { Stream::Compute };
+        let mut after = None;
+        for key in keys {
+            let (&Key::State(role, at) | &Key::Piece(role, at)) = key else { continue };
+            let taken_in_turn = matches!(role, BaseRole::GatheredWeights | BaseRole::LocalGradients);
+            let memory = if taken_in_turn { buffer_turn(unit) } else { contents.index[&(unit, at)] };
+            after = after.max(self.touched.get(&(role, memory, other)).copied());
+            self.touched.insert((role, memory, stream), self.list.len() as u32);
+        }
+        let after = after.filter(|&call| Some(&call) > self.waited.get(&stream));
+        self.waited.extend(after.map(|call| (stream, call)));
+
+        let binding = |key: &Key| match *key {
+            Key::Piece(role, at) => {
+                let bucket = &units[unit].storage.buckets[at];
+                let piece = (bucket.shards, bucket.piece_elements() * bucket.dtype(role).bytes());
+                Binding {
+                    piece: Some(piece),
+                    ..Binding::fixed(arena.offset(unit, section, &Key::State(role, at)))
+                }
+            }
+            _ => arena.binding(arena.offset(unit, section, key)),
+        };
+        let bindings = keys.iter().map(binding).collect();
+        self.list.push(Call { routine, unit: chain.units[unit].name.clone(), bindings, stream, after });
+    }
+}

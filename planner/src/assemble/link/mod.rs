@@ -1,0 +1,100 @@
+//! Puts the body together: the table of state, and for each stage the programs whose calls bind routines to its arena.
+
+mod calls;
+mod programs;
+mod routers;
+mod scales;
+mod state;
+mod task;
+
+use shardwright_plan::{Body, ColumnPlace, Constant, Routine, Stage, cuda};
+
+use self::calls::Routines;
+use crate::assemble::arena::Arena;
+use crate::assemble::optimizer;
+use crate::assemble::stages::Contents;
+use crate::model::units::Chain;
+use crate::passes::Compiled;
+use crate::passes::lower::Key;
+use crate::{Context, Draft};
+
+/// One stage of a draft.
+#[derive(Clone, Copy)]
+struct Site<'a> {
+    context: &'a Context<'a>,
+    chain: &'a Chain,
+    /// For each unit of the model.
+    units: &'a [&'a Compiled],
+    contents: &'a Contents,
+    arena: &'a Arena,
+}
+
+fn sites<'a>(context: &'a Context, draft: &'a Draft, units: &'a [&'a Compiled]) -> Vec<Site<'a>> {
+    let chain = &draft.chain;
+    draft.stages.iter().map(|(contents, arena)| Site { context, chain, units, contents, arena }).collect()
+}
+
+/// All of a body that its time depends on.
+pub fn stages(context: &Context, draft: &Draft) -> (Vec<Routine>, Vec<Stage>) {
+    let (units, mut routines) = (draft.units(), Routines::default());
+    let stages = sites(context, draft, &units).into_iter().map(|site| stage(site, &mut routines)).collect();
+    (routines.all, stages)
+}
+
+pub fn link(context: &Context, draft: &Draft) -> Body {
+    let units = draft.units();
+    let (sites, (routines, stages)) = (sites(context, draft, &units), stages(context, draft));
+    Body {
+        mesh: context.mesh(),
+        batch: context.batch(),
+        schedule: context.schedule(),
+        optimizer: optimizer::settings(&context.spec.train),
+        routers: routers::table(&sites),
+        task: task::of(context, &draft.chain),
+        delayed_scales: scales::table(&sites),
+        routines,
+        stages,
+        hugging_face: crate::assemble::hugging_face::mapping(&context.spec.model, &context.role().heads),
+        cuda: cuda::Table {
+            capability: context.gpu.capability,
+            deterministic: context.layout.deterministic,
+            reserve_bytes: crate::cost::reserve::reserve_bytes(&context.spec.model, context.layout),
+            ..cuda::Table::default()
+        },
+        state: state::table(&sites),
+    }
+}
+
+fn stage(site: Site, routines: &mut Routines) -> Stage {
+    let Site { context, units, contents, arena, .. } = site;
+    let (mut columns, mut constants) = (Vec::new(), Vec::new());
+    for (key, &offset) in &arena.common {
+        if let Key::Column(column, share) = *key {
+            columns.push(ColumnPlace { column, share, at: arena.binding(offset) });
+        }
+        if let &Key::RopeTable(index) = key {
+            let (rope, head_dim) = context.spec.model.rope_tables()[index];
+            let table = rope.table(head_dim);
+            let (frequencies, factor) = (table.inverse_frequencies, table.attention_factor);
+            constants.push(Constant::RopeTable {
+                offset,
+                positions: context.layout.seq,
+                frequencies,
+                factor,
+            });
+        }
+    }
+    Stage {
+        arena_bytes: arena.bytes(),
+        regions: arena.regions.clone(),
+        slots: contents.slots,
+        buckets: state::buckets(site),
+        columns,
+        constants,
+        dropout_keys: arena.dropout_keys(),
+        max_norm: arena.common[&Key::MaxNorm],
+        gradient_norm: arena.common[&Key::Clip],
+        ports: contents.chunks.iter().map(|chunk| arena.ports(chunk, units)).collect(),
+        programs: programs::all(site, routines),
+    }
+}

@@ -1,0 +1,66 @@
+//! Cuts the layers into the pipeline's parts, so that the costliest part is as cheap as it can be. The embedding and the
+//! head count towards the first and the last, which may have no layer at all.
+
+use crate::cost::time::Prices;
+use crate::passes::Compiled;
+use crate::passes::schedule::Section;
+
+/// Of a kind of unit: forward, and backward.
+pub fn seconds(prices: &Prices, kind: &Compiled) -> [f64; 2] {
+    let of =
+        |section| kind.routines.get(&section).map_or(0.0, |unbound| prices.ops(&unbound.routine.ops).total());
+    [of(Section::Forward), of(Section::InputGradient) + of(Section::WeightGradient)]
+}
+
+/// The layers of each part, from the seconds of each unit.
+pub fn balance(units: impl Iterator<Item = f64>, parts: usize) -> Vec<u32> {
+    // In whole nanoseconds, so that sums are exact.
+    let costs: Vec<_> = units.map(|seconds| (seconds * 1e9).clamp(1.0, 1e18) as u128).collect();
+    let mut counts = cut(&costs, parts);
+    counts[0] -= 1;
+    *counts.last_mut().expect("there is a part") -= 1;
+    counts
+}
+
+/// How many of `costs` go to each part, which gets one at least. Within the least bound, each takes the nearest to an
+/// even share of what is left; a tie goes to the later parts, which hold fewer micro-batches.
+fn cut(costs: &[u128], parts: usize) -> Vec<u32> {
+    let mut sums = vec![0];
+    costs.iter().for_each(|cost| sums.push(sums[sums.len() - 1] + cost));
+    let (count, total) = (costs.len(), sums[costs.len()]);
+    // Entry `k` is the earliest unit from which `k` parts reach the end.
+    let starts = |bound: u128| {
+        let before = |&end: &usize| Some(sums.partition_point(|sum| sum + bound < sums[end]));
+        std::iter::successors(Some(count), before).take(parts + 1).collect::<Vec<_>>()
+    };
+    let (mut low, mut bound) = (0, total);
+    while low < bound {
+        let middle = (low + bound) / 2;
+        if starts(middle)[parts] == 0 { bound = middle } else { low = middle + 1 }
+    }
+    let (starts, mut start) = (starts(bound), 0);
+    let part = |later: usize| {
+        let cost = |end: usize| sums[end] - sums[start];
+        let ends = (starts[later].max(start + 1)..=count - later).take_while(|&end| cost(end) <= bound);
+        // A head that costs more than an even share has a part to itself, and leaves the rest to the others.
+        let alone = later > 0 && costs[count - 1] * (later as u128 + 1) > cost(count);
+        let (left, among) = if alone { (cost(count - 1), later) } else { (cost(count), later + 1) };
+        let end = ends.min_by_key(|&end| (cost(end) * among as u128).abs_diff(left));
+        let end = end.expect("the bound leaves a cut");
+        (end - std::mem::replace(&mut start, end)) as u32
+    };
+    (0..parts).rev().map(part).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::cut;
+
+    #[test]
+    fn a_costly_head_gets_fewer_layers() {
+        assert_eq!(cut(&[1, 10, 10, 10, 10, 10, 10, 10, 25], 3), [4, 3, 2]);
+        assert_eq!(cut(&[1, 10, 10, 10, 90], 3), [2, 2, 1]);
+        assert_eq!(cut(&[5; 7], 3), [2, 2, 3]);
+        assert_eq!(cut(&[5, 1, 1], 3), [1, 1, 1]);
+    }
+}

@@ -1,0 +1,4 @@
+//! Errors, and arithmetic on sizes.
+
+pub mod bytes;
+pub mod error;

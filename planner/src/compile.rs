@@ -1,0 +1,63 @@
+//! The planner's entry points.
+
+use shardwright_plan::{Body, Envelope, Layout, Plan};
+use shardwright_spec::Spec;
+
+use crate::assemble::draft::{CompileCache, Draft};
+use crate::assemble::{fit, link};
+use crate::passes::reach;
+use crate::{Context, Error, Overrides, Printed, layout, megatron, passes, search};
+
+/// Plans a training step. The body's CUDA table holds the GPU's figures, and no kernels yet.
+pub fn compile(spec: &Spec, overrides: &Overrides) -> Result<Plan, Error> {
+    let layout = choose_layout(spec, overrides)?;
+    let body = body(spec, &layout, None)?;
+    Ok(Plan { envelope: Envelope { spec: shardwright_spec::print_with_library(spec), layout }, body })
+}
+
+/// Plans again what an envelope describes, with every choice as it was made.
+pub fn compile_envelope(envelope: &Envelope) -> Result<Plan, Error> {
+    let spec = shardwright_spec::parse("the plan's spec", &envelope.spec)?;
+    Ok(Plan { body: body(&spec, &envelope.layout, None)?, envelope: envelope.clone() })
+}
+
+/// What each pass makes of each kind of unit, as text.
+pub fn print_passes(spec: &Spec, overrides: &Overrides) -> Result<Vec<Printed>, Error> {
+    let mut log = Vec::new();
+    body(spec, &choose_layout(spec, overrides)?, Some(&mut log))?;
+    log.retain(|printed| printed.pass != passes::GRAPHVIZ);
+    Ok(log)
+}
+
+/// One rank's graph of each kind of unit, forward and backward, in Graphviz's language.
+pub fn graphviz(envelope: &Envelope) -> Result<String, Error> {
+    let (spec, mut log) = (shardwright_spec::parse("the plan's spec", &envelope.spec)?, Vec::new());
+    Draft::of(&layout::check(&spec, &envelope.layout)?, Some(&mut log))?;
+    let clusters = log.into_iter().filter(|printed| printed.pass == passes::GRAPHVIZ);
+    let clusters: String = clusters.map(|printed| printed.text).collect();
+    let style = "node [shape=box, style=filled, fontsize=11]\n  edge [fontsize=8]";
+    Ok(format!("digraph plan {{\n  {style}\n{clusters}}}\n"))
+}
+
+fn choose_layout(spec: &Spec, overrides: &Overrides) -> Result<Layout, Error> {
+    let space = search::Space::of(spec, overrides, false)?;
+    if space.is_open() {
+        return search::choose(spec, &space);
+    }
+    let context = Context { megatron: space.megatron, ..layout::check(spec, &space.base)? };
+    let (layout, _) = fit::settle(&mut CompileCache::new(&context), &context, &space.automatic)?;
+    if space.megatron {
+        megatron::export(spec, &layout)?;
+    }
+    Ok(layout)
+}
+
+fn body(spec: &Spec, layout: &Layout, log: Option<&mut Vec<Printed>>) -> Result<Body, Error> {
+    let context = layout::check(spec, layout)?;
+    let draft = Draft::of(&context, log)?;
+    reach::check(&context, &draft.chain)?;
+    fit::check(&context, &draft)?;
+    let body = link::link(&context, &draft);
+    shardwright_plan::verify(&body).map_err(|why| Error::Internal { pass: "link", why: why.to_string() })?;
+    Ok(body)
+}

@@ -1,0 +1,100 @@
+//! An estimate of the device memory outside the arena. NCCL's part follows from how it connects H100s, and has not been
+//! measured. It goes by the model and the layout, since a search needs it before there is a plan.
+
+use std::collections::BTreeMap;
+
+use shardwright_plan::{Channel, Group, Lane, Layout, Mesh, Span};
+use shardwright_spec::{Head, Model};
+
+use crate::cost::time::{Reach, reach};
+use crate::ir::Axis;
+use crate::passes::sharding::factors::{self, Role};
+
+/// The CUDA context, the libraries' code, and graphs.
+const BASE_BYTES: u64 = 1280 << 20;
+/// Both directions between two ranks, for one of NCCL's blocks.
+const CONNECTION_BYTES: u64 = 12 << 20;
+/// For each member in a node, where NVSwitch does the sums.
+const SWITCH_BYTES: u64 = 32 << 20;
+/// The blocks that NCCL takes when it is not bounded: for a ring, and for each peer of an all-to-all in a node and across nodes.
+const RING_BLOCKS: u32 = 24;
+const PEER_BLOCKS: [u32; 2] = [32, 4];
+
+/// What one communicator holds, in a job of `ranks`.
+pub fn communicator_bytes((group, lane): &Channel, all_to_all: bool, ranks: u64, node_gpus: u32) -> u64 {
+    let Reach { local, nodes } = reach(group, ranks, node_gpus);
+    let blocks = |free: u32| u64::from(lane.blocks().map_or(free, |bound| bound.min(free)));
+    if group.size() == 1 {
+        return 0;
+    } else if *lane == Lane::Pipeline {
+        return 2 * blocks(PEER_BLOCKS[0]) * CONNECTION_BYTES;
+    }
+    // Across nodes there are trees besides the rings. Peers in other nodes share their buffers.
+    let rings = blocks(RING_BLOCKS) * u64::from(nodes.min(2));
+    let peers = u64::from(all_to_all) * u64::from(local - 1) * blocks(PEER_BLOCKS[usize::from(nodes > 1)]);
+    (rings + peers) * CONNECTION_BYTES + if local > 2 { u64::from(local) * SWITCH_BYTES } else { 0 }
+}
+
+/// Those that the busiest stage may have, each with whether it has an all-to-all.
+fn channels(model: &Model, layout: &Layout, mesh: Mesh, shards: bool) -> BTreeMap<Channel, bool> {
+    use Lane::*;
+    let mut all = BTreeMap::new();
+    let mut add = |spans: &[Span], lanes: &[Lane], all_to_all: bool| {
+        lanes
+            .iter()
+            .for_each(|&lane| *all.entry((Group::of(spans.to_vec()), lane)).or_default() |= all_to_all);
+    };
+    let (stage, experts) = (mesh.stage_ranks(), layout.ep * layout.etp);
+    let holders = |split: u32| Span::new(split, stage / split);
+    add(&[mesh.world()], &[Compute], false);
+    add(&[mesh.tensor()], &[Compute, Side, Communication], false);
+    add(&[Span::new(1, experts)], &[Compute], true);
+    for split in [1, mesh.tp, experts] {
+        let whole = holders(split);
+        let (copies, pieces) = whole.factor(if shards { (whole.size / layout.replicas).max(1) } else { 1 });
+        [copies, pieces].into_iter().for_each(|span| add(&[span], &[Communication], false));
+    }
+    for block in model.blocks_with(&Head::ALL) {
+        let mut by_heads = Vec::new();
+        for factor in factors::of(model, Some(block), mesh) {
+            by_heads.extend(matches!(factor.role, Role::Context(_)).then_some(factor.ranks));
+            match factor.role {
+                Role::Folded => add(&[factor.ranks], &[Compute, Side], false),
+                Role::Context(Axis::KvHeads) => add(&[factor.ranks], &[Compute, Side], true),
+                Role::Context(_) => add(&[factor.ranks], &[Compute], false),
+                Role::Tensor(Axis::KvHeads) => {}
+                // They hold copies of one key head's weights.
+                Role::Tensor(_) => {
+                    let others = if shards { Span::ONE } else { holders(mesh.tp) };
+                    add(&[factor.ranks, others], &[Communication], false);
+                }
+            }
+        }
+        add(&by_heads, &[Compute, Side], true);
+    }
+    if mesh.pp > 1 {
+        add(&[mesh.pipeline()], &[Pipeline], false);
+    }
+    // The embedding is on the first stage and the last.
+    if mesh.pp > 1 && (model.lm_head.tied || model.mtp.is_some()) {
+        let others = if shards { Span::ONE } else { holders(mesh.tp) };
+        add(&[Span::new(stage * (mesh.pp - 1), 2), others], &[Communication], false);
+    }
+    all
+}
+
+/// ZeRO never lowers it, as the search's bounds assume.
+pub fn reserve_bytes(model: &Model, layout: &Layout) -> u64 {
+    let mesh = Mesh { tp: layout.tp, cp: layout.cp, dp: layout.dp, pp: layout.pp };
+    if mesh.ranks() == 1 {
+        return BASE_BYTES;
+    }
+    let node_gpus = crate::target::gpu::of(layout).map_or(1, |gpu| gpu.node_gpus);
+    let total = |shards| {
+        let channels = channels(model, layout, mesh, shards).into_iter();
+        channels
+            .map(|(channel, all_to_all)| communicator_bytes(&channel, all_to_all, mesh.ranks(), node_gpus))
+            .sum::<u64>()
+    };
+    BASE_BYTES + total(false).max(if layout.zero > 0 { total(true) } else { 0 })
+}

@@ -1,0 +1,162 @@
+//! An op's time on the GPU: which kernel it is, what `shapes` makes of that, and how `samples` correct it.
+
+use shardwright_plan::op::{Attention, AttentionGrad, AttentionShape, Experts, Fp8};
+use shardwright_plan::task::Rule;
+use shardwright_plan::{DType, Implementation, Op, Tensor, select};
+
+use super::Prices;
+use crate::cost::op::{Cost, cost, mean_keys};
+use crate::target::samples::Kernel;
+use crate::target::shapes::{Shape, roofline};
+
+/// Of the library's rate, for the grouped GEMM of cards other than Hopper.
+const GROUPED_SHARE: f64 = 0.3;
+/// Both kernels of attention's split gradient compute the scores and their gradient.
+const SPLIT_PRODUCTS: f64 = 7.0 / 5.0;
+/// Each also draws dropout's mask. On an H200 with heads of 128, that took this many times as long.
+const MASKED_SPLIT: f64 = 1.5;
+
+impl Prices<'_> {
+    /// Without the op's collectives.
+    pub(super) fn kernels(&self, op: &Op) -> f64 {
+        let Some(kernel) = self.kernel(op) else {
+            let rate = 1e12 * self.gpu.plain_attention_tflops.held(0.1);
+            let plain = || roofline(self.gpu, cost(op, &self.batch).flops / rate, 0.0);
+            return if matches!(op, Op::Collective(_)) { 0.0 } else { plain() };
+        };
+        let chosen = self.implementation(op);
+        let unmeasured = match chosen {
+            Implementation::Untuned | Implementation::Plain(_)
+                if matches!(op, Op::Experts(_)) && !self.gpu.target().wgmma =>
+            {
+                1.0 / GROUPED_SHARE
+            }
+            Implementation::SplitBackward => SPLIT_PRODUCTS,
+            _ => 1.0,
+        };
+        let is_masked = chosen == Implementation::SplitBackward
+            && matches!(op, Op::AttentionGrad(op) if op.dropout.is_some());
+        let factor =
+            self.gpu.correction(&kernel).unwrap_or(unmeasured) * if is_masked { MASKED_SPLIT } else { 1.0 };
+        let wires = if let Op::Experts(op) = op { self.wires(op) } else { 0.0 };
+        factor * kernel.shape.seconds(self.gpu, kernel.bytes) + wires
+    }
+
+    /// None for a collective, and for attention without tensor cores, whose rate the profile gives.
+    pub fn kernel(&self, op: &Op) -> Option<Kernel> {
+        let (Cost { flops, bytes }, mut name) = (cost(op, &self.batch), op.name().to_string());
+        let mut tag = |applies: bool, tag: &str| name.extend(["/", tag].into_iter().filter(|_| applies));
+        let gemm = |of: &Tensor, m, n, k| Shape::Gemm { element_bytes: of.dtype.bytes(), m, n, k };
+        let (mut fp8, mut blocks, mut width) = (false, false, 1);
+        op.map(|field, _, tensor| {
+            blocks |= field.contains("factors") && tensor.elements() > 1;
+            fp8 |= tensor.dtype.bytes() == 1;
+            width = width.max(if tensor.rows > 1 { tensor.cols } else { 1 });
+        });
+        tag(blocks, "blocks");
+        let chosen = self.implementation(op);
+        let shape = match op {
+            Op::Matmul(op)
+            | Op::Fp8(Fp8::GatedMatmul { product: op, .. } | Fp8::MatmulMeasure { product: op, .. }) => {
+                tag(op.scales.as_ref().is_some_and(|scales| scales.fast), "fast");
+                tag(op.accumulate, "accumulate");
+                fp8 = false;
+                gemm(&op.a, op.out.rows, op.out.cols, if op.transpose_a { op.a.rows } else { op.a.cols })
+            }
+            Op::GatedMatmul { x, weight, .. } => gemm(x, x.rows, weight.rows, x.cols),
+            Op::GatedMatmulGrad { dy, weight, .. } => gemm(dy, dy.rows, weight.cols, dy.cols),
+            Op::Attention(_) | Op::AttentionGrad(_) | Op::Fp8(Fp8::Attention(_))
+                if matches!(chosen, Implementation::Plain(_)) =>
+            {
+                return None;
+            }
+            Op::Attention(op) => self.attention(&op.shape, &op.q, &op.v, false),
+            Op::Fp8(Fp8::Attention(op)) => {
+                fp8 = false;
+                self.attention(&op.shape, &op.q.values, &op.sizes().v, false)
+            }
+            Op::AttentionGrad(op) => {
+                tag(chosen == Implementation::SplitBackward, "sides");
+                self.attention(&op.shape, &op.q, &op.v, true)
+            }
+            Op::Head(op) => {
+                let Tensor { rows: vocab, cols: hidden, dtype, .. } = op.weight;
+                let gemms = op.gradients.as_ref().map_or(1, |own| 2 + u64::from(own.dweight.is_some()));
+                tag(matches!(op.rule, Rule::Value { .. }), "value");
+                let (element_bytes, tokens) = (if fp8 { 1 } else { dtype.bytes() }, op.x.rows);
+                Shape::Head { element_bytes, gemms, tokens, chunk: op.chunk_rows, vocab, hidden }
+            }
+            Op::Experts(op) => {
+                let (rows, hidden, width) = (routed_rows(op), op.x.cols, op.down.cols);
+                let products = (flops / (2.0 * rows as f64 * hidden as f64 * width as f64)).round() as u64;
+                let (element_bytes, experts) = (op.gate.dtype.bytes(), op.dispatch.local());
+                Shape::Experts { element_bytes, products, rows, experts, hidden, width }
+            }
+            Op::Collective(_) => return None,
+            Op::AdamW(op) => {
+                tag(op.weight.dtype == DType::Bf16, "bf16");
+                Shape::Stream { width: 1 }
+            }
+            Op::Zero { .. } | Op::SumSquares { .. } | Op::ClipScale { .. } => Shape::Stream { width: 1 },
+            Op::Copy { .. }
+            | Op::Add { .. }
+            | Op::ColumnSum { .. }
+            | Op::Embed { .. }
+            | Op::EmbedGrad { .. }
+            | Op::Norm(_)
+            | Op::NormGrad(_)
+            | Op::Rope(_)
+            | Op::RopeGrad(_)
+            | Op::Map(_)
+            | Op::Routing(_)
+            | Op::Fp8(_)
+            | Op::Scale { .. }
+            | Op::Dropout { .. }
+            | Op::Columns { .. }
+            | Op::LatentHeads(_)
+            | Op::Piece { .. }
+            | Op::Shuffle { .. } => Shape::Stream { width },
+        };
+        tag(fp8, "fp8");
+        match shape {
+            Shape::Attention { head_dim, .. } => tag(true, &head_dim.next_multiple_of(64).to_string()),
+            Shape::Gemm { element_bytes, .. }
+            | Shape::Head { element_bytes, .. }
+            | Shape::Experts { element_bytes, .. } => tag(element_bytes == 4, "fp32"),
+            Shape::Stream { .. } => {}
+        }
+        Some(Kernel { name, shape, bytes })
+    }
+
+    pub fn implementation(&self, op: &Op) -> Implementation {
+        let is_narrow = |x: &Tensor| x.dtype != DType::F32;
+        match op {
+            Op::Attention(Attention { v, .. }) | Op::AttentionGrad(AttentionGrad { v, .. })
+                if self.library_kernels && is_narrow(v) =>
+            {
+                Implementation::Library
+            }
+            Op::Experts(_) | Op::Fp8(Fp8::Attention(_)) if self.library_kernels => Implementation::Library,
+            _ => select(op, self.gpu.target(), self.deterministic),
+        }
+    }
+
+    fn attention(&self, shape: &AttentionShape, q: &Tensor, v: &Tensor, gradient: bool) -> Shape {
+        // The length of a row that has no window, and as many pairs.
+        let keys = (2.0 * mean_keys(shape.window, self.batch.seq) - 1.0).round() as u64;
+        let &AttentionShape { heads, kv_heads, head_dim, .. } = shape;
+        let value_dim = Some(v.cols / kv_heads).filter(|&own| own != head_dim);
+        Shape::Attention { gradient, queries: q.rows, keys, heads, head_dim, value_dim }
+    }
+
+    /// Between ranks, each row is copied once more on its way to an expert, and once more on its way back.
+    fn wires(&self, op: &Experts) -> f64 {
+        let bytes = 2.0 * routed_rows(op) as f64 * op.x.cols as f64 * op.x.dtype.bytes() as f64;
+        if op.dispatch.ranks.is_one() { 0.0 } else { 2.0 * roofline(self.gpu, 0.0, bytes) }
+    }
+}
+
+/// Under even routing, a rank gets as many rows as it sends.
+fn routed_rows(op: &Experts) -> u64 {
+    op.x.rows * op.dispatch.top_k * u64::from(op.dispatch.sharing)
+}

@@ -1,0 +1,139 @@
+//! Plays one program's calls on its two streams.
+
+use std::iter::Sum;
+use std::ops::{Add, Mul};
+
+use shardwright_plan::{Call, Stream, spared_by_calls};
+
+use super::Prices;
+
+/// The least that a kernel is slowed by while a collective runs beside it. It is assumed.
+pub const OVERLAP_SLOWDOWN: f64 = 0.1;
+
+/// Seconds of the compute stream.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Spent {
+    pub compute: f64,
+    /// In collectives, waiting for them, or slowed by them.
+    pub communication: f64,
+}
+
+impl Spent {
+    pub fn total(self) -> f64 {
+        self.compute + self.communication
+    }
+}
+
+impl Add for Spent {
+    type Output = Spent;
+
+    fn add(self, other: Spent) -> Spent {
+        Spent {
+            compute: self.compute + other.compute,
+            communication: self.communication + other.communication,
+        }
+    }
+}
+
+impl Mul<f64> for Spent {
+    type Output = Spent;
+
+    fn mul(self, times: f64) -> Spent {
+        Spent { compute: self.compute * times, communication: self.communication * times }
+    }
+}
+
+impl Sum for Spent {
+    fn sum<I: Iterator<Item = Spent>>(parts: I) -> Spent {
+        parts.fold(Spent::default(), Spent::add)
+    }
+}
+
+impl Prices<'_> {
+    /// The program's time, and when each call starts and ends. `routines` has the time of each routine by itself.
+    pub fn play(&self, calls: &[Call], routines: &[Spent]) -> (Spent, Vec<(f64, f64)>) {
+        let mut spans: Vec<(f64, f64)> = Vec::with_capacity(calls.len());
+        let [mut computing, mut communicating, mut compute] = [0.0f64; 3];
+        // NCCL starts collectives in the order of the calls. A routine's own are taken to span all of it.
+        let mut launched = 0.0f64;
+        for (call, spared) in calls.iter().zip(spared_by_calls(&self.mesh, calls)) {
+            let alone = routines[call.routine.0 as usize];
+            let in_order = alone.communication > 0.0 && self.keeps_order();
+            let ready = call.after.map_or(0.0, |earlier| spans[earlier as usize].1);
+            let ready = if in_order { ready.max(launched) } else { ready };
+            let (start, end) = match call.stream {
+                Stream::Compute => {
+                    let start = computing.max(ready);
+                    let overlap = (communicating - start).clamp(0.0, alone.total());
+                    let slowed = (OVERLAP_SLOWDOWN * overlap).max(alone.compute * self.narrowing(spared));
+                    computing = start + alone.total() + slowed;
+                    compute += alone.compute;
+                    (start, computing)
+                }
+                Stream::Communication => {
+                    let start = communicating.max(ready);
+                    communicating = start + alone.total();
+                    (start, communicating)
+                }
+            };
+            if in_order {
+                launched = if call.stream == Stream::Compute { end } else { start };
+            }
+            spans.push((start, end));
+        }
+        (Spent { compute, communication: (computing.max(communicating) - compute).max(0.0) }, spans)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use shardwright_plan::{Batch, Mesh, RoutineId};
+
+    use super::*;
+
+    /// Three gathers, a layer of 29 s that waits for the first, and one that waits for the last.
+    fn exposed(pp: u32, library_kernels: bool, gather: f64, own: f64) -> f64 {
+        let call = |routine, stream, after| Call {
+            routine: RoutineId(routine),
+            unit: String::new(),
+            bindings: Vec::new(),
+            stream,
+            after,
+        };
+        let calls = [
+            call(0, Stream::Communication, None),
+            call(0, Stream::Communication, None),
+            call(0, Stream::Communication, None),
+            call(1, Stream::Compute, Some(0)),
+            call(1, Stream::Compute, Some(2)),
+        ];
+        let routines =
+            [Spent { compute: 0.0, communication: gather }, Spent { compute: 29.0, communication: own }];
+        let prices = Prices {
+            gpu: &crate::target::gpu::find("h100-80gb").unwrap(),
+            mesh: Mesh { pp, ..Mesh::SINGLE },
+            batch: Batch { seq: 1, micro_batch: 1, global_batch: 1, vocab: 1 },
+            deterministic: false,
+            library_kernels,
+        };
+        (prices.play(&calls, &routines).0.communication * 1e3).round() / 1e3
+    }
+
+    #[test]
+    fn a_gather_is_hidden_only_as_far_as_there_is_computing_beside_it() {
+        assert_eq!(exposed(1, true, 10.0, 0.0), 10.0 + 2.0);
+        assert_eq!(exposed(1, false, 50.0, 0.0), 50.0 + 71.0);
+    }
+
+    #[test]
+    fn a_layer_pays_for_the_room_that_it_leaves_however_short_the_collective() {
+        // It has 116 of 132 multiprocessors; in a pipeline 112, and the next has 128.
+        assert_eq!(exposed(1, false, 1.0, 0.0), 1.0 + 4.0);
+        assert_eq!(exposed(2, false, 1.0, 0.0), 7.085);
+    }
+
+    #[test]
+    fn a_layers_own_collectives_start_after_those_called_before() {
+        assert_eq!(exposed(1, false, 10.0, 1.0), 20.0 + 4.0 + 2.0);
+    }
+}

@@ -1,0 +1,422 @@
+//! Plays a step: each stage's actions in the schedule's order, with the programs' times and the transfers'.
+//!
+//! A transfer starts once both its ends are ready. The update starts once every stage has ended, since it needs the norm
+//! of all gradients. Where a balancing loss needs the whole step's load, a pass of forwards alone comes first.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use shardwright_plan::{Action, Call, Flow, Listing, Program, Schedule, Stage, Stream, Work};
+
+use super::{OVERLAP_SLOWDOWN, Prices, Spent};
+
+/// The share of their time that sums cost the kernels which leave them no room, and so run in two waves.
+const SECOND_WAVE: f64 = 0.5;
+
+const TRANSFERS: [Work; 4] = [
+    Work::Send(Flow::Activations),
+    Work::Send(Flow::Gradients),
+    Work::Receive(Flow::Activations),
+    Work::Receive(Flow::Gradients),
+];
+
+/// What the work of one stage takes.
+#[derive(Clone, Debug, Default)]
+pub struct StageTimes {
+    /// For each chunk, by `Program`.
+    programs: Vec<[Option<Spent>; Program::ALL.len()]>,
+    /// For each chunk, as in `TRANSFERS`.
+    transfers: Vec<[Option<f64>; 4]>,
+    /// For each chunk.
+    sums: Vec<Sums>,
+    slots: u32,
+    /// Whether the step starts by counting the routers' load.
+    counts: bool,
+    /// Whether its passes have collectives, which NCCL starts in one order with the transfers.
+    in_order: bool,
+}
+
+/// The sums of gradients that a chunk's closing program leaves running.
+#[derive(Clone, Copy, Debug, Default)]
+struct Sums {
+    seconds: f64,
+    /// How long after the program they end, if no earlier ones are in their way.
+    late: f64,
+}
+
+impl StageTimes {
+    pub fn of(prices: &Prices, index: u32, stage: &Stage, routines: &[Spent], counts: bool) -> Self {
+        let mut programs = vec![[None; Program::ALL.len()]; stage.ports.len().max(1)];
+        let mut sums = vec![Sums::default(); programs.len()];
+        for Listing { program, chunk, calls } in stage.programs.iter().filter(|one| !one.calls.is_empty()) {
+            let (mut spent, spans) = prices.play(calls, routines);
+            if stage.leaves_sums_running(*program, *chunk) {
+                let on = |stream| calls.iter().zip(&spans).filter(move |(call, _)| call.stream == stream);
+                let after = spent.total() - on(Stream::Compute).next_back().map_or(0.0, |(_, span)| span.1);
+                // What runs on slows the next programs' kernels instead. None follow the first chunk's.
+                let slows =
+                    if *chunk > 0 && !prices.library_kernels { SECOND_WAVE } else { OVERLAP_SLOWDOWN };
+                let late = (1.0 - slows) * after;
+                let seconds = on(Stream::Communication).map(|(_, (start, end))| end - start).sum();
+                spent.communication -= late;
+                sums[*chunk as usize] = Sums { seconds, late };
+            }
+            programs[*chunk as usize][*program as usize] = Some(spent);
+        }
+        let transfers = stage.ports.iter().map(|ports| {
+            TRANSFERS.map(|work| {
+                Some(prices.transfer(index, work.peer(index, prices.mesh.pp)?, ports.of(work)?.bytes))
+            })
+        });
+        let talks = |call: &Call| routines[call.routine.0 as usize].communication > 0.0;
+        let in_order = prices.keeps_order()
+            && stage.calls(Program::Backward, 0).iter().chain(stage.calls(Program::Forward, 0)).any(talks);
+        StageTimes { programs, transfers: transfers.collect(), sums, slots: stage.slots, counts, in_order }
+    }
+
+    /// In the pass that counts, which has the schedule's order and nothing to do with gradients.
+    fn counting(&self) -> Self {
+        let mut stage = StageTimes { counts: false, ..self.clone() };
+        for program in
+            Program::ALL.into_iter().filter(|one| !matches!(one, Program::Prepare | Program::Forward))
+        {
+            stage.programs.iter_mut().for_each(|chunk| chunk[program as usize] = None);
+        }
+        for (work, seconds) in stage.transfers.iter_mut().flat_map(|chunk| TRANSFERS.into_iter().zip(chunk)) {
+            seconds.take_if(|_| matches!(work, Work::Send(Flow::Gradients) | Work::Receive(Flow::Gradients)));
+        }
+        stage.sums.fill(Sums::default());
+        stage
+    }
+
+    fn program(&self, program: Program, chunk: u32) -> Spent {
+        self.programs[chunk as usize][program as usize].unwrap_or_default()
+    }
+
+    /// As `Stage::closing`, on the last micro-batch.
+    fn closing(&self, program: Program, chunk: u32, last: bool) -> Program {
+        let closing = match program {
+            Program::Backward if last => Program::LastBackward,
+            Program::WeightGradient if last => Program::LastWeightGradient,
+            other => other,
+        };
+        if self.programs[chunk as usize][closing as usize].is_some() { closing } else { program }
+    }
+
+    fn transfer(&self, action: Action) -> Option<f64> {
+        self.transfers.get(action.chunk as usize)?[TRANSFERS.iter().position(|&work| work == action.work)?]
+    }
+
+    /// All its programs before the update.
+    fn busy(&self, micro_batches: u64) -> Spent {
+        let each = [Program::Forward, Program::Backward, Program::InputGradient, Program::WeightGradient];
+        let runs = (0..self.programs.len() as u32).flat_map(|chunk| {
+            each.map(|program| {
+                self.program(program, chunk) * (micro_batches - 1) as f64
+                    + self.program(self.closing(program, chunk, true), chunk)
+            })
+        });
+        self.program(Program::Prepare, 0) + runs.sum()
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct StepTime {
+    pub seconds: f64,
+    /// What is left of `seconds` is the stage's bubble.
+    pub stages: Vec<Spent>,
+}
+
+impl StepTime {
+    /// Over the stages.
+    pub fn mean(&self) -> Spent {
+        self.stages.iter().copied().sum::<Spent>() * (1.0 / self.stages.len().max(1) as f64)
+    }
+}
+
+/// An action, with the program that really runs.
+#[derive(Clone, Copy, Debug)]
+pub struct Event {
+    pub action: Action,
+    pub start: f64,
+    pub end: f64,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Timeline {
+    /// Fewer than the step's, if it has many.
+    pub micro_batches: u64,
+    pub seconds: f64,
+    pub stages: Vec<Vec<Event>>,
+}
+
+/// Keeps the schedule's lists from one step to the next.
+#[derive(Default)]
+pub struct Timer {
+    /// By chunks, zero bubble, stages and micro-batches.
+    actions: BTreeMap<(u32, bool, u32, u32), Vec<Vec<Action>>>,
+}
+
+/// The most rounds that are played, where a round has a micro-batch for each stage. By then the pipeline is full, and
+/// each further round takes as long as the last.
+const ROUNDS: u64 = 4;
+
+impl Timer {
+    pub fn step(&mut self, schedule: Schedule, stages: &[StageTimes], micro_batches: u64) -> StepTime {
+        let mut step = self.pass(schedule, stages, micro_batches);
+        if let Some(first) = counting(stages).map(|stages| self.pass(schedule, &stages, micro_batches)) {
+            step.seconds += first.seconds;
+            step.stages.iter_mut().zip(first.stages).for_each(|(spent, more)| *spent = *spent + more);
+        }
+        step
+    }
+
+    fn pass(&mut self, schedule: Schedule, stages: &[StageTimes], micro_batches: u64) -> StepTime {
+        let (round, played) = (stages.len() as u64, shortened(stages, micro_batches));
+        let (mut seconds, waits) = self.play(schedule, stages, played, |_, _| ());
+        if played < micro_batches {
+            let per_round = seconds - self.play(schedule, stages, played - round, |_, _| ()).0;
+            seconds += per_round * ((micro_batches - played) / round) as f64;
+        }
+        let spent = stages.iter().zip(waits).map(|(stage, communication)| {
+            stage.busy(micro_batches)
+                + Spent { compute: 0.0, communication }
+                + stage.program(Program::Update, 0)
+        });
+        StepTime {
+            seconds: seconds.max(Self::least_pass(schedule, stages, micro_batches)),
+            stages: spent.collect(),
+        }
+    }
+
+    /// No step is shorter.
+    pub fn least(schedule: Schedule, stages: &[StageTimes], micro_batches: u64) -> f64 {
+        let of = |stages: &[StageTimes]| Self::least_pass(schedule, stages, micro_batches);
+        of(stages) + counting(stages).as_deref().map_or(0.0, of)
+    }
+
+    /// A stage waits for the first activations, and does all its work. Unless it has put
+    /// weight gradients off, its last gradient must then pass down through the earlier stages, while its last sums end.
+    fn least_pass(schedule: Schedule, stages: &[StageTimes], micro_batches: u64) -> f64 {
+        let (mut wait, mut tail, mut least) = (0.0, 0.0, 0.0f64);
+        for stage in stages {
+            let prepare = stage.program(Program::Prepare, 0).total();
+            let busy = prepare.max(wait) - prepare + stage.busy(micro_batches).total();
+            least = least.max(busy + stage.sums[0].late.max(tail));
+            wait += stage.program(Program::Forward, 0).total();
+            tail += if schedule.zero_bubble { 0.0 } else { stage.program(Program::Backward, 0).total() };
+        }
+        least + update(stages)
+    }
+
+    /// Plays up to `most` micro-batches, or as many as fill the pipeline.
+    pub fn timeline(&mut self, schedule: Schedule, stages: &[StageTimes], asked: u64, most: u64) -> Timeline {
+        let micro_batches = if asked <= most { asked } else { shortened(stages, asked) };
+        let (mut events, mut seconds) = (vec![Vec::new(); stages.len()], 0.0);
+        for pass in counting(stages).as_deref().into_iter().chain([stages]) {
+            let record = |stage: usize, Event { action, start, end }| {
+                events[stage].push(Event { action, start: seconds + start, end: seconds + end })
+            };
+            seconds += self.play(schedule, pass, micro_batches, record).0;
+        }
+        Timeline { micro_batches, seconds, stages: events }
+    }
+
+    /// The step's seconds, and how long each stage waits for its sums at the end.
+    fn play(
+        &mut self,
+        schedule: Schedule,
+        stages: &[StageTimes],
+        micro_batches: u64,
+        mut record: impl FnMut(usize, Event),
+    ) -> (f64, Vec<f64>) {
+        let (count, micro_batches) = (stages.len() as u32, micro_batches as u32);
+        let key = (schedule.chunks, schedule.zero_bubble, count, micro_batches);
+        let actions = self.actions.entry(key).or_insert_with(|| schedule.actions(count, micro_batches));
+        let once = |stage: &StageTimes, program, start: f64| Event {
+            action: Action { work: Work::Run(program), chunk: 0, micro_batch: 0, slot: 0 },
+            start,
+            end: start + stage.program(program, 0).total(),
+        };
+        let mut clocks = Vec::new();
+        for (index, stage) in stages.iter().enumerate() {
+            let prepare = once(stage, Program::Prepare, 0.0);
+            clocks.push(Clock {
+                next: 0,
+                programs: prepare.end,
+                sums: 0.0,
+                transfers: 0.0,
+                launched: stage.in_order.then_some(0.0),
+                slots: vec![0.0; stage.slots as usize],
+            });
+            record(index, prepare);
+        }
+        let mut awake: VecDeque<_> = (0..stages.len()).collect();
+        while let Some(index) = awake.pop_front() {
+            while let Some(&action) = actions[index].get(clocks[index].next) {
+                let (stage, clock) = (&stages[index], &mut clocks[index]);
+                if let Work::Run(program) = action.work {
+                    let program =
+                        stage.closing(program, action.chunk, action.micro_batch + 1 == micro_batches);
+                    let start = clock.programs.max(clock.free(action));
+                    clock.programs = start + stage.program(program, action.chunk).total();
+                    clock.launched = clock.launched.and(Some(clock.programs));
+                    if matches!(program, Program::LastBackward | Program::LastWeightGradient) {
+                        let Sums { seconds, late } = stage.sums[action.chunk as usize];
+                        clock.sums = (clock.sums + seconds).max(clock.programs + late);
+                    }
+                    clock.pass(action, clock.programs);
+                    let action = Action { work: Work::Run(program), ..action };
+                    record(index, Event { action, start, end: clock.programs });
+                    continue;
+                }
+                let peer = action.work.peer(index as u32, count).expect("a transfer has a peer") as usize;
+                let Some(seconds) = stage.transfer(action) else {
+                    clock.next += 1;
+                    continue;
+                };
+                // Both ends list their transfers in one order, so the peer's next with this stage is the match.
+                let theirs = actions[peer].get(clocks[peer].next).copied().filter(|&theirs| {
+                    theirs.work.peer(peer as u32, count) == Some(index as u32)
+                        && stages[peer].transfer(theirs).is_some()
+                });
+                let Some(theirs) = theirs else { break };
+                let ends = [(index, action), (peer, theirs)];
+                let start = clocks[index].ready(action).max(clocks[peer].ready(theirs));
+                for (stage, action) in ends {
+                    clocks[stage].launched = clocks[stage].launched.and(Some(clocks[stage].ready(action)));
+                    clocks[stage].transfers = start + seconds;
+                    clocks[stage].pass(action, start + seconds);
+                    record(stage, Event { action, start, end: start + seconds });
+                }
+                awake.push_back(peer);
+            }
+        }
+        let end = clocks.iter().map(|clock| clock.programs.max(clock.sums)).fold(0.0, f64::max);
+        stages.iter().enumerate().for_each(|(index, stage)| record(index, once(stage, Program::Update, end)));
+        (end + update(stages), clocks.iter().map(|clock| (clock.sums - clock.programs).max(0.0)).collect())
+    }
+}
+
+fn counting(stages: &[StageTimes]) -> Option<Vec<StageTimes>> {
+    stages.first()?.counts.then(|| stages.iter().map(StageTimes::counting).collect())
+}
+
+fn shortened(stages: &[StageTimes], micro_batches: u64) -> u64 {
+    let round = stages.len() as u64;
+    micro_batches.min(ROUNDS * round + micro_batches % round)
+}
+
+fn update(stages: &[StageTimes]) -> f64 {
+    stages.iter().map(|stage| stage.program(Program::Update, 0).total()).fold(0.0, f64::max)
+}
+
+/// A stage's next action, and when its last program, its sums, its last transfer and the last work on each slot end.
+struct Clock {
+    next: usize,
+    programs: f64,
+    sums: f64,
+    transfers: f64,
+    /// When the last of NCCL's kernels so far starts, if the next must wait for that.
+    launched: Option<f64>,
+    slots: Vec<f64>,
+}
+
+impl Clock {
+    fn free(&self, action: Action) -> f64 {
+        self.slots[action.slot as usize].max(self.launched.unwrap_or(0.0))
+    }
+
+    fn ready(&self, transfer: Action) -> f64 {
+        self.transfers.max(self.free(transfer))
+    }
+
+    fn pass(&mut self, action: Action, end: f64) {
+        self.slots[action.slot as usize] = end;
+        self.next += 1;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each of forward and the two gradients takes 1 over a stage's chunks.
+    fn even(schedule: Schedule, count: u32, transfer: f64) -> Vec<StageTimes> {
+        let stage = |index| {
+            let mut programs = [None; Program::ALL.len()];
+            let runs: &[_] = match schedule.delay(index) {
+                0 => &[(Program::Forward, 1.0), (Program::Backward, 2.0)],
+                _ => {
+                    &[(Program::Forward, 1.0), (Program::InputGradient, 1.0), (Program::WeightGradient, 1.0)]
+                }
+            };
+            for &(program, seconds) in runs {
+                let compute = seconds / f64::from(schedule.chunks);
+                programs[program as usize] = Some(Spent { compute, communication: 0.0 });
+            }
+            let chunks = schedule.chunks as usize;
+            let transfers = vec![[Some(transfer); 4]; chunks];
+            let (sums, slots) = (vec![Sums::default(); chunks], schedule.slots(index, count));
+            StageTimes {
+                programs: vec![programs; chunks],
+                transfers,
+                sums,
+                slots,
+                counts: false,
+                in_order: false,
+            }
+        };
+        (0..count).map(stage).collect()
+    }
+
+    #[test]
+    fn bubbles_are_the_textbooks() {
+        let bubble = |chunks, zero_bubble, micro_batches: u64| {
+            let schedule = Schedule { chunks, zero_bubble };
+            Timer::default().step(schedule, &even(schedule, 4, 0.0), micro_batches).seconds
+                - 3.0 * micro_batches as f64
+        };
+        for micro_batches in [8, 16, 4000] {
+            let found =
+                [(1, false), (2, false), (1, true)].map(|(chunks, zero)| bubble(chunks, zero, micro_batches));
+            assert_eq!(found, [9.0, 4.5, 3.0]);
+        }
+    }
+
+    #[test]
+    fn counting_the_load_takes_a_pipeline_of_forwards() {
+        let mut stages = even(Schedule::SINGLE, 4, 0.0);
+        stages.iter_mut().for_each(|stage| stage.counts = true);
+        let played = Timer::default().timeline(Schedule::SINGLE, &stages, 8, 8).seconds;
+        let step = Timer::default().step(Schedule::SINGLE, &stages, 8);
+        assert_eq!((played, step.seconds, step.mean().compute), (11.0 + 33.0, 11.0 + 33.0, 8.0 + 24.0));
+    }
+
+    #[test]
+    fn the_sums_of_a_chunk_run_beside_the_next_ones() {
+        let schedule = Schedule { chunks: 4, zero_bubble: false };
+        let mut stages = even(schedule, 4, 0.0);
+        let without = Timer::default().step(schedule, &stages, 8).seconds;
+        for stage in &mut stages {
+            for programs in &mut stage.programs {
+                programs[Program::LastBackward as usize] = programs[Program::Backward as usize];
+            }
+            stage.sums.fill(Sums { seconds: 1.0, late: 1.0 });
+        }
+        // Only the first stage's last are waited for, of sixteen.
+        assert_eq!(Timer::default().step(schedule, &stages, 8).seconds, without + 1.0);
+    }
+
+    #[test]
+    fn a_long_step_takes_what_playing_all_of_it_does() {
+        for (chunks, zero_bubble, count) in [(1, false, 5), (3, false, 4), (1, true, 3), (2, true, 2)] {
+            let schedule = Schedule { chunks, zero_bubble };
+            let mut stages = even(schedule, count, 0.07);
+            stages[1].programs[0][Program::Forward as usize] =
+                Some(Spent { compute: 1.1, communication: 0.0 });
+            let whole = Timer::default().timeline(schedule, &stages, 203, 203).seconds;
+            let step = Timer::default().step(schedule, &stages, 203).seconds;
+            assert!((step / whole - 1.0).abs() <= 0.005, "{schedule:?}: {step} against {whole}");
+        }
+    }
+}

@@ -1,0 +1,31 @@
+//! Sizes the experts' rounds, and the memory that they keep and work in.
+
+use shardwright_plan::op::Dispatch;
+use shardwright_plan::rounds::Rounds;
+use shardwright_plan::{BaseId, DType, Op, Tensor};
+
+use crate::ir::{Axis, Graph, Shape};
+
+/// A round holds `imbalance` times a rank's even share of another's tokens.
+pub fn size(graph: &mut Graph, imbalance: f64) {
+    for id in graph.ops() {
+        let Op::Experts(mut op) = graph.op(id) else { continue };
+        op.dispatch.capacity = capacity(op.dispatch, graph.shape(op.x).row_count(), imbalance);
+        let shaped = Op::Experts(op.clone()).map(|_, _, &value| {
+            let shape = graph.shape(value);
+            Tensor::dense(BaseId(0), 0, graph.dtype(value), shape.row_count(), shape.col_count())
+        });
+        let Op::Experts(shaped) = shaped else { unreachable!("`map` keeps the op") };
+        let rounds = Rounds::of(&shaped);
+        for (value, bytes) in [(op.saved, rounds.saved_bytes), (op.scratch, rounds.scratch_bytes)] {
+            graph.value_mut(value).shape =
+                Some(Shape::new(&[], &[Axis::Scratch.of(bytes / DType::F32.bytes())]));
+        }
+        graph.replace(id, Op::Experts(op));
+    }
+}
+
+fn capacity(dispatch: Dispatch, tokens: u64, imbalance: f64) -> u64 {
+    let even = (tokens * dispatch.top_k * dispatch.local()) as f64 / dispatch.experts as f64;
+    ((even * imbalance).ceil() as u64).min(dispatch.worst(tokens))
+}

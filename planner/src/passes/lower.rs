@@ -1,0 +1,166 @@
+//! From a scheduled graph to routines, whose operands are offsets from bases that `arena` binds for each unit.
+
+use std::collections::BTreeMap;
+
+use shardwright_plan::{Base, BaseId, BaseRole, Column, DType, Op, Routine, Share, Tensor, VIEW_ALIGNMENT};
+
+use crate::ir::{Graph, Home, ValueId};
+use crate::passes::memory::Memory;
+use crate::passes::schedule::{Section, Timeline};
+use crate::passes::storage::{Bucket, Storage};
+
+/// What a base is to be bound to.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Key {
+    /// The calling unit's memory of that role.
+    Own(BaseRole),
+    /// All that a rank has of a tensor of one of the unit's buckets.
+    State(BaseRole, usize),
+    /// The rank's own piece of one that it has whole.
+    Piece(BaseRole, usize),
+    Column(Column, Share),
+    RopeTable(usize),
+    /// Of one of the unit's routers.
+    Statistics(usize),
+    StepLoad(usize),
+    Replay(usize),
+    Dropout,
+    /// The unit's, under delayed scaling.
+    Amaxes,
+    /// A bucket's rows of `Hyper`.
+    Hyper(usize),
+    /// A bucket's sums of squares.
+    Squares(usize),
+    AllSquares,
+    /// Their sum over buckets and ranks.
+    SquareSum,
+    AllGradients,
+    MaxNorm,
+    Clip,
+}
+
+impl Key {
+    fn role(&self) -> BaseRole {
+        match self {
+            Key::Own(role) | Key::State(role, _) | Key::Piece(role, _) => *role,
+            Key::Column(..) => BaseRole::Batch,
+            Key::RopeTable(_) => BaseRole::Constants,
+            Key::Hyper(_) | Key::Squares(_) | Key::AllSquares | Key::SquareSum | Key::MaxNorm | Key::Clip => {
+                BaseRole::Control
+            }
+            Key::Statistics(_) | Key::StepLoad(_) | Key::Replay(_) | Key::Dropout => BaseRole::Statistics,
+            Key::Amaxes => BaseRole::Scales,
+            Key::AllGradients => BaseRole::Gradients,
+        }
+    }
+}
+
+pub fn amax_offset(index: usize, given: bool) -> u64 {
+    VIEW_ALIGNMENT * (2 * index as u64 + u64::from(given))
+}
+
+/// A routine, and a key for each of its bases.
+#[derive(Clone)]
+pub struct Unbound {
+    pub routine: Routine,
+    pub keys: Vec<Key>,
+}
+
+impl Unbound {
+    pub fn new(owner: &str, section: Section) -> Self {
+        let (name, phase) = (format!("{owner}.{}", section.name()), section.phase());
+        let routine = Routine { name, phase, bases: Vec::new(), ops: Vec::new(), labels: Vec::new() };
+        Unbound { routine, keys: Vec::new() }
+    }
+
+    /// The base for `key`, which grows to at least `bytes`.
+    pub fn base(&mut self, key: Key, bytes: u64) -> BaseId {
+        let index = self.keys.iter().position(|known| *known == key).unwrap_or_else(|| {
+            self.routine.bases.push(Base { role: key.role(), bytes: 0 });
+            self.keys.push(key);
+            self.keys.len() - 1
+        });
+        let base = &mut self.routine.bases[index];
+        base.bytes = base.bytes.max(bytes);
+        BaseId(index as u16)
+    }
+
+    pub fn dense(&mut self, key: Key, offset: u64, dtype: DType, rows: u64, cols: u64) -> Tensor {
+        let tensor = Tensor::dense(BaseId(0), offset, dtype, rows, cols);
+        Tensor { base: self.base(key, offset.saturating_add(tensor.extent_bytes())), ..tensor }
+    }
+
+    /// A tensor of bucket `index` that the rank has whole.
+    pub fn whole(&mut self, index: usize, bucket: &Bucket, role: BaseRole) -> Tensor {
+        self.dense(Key::State(role, index), 0, bucket.dtype(role), 1, bucket.elements)
+    }
+
+    /// The rank's own piece of one.
+    pub fn piece(&mut self, index: usize, bucket: &Bucket, role: BaseRole) -> Tensor {
+        let all_it_has = bucket.shards.is_one() || bucket.is_sharded(role);
+        let key = if all_it_has { Key::State(role, index) } else { Key::Piece(role, index) };
+        self.dense(key, 0, bucket.dtype(role), 1, bucket.piece_elements())
+    }
+
+    pub fn push(&mut self, label: &str, op: Op) {
+        self.routine.ops.push(op);
+        self.routine.labels.push(label.into());
+    }
+
+    /// Zero if the routine has no such base.
+    pub fn bytes(&self, key: &Key) -> u64 {
+        self.keys.iter().position(|known| known == key).map_or(0, |index| self.routine.bases[index].bytes)
+    }
+}
+
+pub struct Lowering<'a> {
+    pub graph: &'a Graph,
+    pub memory: &'a Memory,
+    pub storage: &'a Storage,
+}
+
+impl Lowering<'_> {
+    pub fn routines(&self, owner: &str, timeline: &Timeline) -> BTreeMap<Section, Unbound> {
+        let mut routines = BTreeMap::new();
+        for &(section, id) in &timeline.0 {
+            let routine = routines.entry(section).or_insert_with(|| Unbound::new(owner, section));
+            let op = self.graph.op(id).map(|_, _, &value| self.tensor(routine, value));
+            routine.push(&self.graph.step(id).label, op);
+        }
+        routines
+    }
+
+    fn tensor(&self, routine: &mut Unbound, value: ValueId) -> Tensor {
+        let (shape, dtype) = (self.graph.shape(value), self.graph.dtype(value));
+        let (rows, cols) = (shape.row_count(), shape.col_count());
+        let state = |role: fn(&Bucket) -> BaseRole, slots: &[usize]| {
+            let (bucket, first) = self.storage.homes[&slots[0]];
+            (Key::State(role(&self.storage.buckets[bucket]), bucket), first.saturating_mul(dtype.bytes()))
+        };
+        let (key, offset) = match &self.graph.value(value).home {
+            Home::Temporary => {
+                let view = self.memory.views[&value];
+                let bytes =
+                    if view.role == BaseRole::Scratch { view.end } else { self.memory.bytes(view.role) };
+                let base = routine.base(Key::Own(view.role), bytes);
+                return Tensor { base, offset: view.offset(dtype), dtype, rows, cols, stride: view.stride };
+            }
+            Home::Boundary(role) => (Key::Own(*role), 0),
+            Home::Column(column, share) => (Key::Column(*column, *share), 0),
+            Home::RopeTable(table) => (Key::RopeTable(*table), 0),
+            Home::Statistics(router) => (Key::Statistics(*router), 0),
+            Home::StepLoad(router) => (Key::StepLoad(*router), 0),
+            Home::Replay(router) => (Key::Replay(*router), 0),
+            Home::DropoutKey => (Key::Dropout, 0),
+            Home::Amax { index, given } => (Key::Amaxes, amax_offset(*index, *given)),
+            Home::Weight(slots) => match self.storage.homes[&slots[0]].0 {
+                at if self.storage.buckets[at].gathers_fp8 => {
+                    return routine.piece(at, &self.storage.buckets[at], self.storage.buckets[at].operand);
+                }
+                _ => state(Bucket::read_role, slots),
+            },
+            Home::Gradient(slots) => state(Bucket::added_role, slots),
+        };
+        routine.dense(key, offset, dtype, rows, cols)
+    }
+}

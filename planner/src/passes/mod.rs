@@ -1,0 +1,160 @@
+//! The passes, in order, for one kind of unit. Each result is checked, and can be printed.
+
+pub mod attention;
+pub mod autodiff;
+pub mod exchange;
+pub mod experts;
+pub mod forward;
+pub mod fp8;
+pub mod fusion;
+pub mod head;
+pub mod lower;
+pub mod memory;
+pub mod precision;
+pub mod reach;
+pub mod recompute;
+pub mod schedule;
+pub mod sharding;
+pub mod storage;
+
+use std::collections::BTreeMap;
+
+use shardwright_plan::DType;
+
+use crate::ir::Graph;
+use crate::model::units::{Kind, UnitContent};
+use crate::passes::lower::{Key, Lowering, Unbound};
+use crate::passes::precision::Policy;
+use crate::passes::schedule::Section;
+use crate::passes::storage::Storage;
+use crate::{Context, Error};
+
+/// In the log, the graph as it is scheduled, in Graphviz's language.
+pub const GRAPHVIZ: &str = "graphviz";
+
+/// What one pass made of one kind of unit.
+#[derive(Clone, Debug)]
+pub struct Printed {
+    pub kind: String,
+    pub pass: &'static str,
+    pub text: String,
+}
+
+pub struct Compiled {
+    pub routines: BTreeMap<Section, Unbound>,
+    pub storage: Storage,
+    /// The tensors under delayed scaling, each by its module's slot.
+    pub delayed: Vec<(usize, fp8::TensorRole)>,
+}
+
+impl Compiled {
+    /// The most that one of these routines needs of a base.
+    pub fn bytes(&self, sections: &[Section], key: &Key) -> u64 {
+        let routines = sections.iter().filter_map(|section| self.routines.get(section));
+        routines.map(|routine| routine.bytes(key)).max().unwrap_or(0)
+    }
+
+    /// Whether a router's loss reads the load of the whole step, which takes a forward pass to count.
+    pub fn needs_step_load(&self) -> bool {
+        let forward = self.routines.get(&Section::Forward);
+        forward.is_some_and(|unbound| unbound.keys.iter().any(|key| matches!(key, Key::StepLoad(_))))
+    }
+}
+
+pub fn run(
+    context: &Context,
+    name: &str,
+    kind: &Kind,
+    log: Option<&mut Vec<Printed>>,
+) -> Result<Compiled, Error> {
+    let mut after = Checkpoint { kind: name, checks: !context.drafting, log };
+    let policy = Policy::of(context.layout);
+
+    let graph = forward::build(context, kind);
+    after.graph("graph", &graph)?;
+
+    let mut graph = sharding::shard(context, kind, graph).map_err(|why| after.fault("sharding", &why))?;
+    after.graph("sharding", &graph)?;
+
+    autodiff::differentiate(&mut graph, kind.input_gradient).map_err(|why| after.fault("autodiff", &why))?;
+    after.graph("autodiff", &graph)?;
+
+    precision::assign(&mut graph, policy, if kind.fp32_router { DType::F32 } else { policy.compute });
+    after.graph("precision", &graph)?;
+
+    if context.layout.fusion {
+        fusion::fuse(&mut graph);
+    }
+    after.graph("fusion", &graph)?;
+
+    // The head's backward pass follows its forward at once, so what it gathered is not held for long.
+    recompute::recompute(&mut graph, kind.recompute, kind.part != UnitContent::Head);
+    after.graph("recompute", &graph)?;
+
+    let delayed = fp8::quantise(context, &mut graph)?;
+    after.graph("fp8", &graph)?;
+
+    head::size_chunks(&mut graph, context.layout.head_scratch_bytes)?;
+    if let Some(moe) = context.block(kind.part).and_then(|block| block.mixture()) {
+        experts::size(&mut graph, moe.capacity);
+    }
+    if context.gpu.target().wgmma {
+        attention::share_groups(&mut graph);
+    }
+    after.graph("chunks", &graph)?;
+
+    after.pass(GRAPHVIZ, || Ok(()), || graph.graphviz(name))?;
+
+    let timeline = schedule::schedule(&graph, kind.delayed);
+    let plain = |id| graph.line(id, |value| graph.value(value).name.clone());
+    after.pass("schedule", || timeline.check(&graph), || timeline.print(plain))?;
+
+    let (memory, storage) =
+        (memory::place(&graph, &timeline, kind.delayed), Storage::of(context, &graph, policy));
+    after.pass(
+        "memory",
+        || memory.check(&graph, &timeline),
+        || timeline.print(|id| memory.line(&graph, id)),
+    )?;
+
+    let lowering = Lowering { graph: &graph, memory: &memory, storage: &storage };
+    let routines = lowering.routines(name, &timeline);
+    // The plan's own verifier checks the routines, once their bases are bound.
+    after.pass(
+        "lowering",
+        || Ok(()),
+        || routines.values().map(|unbound| unbound.routine.to_string()).collect(),
+    )?;
+    Ok(Compiled { routines, delayed, storage })
+}
+
+struct Checkpoint<'a> {
+    kind: &'a str,
+    checks: bool,
+    log: Option<&'a mut Vec<Printed>>,
+}
+
+impl Checkpoint<'_> {
+    fn fault(&self, pass: &'static str, why: &str) -> Error {
+        Error::Internal { pass, why: format!("{}: {why}", self.kind) }
+    }
+
+    fn graph(&mut self, pass: &'static str, graph: &Graph) -> Result<(), Error> {
+        self.pass(pass, || graph.check(), || graph.to_string())
+    }
+
+    fn pass(
+        &mut self,
+        pass: &'static str,
+        check: impl FnOnce() -> Result<(), String>,
+        text: impl FnOnce() -> String,
+    ) -> Result<(), Error> {
+        if self.checks {
+            check().map_err(|why| self.fault(pass, &why))?;
+        }
+        if let Some(log) = &mut self.log {
+            log.push(Printed { kind: self.kind.into(), pass, text: text() });
+        }
+        Ok(())
+    }
+}

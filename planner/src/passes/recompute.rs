@@ -1,0 +1,106 @@
+//! Trades time for memory: the backward pass reads fresh copies of forward results, which then need not be saved.
+
+use std::collections::BTreeMap;
+
+use shardwright_plan::op::{Collective, CollectiveKind, Shuffle};
+use shardwright_plan::{Access, Op, Recompute};
+
+use crate::ir::{Graph, OpId, Purpose, ValueId};
+
+/// Whatever the policy, with `regather` what was gathered from other ranks is gathered again rather than saved.
+pub fn recompute(graph: &mut Graph, policy: Recompute, regather: bool) {
+    let mut pass = Pass { graph, policy, regather, copies: BTreeMap::new() };
+    for id in pass.graph.ops() {
+        if pass.graph.step(id).purpose == Purpose::Backward {
+            let op = pass.graph.op(id);
+            let op =
+                op.map(|_, access, &value| if access == Access::Read { pass.restore(value) } else { value });
+            pass.graph.replace(id, op);
+        }
+    }
+}
+
+struct Pass<'a> {
+    graph: &'a mut Graph,
+    policy: Recompute,
+    regather: bool,
+    copies: BTreeMap<ValueId, ValueId>,
+}
+
+impl Pass<'_> {
+    /// The value that the backward pass reads in place of `value`.
+    fn restore(&mut self, value: ValueId) -> ValueId {
+        if let Some(id) = self.repeated_origin(value).filter(|_| !self.copies.contains_key(&value)) {
+            let op = self.graph.op(id).map(|_, access, &operand| match access {
+                Access::Read => self.restore(operand),
+                Access::Write | Access::Update | Access::Scratch => self.copy(operand),
+            });
+            let label = format!("{} (again)", self.graph.step(id).label);
+            self.graph.add(label, Purpose::Recompute, op);
+        }
+        self.copies.get(&value).copied().unwrap_or(value)
+    }
+
+    fn copy(&mut self, value: ValueId) -> ValueId {
+        let copy = self.graph.like(value, format!("{}*", self.graph.value(value).name));
+        let parts: Vec<_> = self.graph.parts(value).into_iter().map(|part| self.copy(part)).collect();
+        self.graph.split(copy, &parts);
+        self.copies.insert(value, copy);
+        copy
+    }
+
+    /// The forward op that gives `value`, if the policy runs it again.
+    fn repeated_origin(&self, value: ValueId) -> Option<OpId> {
+        self.graph.origins(value).first().copied().filter(|&id| {
+            self.graph.step(id).purpose == Purpose::Forward
+                && match self.policy {
+                    Recompute::None => self.regathers(id),
+                    Recompute::Selective => self.regathers(id) || self.is_cheap(id),
+                    Recompute::Full => true,
+                }
+        })
+    }
+
+    fn regathers(&self, id: OpId) -> bool {
+        self.regather
+            && matches!(
+                self.graph.op(id),
+                Op::Collective(Collective { kind: CollectiveKind::AllGather, .. })
+                    | Op::Shuffle { how: Shuffle::Unfold, .. }
+            )
+    }
+
+    fn is_cheap(&self, id: OpId) -> bool {
+        match self.graph.op(id) {
+            Op::Norm(_) | Op::Map(_) | Op::Copy { .. } | Op::Dropout { .. } => true,
+            // A plain rotation overwrites its input, which no gradient reads. Repeating it would save nothing.
+            Op::Rope(rope) => rope.norm.is_some() || self.repeated_origin(rope.x).is_some(),
+            // A sum follows a GEMM and takes the place of its result.
+            Op::Add { .. }
+            | Op::Collective(_)
+            | Op::Shuffle { .. }
+            | Op::Routing(_)
+            | Op::Fp8(_)
+            | Op::Scale { .. }
+            | Op::Columns { .. }
+            | Op::LatentHeads(_)
+            | Op::Experts(_)
+            | Op::Piece { .. }
+            | Op::Matmul(_)
+            | Op::GatedMatmul { .. }
+            | Op::Attention(_)
+            | Op::Embed { .. }
+            | Op::Head(_)
+            | Op::Zero { .. }
+            | Op::ColumnSum { .. }
+            | Op::EmbedGrad { .. }
+            | Op::NormGrad(_)
+            | Op::RopeGrad(_)
+            | Op::AttentionGrad(_)
+            | Op::GatedMatmulGrad { .. }
+            | Op::SumSquares { .. }
+            | Op::ClipScale { .. }
+            | Op::AdamW(_) => false,
+        }
+    }
+}

@@ -1,0 +1,196 @@
+//! Puts a graph's ops in order and into phases. A recomputed op runs just before its first reader.
+//! Weight gradients come last, but for those that can hide one of the backward pass's collectives.
+
+use std::collections::BTreeSet;
+
+use shardwright_plan::{Access, Op, Phase};
+
+use crate::ir::{Graph, Home, OpId, Purpose};
+use crate::passes::exchange::Exchange;
+
+/// The routines of a unit, in the order of their calls.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Section {
+    Prepare,
+    Forward,
+    Score,
+    InputGradient,
+    WeightGradient,
+    Exchange(Exchange),
+    Squares,
+    Clip,
+    Update,
+}
+
+impl Section {
+    pub fn phase(self) -> Phase {
+        match self {
+            Section::Prepare => Phase::Prepare,
+            Section::Forward | Section::Score => Phase::Forward,
+            Section::InputGradient => Phase::InputGradient,
+            Section::WeightGradient => Phase::WeightGradient,
+            Section::Exchange(_) => Phase::Exchange,
+            Section::Squares | Section::Clip | Section::Update => Phase::Update,
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Section::Prepare => "prepare",
+            Section::Forward => "forward",
+            Section::Score => "score",
+            Section::InputGradient => "input_gradient",
+            Section::WeightGradient => "weight_gradient",
+            Section::Exchange(exchange) => exchange.name(),
+            Section::Squares => "squares",
+            Section::Clip => "clip",
+            Section::Update => "update",
+        }
+    }
+}
+
+/// Every op of a graph. An op's index is its time.
+pub struct Timeline(pub Vec<(Section, OpId)>);
+
+/// With `delayed`, the weight gradients fill the pipeline's bubbles instead.
+pub fn schedule(graph: &Graph, delayed: bool) -> Timeline {
+    let mut roots: Vec<_> =
+        graph.ops().into_iter().filter_map(|id| Some((section(graph, id)?, id))).collect();
+    roots.sort_by_key(|&(section, _)| section);
+    let of = |wanted| roots.iter().filter(move |(section, _)| *section == wanted).map(|&(_, id)| id);
+    let last_collective =
+        of(Section::InputGradient).rfind(|&id| is_collective(graph, id)).filter(|_| !delayed);
+    let spare = of(Section::WeightGradient).filter(|&id| last_collective.is_some() && is_product(graph, id));
+    let mut placer = Placer { graph, timeline: Vec::new(), placed: BTreeSet::new(), spare: spare.collect() };
+    for &(section, id) in &roots {
+        if section == Section::InputGradient && is_product(graph, id) {
+            placer.prefetch(id);
+        }
+        placer.place(section, id);
+        if section == Section::InputGradient && is_collective(graph, id) {
+            placer.hide(id, if Some(id) == last_collective { usize::MAX } else { 1 });
+        }
+    }
+    Timeline(placer.timeline)
+}
+
+fn is_collective(graph: &Graph, id: OpId) -> bool {
+    matches!(graph.op(id), Op::Collective(_))
+}
+
+fn is_product(graph: &Graph, id: OpId) -> bool {
+    matches!(graph.op(id), Op::Matmul(_) | Op::GatedMatmulGrad { .. })
+}
+
+struct Placer<'a> {
+    graph: &'a Graph,
+    timeline: Vec<(Section, OpId)>,
+    placed: BTreeSet<OpId>,
+    /// The weight gradients' GEMMs that may yet move forward.
+    spare: Vec<OpId>,
+}
+
+impl Placer<'_> {
+    fn place(&mut self, section: Section, id: OpId) {
+        if self.placed.insert(id) {
+            dependencies(self.graph, id).into_iter().for_each(|earlier| self.place(section, earlier));
+            self.timeline.push((section, id));
+        }
+    }
+
+    /// What `place` would add: the op, and then recomputed ones. None if it waits for any other.
+    fn missing(&self, id: OpId) -> Option<Vec<OpId>> {
+        let (mut found, mut next) = (vec![id], 0);
+        while let Some(&op) = found.get(next) {
+            for earlier in dependencies(self.graph, op) {
+                if !self.placed.contains(&earlier) && !found.contains(&earlier) {
+                    (self.graph.step(earlier).purpose == Purpose::Recompute).then(|| found.push(earlier))?;
+                }
+            }
+            next += 1;
+        }
+        Some(found)
+    }
+
+    /// Starts to gather an operand of a weight gradient again, just before a GEMM that does not need it.
+    fn prefetch(&mut self, product: OpId) {
+        if self.spare.is_empty() {
+            return;
+        }
+        dependencies(self.graph, product).into_iter().for_each(|id| self.place(Section::InputGradient, id));
+        let mut missing = self.spare.iter().filter_map(|&id| self.missing(id)).flatten();
+        if let Some(gather) = missing.find(|&id| is_collective(self.graph, id)) {
+            self.place(Section::InputGradient, gather);
+        }
+    }
+
+    /// Follows a collective with up to `count` weight gradients that need neither it nor another.
+    fn hide(&mut self, collective: OpId, count: usize) {
+        let free =
+            |id: OpId| !is_collective(self.graph, id) && !dependencies(self.graph, id).contains(&collective);
+        let ready =
+            self.spare.iter().filter(|&&id| self.missing(id).is_some_and(|ops| ops.into_iter().all(free)));
+        let ready: Vec<_> = ready.copied().take(count).collect();
+        self.spare.retain(|id| !ready.contains(id));
+        ready.into_iter().for_each(|id| self.place(Section::InputGradient, id));
+    }
+}
+
+/// None for an op that goes with its first reader.
+fn section(graph: &Graph, id: OpId) -> Option<Section> {
+    let op = graph.op(id);
+    let adds_to_gradient =
+        op.operands().iter().any(|&(_, _, &value)| matches!(graph.value(value).home, Home::Gradient(_)));
+    match graph.step(id).purpose {
+        Purpose::Prepare => Some(Section::Prepare),
+        Purpose::Forward => Some(Section::Forward),
+        Purpose::Score => Some(Section::Score),
+        Purpose::Backward if adds_to_gradient && !op.gives_both_gradients() => Some(Section::WeightGradient),
+        Purpose::Backward => Some(Section::InputGradient),
+        Purpose::Recompute => None,
+    }
+}
+
+fn dependencies(graph: &Graph, id: OpId) -> Vec<OpId> {
+    let op = graph.op(id);
+    let reads = op.operands().into_iter().filter(|(_, access, _)| *access == Access::Read);
+    reads.flat_map(|(_, _, &value)| graph.origins(value)).collect()
+}
+
+impl Timeline {
+    /// The last op of the run after a collective at `time` that is independent of it, and holds no other.
+    pub fn beside(&self, graph: &Graph, time: usize) -> usize {
+        let (section, collective) = self.0[time];
+        let free = |&&(of, id): &&(Section, OpId)| {
+            of == section && !is_collective(graph, id) && !dependencies(graph, id).contains(&collective)
+        };
+        time + self.0[time + 1..].iter().take_while(free).count()
+    }
+
+    pub fn check(&self, graph: &Graph) -> Result<(), String> {
+        let mut done = BTreeSet::new();
+        for &(placed, id) in &self.0 {
+            let label = &graph.step(id).label;
+            let early = |due| (due, placed) == (Section::WeightGradient, Section::InputGradient);
+            if section(graph, id).is_some_and(|due| due != placed && !early(due)) {
+                return Err(format!("{label} is needed before its phase"));
+            }
+            if !dependencies(graph, id).iter().all(|earlier| done.contains(earlier)) {
+                return Err(format!("{label} runs before an op whose result it reads"));
+            }
+            done.insert(id);
+        }
+        match graph.ops().into_iter().find(|id| !done.contains(id)) {
+            Some(id) => Err(format!("{} never runs", graph.step(id).label)),
+            None => Ok(()),
+        }
+    }
+
+    /// One line an op, under the name of its section.
+    pub fn print(&self, line: impl Fn(OpId) -> String) -> String {
+        let sections = self.0.chunk_by(|a, b| a.0 == b.0);
+        let lines =
+            |ops: &[(Section, OpId)]| ops.iter().map(|&(_, id)| format!("  {}\n", line(id))).collect();
+        sections.flat_map(|ops| [format!("{}:\n", ops[0].0.name()), lines(ops)]).collect()
+    }
+}

@@ -1,0 +1,300 @@
+//! From a model's forward graph to one rank's. The named dimensions that an op touches decide what each factor of the
+//! mesh splits; that gives each operand its layout; and collectives come only from changes of layout.
+//!
+//! Autodiff follows, and transposes each collective. So the gradient of a replicated value is a partial sum, and a
+//! replicated parameter's is summed once a step, with the data-parallel ranks'.
+
+pub mod factors;
+mod moves;
+
+use std::collections::BTreeMap;
+
+use shardwright_plan::op::{Attention, Padding};
+use shardwright_plan::{Access, BaseRole, Group, Op, Share, Span};
+
+use self::factors::{Factor, Role};
+use crate::Context;
+use crate::ir::{Axis, Dim, Graph, Home, OpId, Shape, ValueId, pattern};
+use crate::layout::VOCAB_MULTIPLE;
+use crate::layout::WIDTH_MULTIPLE;
+use crate::model::units::Kind;
+use crate::passes::forward;
+
+/// How a value lies over one factor.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum On {
+    Replicated,
+    Split(Axis),
+    Partial,
+}
+
+/// One for each factor.
+type Layout = Vec<On>;
+
+pub fn shard(context: &Context, kind: &Kind, graph: Graph) -> Result<Graph, String> {
+    let model = &context.spec.model;
+    let factors = factors::of(model, context.block(kind.part), context.mesh());
+    if factors.is_empty() && context.expert_ranks().is_one() {
+        return Ok(graph);
+    }
+    let mut pass = Pass {
+        old: &graph,
+        new: Graph::new(graph.slots.clone()),
+        factors,
+        sequence_parallel: context.layout.sp,
+        experts: context.expert_ranks().factor(context.layout.etp),
+        made: BTreeMap::new(),
+    };
+    pass.new.detached.clone_from(&graph.detached);
+    graph.ops().into_iter().try_for_each(|id| pass.op(id))?;
+    if let Some(y) = graph.find(&Home::Boundary(BaseRole::Output)) {
+        let y = pass.operand(y, &pass.resting())?;
+        forward::output(&mut pass.new, y);
+    }
+    Ok(pass.new)
+}
+
+struct Pass<'a> {
+    old: &'a Graph,
+    new: Graph,
+    factors: Vec<Factor>,
+    sequence_parallel: bool,
+    /// The ranks that split the experts, and those that split each one's width. They are the same ranks as the factors'.
+    experts: (Span, Span),
+    /// For each old value, the layouts in which a rank has it; first the one that it was made in.
+    made: BTreeMap<ValueId, Vec<(Layout, ValueId)>>,
+}
+
+impl Pass<'_> {
+    /// What a factor splits in an op that touches no wide dimension.
+    fn at_rest(&self, factor: &Factor) -> Option<Axis> {
+        (self.sequence_parallel || !matches!(factor.role, Role::Tensor(_))).then_some(Axis::Tokens)
+    }
+
+    /// The layout of what passes between units.
+    fn resting(&self) -> Layout {
+        self.factors.iter().map(|factor| self.at_rest(factor).map_or(On::Replicated, On::Split)).collect()
+    }
+
+    /// The dimension along which a factor's ranks divide an op's work. None if they all do the whole of it.
+    fn cut(&self, op: &Op<ValueId>, factor: &Factor) -> Option<Axis> {
+        let touches =
+            |axis: &Axis| op.operands().iter().any(|(_, _, value)| self.old.shape(**value).has(*axis));
+        match factor.role {
+            Role::Context(heads) if matches!(op, Op::Attention(_)) => Some(heads),
+            Role::Tensor(heads)
+                if op.operands().iter().any(|(.., value)| self.old.shape(**value).is_split()) =>
+            {
+                [heads, Axis::Width, Axis::Runs, Axis::Vocab].into_iter().find(touches)
+            }
+            // Or every tensor-parallel rank would send the same tokens to the experts.
+            Role::Tensor(_) if [Axis::Routes, Axis::Load, Axis::Choices].iter().any(touches) => {
+                Some(Axis::Tokens)
+            }
+            Role::Folded | Role::Context(_) | Role::Tensor(_) => self.at_rest(factor),
+        }
+    }
+
+    fn op(&mut self, id: OpId) -> Result<(), String> {
+        let (op, step) = (self.old.op(id), self.old.step(id));
+        let cuts: Vec<_> = self.factors.iter().map(|factor| self.cut(&op, factor)).collect();
+        let mut operands = Vec::new();
+        for (field, access, &value) in op.operands() {
+            let (shape, temporary) = (self.old.shape(value), self.is_made_here(value));
+            let keys = pattern(&op, field).is_some_and(|(rows, _)| rows == "U");
+            let on = |cut: &Option<Axis>| match *cut {
+                Some(Axis::Tokens) if keys => On::Replicated,
+                Some(axis) if shape.has(axis) => On::Split(axis),
+                Some(_) if access == Access::Write && temporary => On::Partial,
+                _ => On::Replicated,
+            };
+            let layout: Layout = cuts.iter().map(on).collect();
+            operands.push(if access == Access::Write && temporary {
+                let (name, follows_tokens) =
+                    (self.old.value(value).name.clone(), shape.has(Axis::PaddedTokens));
+                let made = if follows_tokens {
+                    self.new.fresh(name)
+                } else {
+                    self.new.source(name, Home::Temporary, self.local(value, &layout))
+                };
+                self.made.insert(value, vec![(layout, made)]);
+                made
+            } else {
+                self.operand(value, &layout).map_err(|why| format!("{}: {why}", step.label))?
+            });
+        }
+        let mut operands = operands.into_iter();
+        let mut op = op.map(|_, _, _| operands.next().expect("`map` and `operands` agree"));
+        self.localise(&mut op, &cuts);
+        self.new.add(step.label.clone(), step.purpose, op);
+        Ok(())
+    }
+
+    fn is_made_here(&self, value: ValueId) -> bool {
+        matches!(self.old.value(value).home, Home::Temporary | Home::Boundary(BaseRole::Output))
+    }
+
+    /// Tells an op which part of the work is its rank's, where its operands do not.
+    fn localise(&self, op: &mut Op<ValueId>, cuts: &[Option<Axis>]) {
+        let over = |axis| {
+            span(
+                self.factors
+                    .iter()
+                    .zip(cuts)
+                    .filter(|(_, cut)| **cut == Some(axis))
+                    .map(|(factor, _)| factor),
+            )
+        };
+        if let Op::Embed { ranks, .. } | Op::Head(shardwright_plan::op::Head { ranks, .. }) = op {
+            *ranks = over(Axis::Vocab);
+        }
+        if let Op::Map(op) = op {
+            let widths = || op.inputs.iter().map(|input| self.new.shape(input.x).col_count());
+            let (cols, ranks) =
+                (op.cols, [Axis::Width, Axis::Runs].map(over).into_iter().find(|ranks| !ranks.is_one()));
+            op.cols = widths().max().unwrap_or(1);
+            // Padding is zeros, and stays so by itself under most formulas.
+            let keeps_zeros = || {
+                let all = Vec::from_iter(0..op.inputs.len());
+                op.sums.is_empty()
+                    && widths().all(|width| width == op.cols)
+                    && op.formula.gradient(&all).keeps_zeros()
+            };
+            let is_padded = |ranks: &Span| op.cols * u64::from(ranks.size) != cols && !keeps_zeros();
+            op.padding = ranks.filter(is_padded).map(|ranks| Padding { ranks, cols });
+        }
+        if let Op::Experts(op) = op {
+            let (experts, width) = self.experts;
+            (op.dispatch.ranks, op.dispatch.sharing) = (Span::new(1, experts.size * width.size), width.size);
+        }
+        if let Op::Attention(op) = op {
+            let heads = |value| self.new.shape(value).col_count() / op.shape.head_dim;
+            (op.shape.heads, op.shape.kv_heads) = (heads(op.q), heads(op.k));
+            op.shape.folded = over(Axis::Tokens);
+        }
+        if let Op::Dropout { mask, .. } | Op::Attention(Attention { dropout: Some(mask), .. }) = op {
+            // Tensor parallelism takes a run of the heads, and context parallelism a run of those.
+            mask.ranks = [true, false].map(|tensor| {
+                let splits = |(factor, cut): &(&Factor, &Option<Axis>)| {
+                    matches!(factor.role, Role::Tensor(_)) == tensor
+                        && cut.is_some_and(|axis| axis != Axis::Tokens)
+                };
+                span(self.factors.iter().zip(cuts).filter(splits).map(|(factor, _)| factor))
+            });
+        }
+    }
+
+    /// A rank's part of an old value, in the layout that a reader needs.
+    fn operand(&mut self, value: ValueId, layout: &Layout) -> Result<ValueId, String> {
+        if !self.made.contains_key(&value) && self.old.value(value).home == Home::Boundary(BaseRole::Input) {
+            let first = self.source(value, &self.resting());
+            self.made.insert(value, vec![(self.resting(), first)]);
+        }
+        let known = self.made.get(&value).cloned().unwrap_or_default();
+        if let Some((_, made)) = known.iter().find(|(made_in, _)| made_in == layout) {
+            return Ok(*made);
+        }
+        let parts = self.old.parts(value);
+        let made = match (known.first(), &self.old.value(value).home) {
+            _ if !parts.is_empty() => {
+                let parts =
+                    parts.iter().map(|&part| self.operand(part, layout)).collect::<Result<Vec<_>, _>>()?;
+                let whole = self.source(value, layout);
+                self.new.join(&parts, whole);
+                whole
+            }
+            (Some((from, first)), Home::Temporary | Home::Boundary(_)) => {
+                self.change(value, *first, from, layout)?
+            }
+            (Some(_), Home::Weight(_)) => return Err("a weight is read in two layouts".into()),
+            _ => self.source(value, layout),
+        };
+        self.made.entry(value).or_default().push((layout.clone(), made));
+        Ok(made)
+    }
+
+    /// What no op makes is simply held in the layout that it is read in.
+    fn source(&mut self, id: ValueId, layout: &Layout) -> ValueId {
+        let (value, shape) = (self.old.value(id), self.local(id, layout));
+        let having = |wanted: &dyn Fn(&Factor, On) -> bool| {
+            span(
+                self.factors
+                    .iter()
+                    .zip(layout)
+                    .filter(|(factor, on)| wanted(factor, **on))
+                    .map(|(factor, _)| factor),
+            )
+        };
+        match &value.home {
+            Home::Column(column, Share { depth, .. }) => {
+                let tokens = |folded| {
+                    having(&|factor, on| {
+                        on == On::Split(Axis::Tokens) && (factor.role == Role::Folded) == folded
+                    })
+                };
+                let share = Share { folded: tokens(true), parts: tokens(false), depth: *depth };
+                return forward::column(&mut self.new, *column, share, shape);
+            }
+            Home::Weight(slots) if shape.has(Axis::Experts) => {
+                for (at, dim) in shape.rows.iter().chain(&shape.cols).enumerate() {
+                    let ranks = self.expert_ranks(dim.axis);
+                    let extent = &mut self.new.slots[slots[0]].slice.0[at];
+                    (extent.local, extent.ranks) = (dim.size, ranks);
+                }
+            }
+            Home::Weight(slots) => {
+                // A vector has only columns.
+                let slot = &mut self.new.slots[slots[0]];
+                for (extent, dims) in slot.slice.0.iter_mut().rev().zip([&shape.cols, &shape.rows]) {
+                    extent.local = dims.iter().fold(1, |size, dim| size.saturating_mul(dim.size));
+                    extent.ranks = having(&|_, on| dims.iter().any(|dim| on == On::Split(dim.axis)));
+                }
+                slot.copies =
+                    having(&|factor, on| matches!(factor.role, Role::Tensor(_)) && on == On::Replicated);
+            }
+            Home::Temporary
+            | Home::Boundary(_)
+            | Home::RopeTable(_)
+            | Home::Statistics(_)
+            | Home::StepLoad(_)
+            | Home::Replay(_)
+            | Home::DropoutKey
+            | Home::Amax { .. }
+            | Home::Gradient(_) => {}
+        }
+        self.new.source(value.name.clone(), value.home.clone(), shape)
+    }
+
+    fn expert_ranks(&self, axis: Axis) -> Span {
+        match axis {
+            Axis::Experts => self.experts.0,
+            Axis::ExpertFfn => self.experts.1,
+            _ => Span::ONE,
+        }
+    }
+
+    /// Widths that do not divide are padded. Padding stays zero, in values and in weights.
+    fn local(&self, value: ValueId, layout: &Layout) -> Shape {
+        let dim = |dim: &Dim| {
+            let splitting = self.factors.iter().zip(layout).filter(|(_, on)| **on == On::Split(dim.axis));
+            let ranks = splitting.map(|(factor, _)| factor.ranks).chain([self.expert_ranks(dim.axis)]);
+            let size = dim.size.div_ceil(ranks.map(|ranks| u64::from(ranks.size)).product());
+            dim.axis.of(size.next_multiple_of(match dim.axis {
+                Axis::Vocab => VOCAB_MULTIPLE,
+                Axis::Width | Axis::ExpertFfn => WIDTH_MULTIPLE,
+                _ => 1,
+            }))
+        };
+        let shape = self.old.shape(value);
+        Shape { rows: shape.rows.iter().map(dim).collect(), cols: shape.cols.iter().map(dim).collect() }
+    }
+}
+
+/// Neighbouring factors as one.
+fn span<'a>(factors: impl IntoIterator<Item = &'a Factor>) -> Span {
+    match Group::of(factors.into_iter().map(|factor| factor.ranks)).0[..] {
+        [] => Span::ONE,
+        [span] => span,
+        _ => unreachable!("the factors that split one dimension are neighbours"),
+    }
+}

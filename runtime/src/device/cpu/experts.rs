@@ -1,0 +1,229 @@
+//! The steps of a round of experts, but for its collectives.
+
+use std::ops::Range;
+
+use rayon::prelude::*;
+use shardwright_plan::Tensor;
+use shardwright_plan::formula::{Binary, Formula};
+use shardwright_plan::op::{Dispatch, Experts, Map};
+use shardwright_plan::rounds::{Grouped, RoundStep};
+
+use super::formula::map;
+use super::math::add_to;
+use super::matmul::{Factor, product};
+use super::memory::View;
+use super::routing::chosen;
+use super::sums::{column_sum, rows_of};
+use super::tile::Tile;
+
+pub const NONE: usize = u32::MAX as usize;
+
+pub fn put_index(view: View, row: usize, col: usize, index: usize) {
+    view.store(row, col, &[f32::from_bits(index as u32)]);
+}
+
+pub fn index_at(view: View, row: usize, col: usize) -> usize {
+    view.get(row, col).to_bits() as usize
+}
+
+pub fn groups(starts: View) -> Vec<Range<usize>> {
+    (1..starts.rows()).map(|next| starts.index(next - 1)..starts.index(next)).collect()
+}
+
+fn grouped_rows<'a>(starts: View, view: View<'a>) -> View<'a> {
+    view.row_range(0..starts.index(starts.rows() - 1))
+}
+
+pub fn step<'a>(
+    step: &RoundStep,
+    &Experts { dispatch, ref activation, .. }: &Experts,
+    rank: u32,
+    round: usize,
+    view: impl Fn(&Tensor) -> View<'a>,
+) {
+    let (member, capacity) = (dispatch.ranks.index(rank) as usize, dispatch.capacity as usize);
+    // The rows that one row of an index names.
+    let named = |index: View<'a>, row: usize, copies: u32| {
+        let firsts =
+            (0..index.cols()).map(move |col| index_at(index, row, col)).filter(|&first| first != NONE);
+        firsts.flat_map(move |first| (0..copies as usize).map(move |copy| first + copy * capacity))
+    };
+    match step {
+        RoundStep::Sort { choices, order, counts } => {
+            let ([choices, order, counts], mut seen) =
+                ([choices, order, counts].map(view), vec![0; counts.cols as usize]);
+            for token in 0..choices.rows() {
+                for (at, expert) in chosen(choices, token, dispatch.experts) {
+                    put_index(order, token, at, seen[expert]);
+                    seen[expert] += 1;
+                }
+            }
+            counts.store(member, 0, &seen.into_iter().map(|count| count as f32).collect::<Vec<_>>());
+        }
+        RoundStep::Assign { choices, order, counts, slots, rows, starts, rounds } => {
+            let queues = Queues::of(dispatch, view(counts), round);
+            queues.slots(member, [choices, order, slots].map(&view));
+            queues.rows(member, rows.as_ref().map(&view), view(starts));
+            rounds.iter().for_each(|rounds| put_index(view(rounds), 0, 0, queues.rounds()));
+        }
+        RoundStep::Scatter { index, copies, x, out } => {
+            let [index, x, out] = [index, x, out].map(view);
+            rows_of(x).for_each_init(Tile::default, |values, row| {
+                let values = values.load(x.row_range(row..row + 1));
+                named(index, row, *copies).for_each(|to| out.store(to, 0, values));
+            });
+        }
+        RoundStep::Collect { index, copies, add, x, out } => {
+            let [index, x, out] = [index, x, out].map(view);
+            rows_of(out).for_each_init(<[Tile; 2]>::default, |[total, values], row| {
+                if *add {
+                    total.load(out.row_range(row..row + 1));
+                } else {
+                    total.shape(1, out.cols()).fill(0.0)
+                }
+                named(index, row, *copies)
+                    .for_each(|from| add_to(total, values.load(x.row_range(from..from + 1))));
+                out.store(row, 0, total);
+            });
+        }
+        RoundStep::Grouped { form, starts, a, b, bias, out } => {
+            let ([a, b, out], groups) = ([a, b, out].map(&view), groups(view(starts)));
+            for (expert, rows) in groups.iter().cloned().enumerate().filter(|(_, rows)| !rows.is_empty()) {
+                let own = |all: View<'a>| {
+                    all.row_range(
+                        expert * all.rows() / groups.len()..(expert + 1) * all.rows() / groups.len(),
+                    )
+                };
+                let part = |all: View<'a>| all.row_range(rows.clone());
+                let (out, a, b, add) = match *form {
+                    Grouped::Forward => {
+                        (part(out), Factor::plain(part(a)), Factor::transposed(own(b)), false)
+                    }
+                    Grouped::Input { add } => (part(out), Factor::plain(part(a)), Factor::plain(own(b)), add),
+                    Grouped::Weight => (own(out), Factor::transposed(part(a)), Factor::plain(part(b)), true),
+                };
+                let bias = bias.as_ref().map(|bias| own(view(bias)));
+                product(out, a, b, bias.or(add.then_some(out)).as_slice());
+            }
+        }
+        RoundStep::Bias { gradient, starts, bias, rows } => {
+            for (expert, own) in
+                groups(view(starts)).into_iter().enumerate().filter(|(_, own)| !own.is_empty())
+            {
+                let (bias, rows) = (view(bias).row_range(expert..expert + 1), view(rows).row_range(own));
+                if *gradient { column_sum(rows, bias) } else { super::elementwise::add(rows, bias, rows) }
+            }
+        }
+        RoundStep::Activate { starts, gate_up, weights, out } => {
+            activate(activation, view(gate_up), view(weights), grouped_rows(view(starts), view(out)))
+        }
+        RoundStep::ActivateGrad { starts, gate_up, weights, dy, dgate_up, dweights } => {
+            let [gate_up, weights, dgate_up, dweights] = [gate_up, weights, dgate_up, dweights].map(&view);
+            let dy = grouped_rows(view(starts), view(dy));
+            activate_grad(activation, gate_up, weights, dy, dgate_up, dweights);
+        }
+        RoundStep::Fp8(step) => super::fp8_experts::step(step, activation, view),
+        RoundStep::Collective(_) => unreachable!("collectives go through the link"),
+    }
+}
+
+pub fn activate(activation: &Formula, gate_up: View, weights: View, out: View) {
+    let weighted = Formula::of(3, |builder, inputs| {
+        let result = builder.call(activation, inputs)[0];
+        vec![builder.binary(Binary::Multiply, inputs[2], result)]
+    });
+    let [gate, up] = gate_up.row_range(0..out.rows()).halves();
+    map(&Map::plain(weighted, out.cols() as u64, [gate, up, weights.row_range(0..out.rows())], vec![out]), 0);
+}
+
+/// Overwrites `dy` with the activation.
+pub fn activate_grad(
+    gradient: &Formula,
+    gate_up: View,
+    weights: View,
+    dy: View,
+    dgate_up: View,
+    dweights: View,
+) {
+    let weighted = Formula::of(4, |builder, inputs| {
+        let (upstream, weight) = (inputs[2], inputs[3]);
+        let scaled = builder.binary(Binary::Multiply, weight, upstream);
+        let results = builder.call(gradient, &[inputs[0], inputs[1], scaled]);
+        let [again, dweight] =
+            [weight, upstream].map(|factor| builder.binary(Binary::Multiply, factor, results[2]));
+        vec![results[0], results[1], again, dweight]
+    });
+    let [gate_up, weights, dgate_up, dweights] =
+        [gate_up, weights, dgate_up, dweights].map(|all| all.row_range(0..dy.rows()));
+    let ([gate, up], [dgate, dup]) = (gate_up.halves(), dgate_up.halves());
+    let op = Map::plain(weighted, dy.cols() as u64, [gate, up, dy, weights], vec![dgate, dup, dy]);
+    map(&Map { sums: vec![dweights], ..op }, 0);
+}
+
+/// What each rank has for each run of experts is one queue, of which a round takes a window.
+struct Queues {
+    dispatch: Dispatch,
+    /// By sender and expert: that expert's entries in its queue.
+    entries: Vec<Vec<Range<usize>>>,
+    window: Range<usize>,
+}
+
+impl Queues {
+    fn of(dispatch: Dispatch, counts: View, round: usize) -> Self {
+        let sender = |sender| {
+            let mut end = 0;
+            let entries = |expert: usize| {
+                let start = if expert.is_multiple_of(dispatch.local() as usize) { 0 } else { end };
+                end = start + counts.get(sender, expert) as usize;
+                start..end
+            };
+            (0..dispatch.experts as usize).map(entries).collect()
+        };
+        let capacity = dispatch.capacity as usize;
+        Queues {
+            dispatch,
+            entries: (0..counts.rows()).map(sender).collect(),
+            window: round * capacity..(round + 1) * capacity,
+        }
+    }
+
+    fn rounds(&self) -> usize {
+        self.entries
+            .iter()
+            .flatten()
+            .map(|entries| entries.end.div_ceil(self.window.len()))
+            .fold(1, usize::max)
+    }
+
+    fn slots(&self, member: usize, [choices, order, slots]: [View; 3]) {
+        let Dispatch { experts, sharing, .. } = self.dispatch;
+        for token in 0..choices.rows() {
+            (0..slots.cols()).for_each(|at| put_index(slots, token, at, NONE));
+            for (at, expert) in chosen(choices, token, experts) {
+                let entry = self.entries[member][expert].start + index_at(order, token, at);
+                let receiver = expert / self.dispatch.local() as usize * sharing as usize;
+                if self.window.contains(&entry) {
+                    put_index(slots, token, at, receiver * self.window.len() + entry - self.window.start);
+                }
+            }
+        }
+    }
+
+    fn rows(&self, member: usize, rows: Option<View>, starts: View) {
+        let (local, Range { start, end }) = (self.dispatch.local() as usize, self.window.clone());
+        rows.iter().for_each(|&rows| (0..rows.rows()).for_each(|row| put_index(rows, row, 0, NONE)));
+        let mut next = 0;
+        for expert in 0..local {
+            put_index(starts, expert, 0, next);
+            for (sender, entries) in self.entries.iter().enumerate() {
+                let entries = &entries[member / self.dispatch.sharing as usize * local + expert];
+                for entry in entries.start.max(start)..entries.end.min(end) {
+                    rows.iter()
+                        .for_each(|&rows| put_index(rows, sender * (end - start) + entry - start, 0, next));
+                    next += 1;
+                }
+            }
+        }
+        put_index(starts, local, 0, next);
+    }
+}

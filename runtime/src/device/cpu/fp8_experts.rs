@@ -1,0 +1,109 @@
+//! The experts' steps in FP8. Rows are spread as a whole matrix, which is then cast as any other.
+
+use std::ops::Range;
+
+use shardwright_plan::Tensor;
+use shardwright_plan::formula::Formula;
+use shardwright_plan::op::{Cast, Fp8Step, Quantized, Rows, spread};
+use shardwright_plan::rounds::Grouped;
+
+use super::experts::{NONE, activate, activate_grad, groups, index_at, put_index};
+use super::fp8::{bf16_in, cast, raise, widened};
+use super::matmul::{Factor, product};
+use super::memory::View;
+use super::tile::Tile;
+
+/// Each expert's rows, and where they lie when spread.
+fn places(starts: View) -> Vec<[Range<usize>; 2]> {
+    let place = |(expert, rows): (u64, Range<usize>)| {
+        let first = spread(rows.start as u64, expert) as usize;
+        [rows.clone(), first..first + rows.len()]
+    };
+    (0..).zip(groups(starts)).map(place).collect()
+}
+
+pub fn step<'a>(step: &Fp8Step, activation: &Formula, view: impl Fn(&Tensor) -> View<'a>) {
+    match step {
+        Fp8Step::Invert { index, picks } => {
+            let [index, picks] = [index, picks].map(view);
+            for row in 0..index.rows() {
+                let places = (0..index.cols()).map(|col| index_at(index, row, col));
+                places.filter(|&place| place != NONE).for_each(|place| put_index(picks, place, 0, row));
+            }
+        }
+        Fp8Step::Quantize { starts, rows, measures, casts } => {
+            let casts: Vec<_> = casts.iter().map(|how| how.with(&view)).collect();
+            quantize(&places(view(starts)), (rows, activation), *measures, &casts, view)
+        }
+        Fp8Step::Product { form, starts, scalings, a, b, out } => {
+            let widen =
+                |x: &Quantized, side: usize| widened(view(&x.values), scalings[side], view(&x.factors));
+            let (mut a, mut b) = (widen(a, 0), b.iter().map(|b| widen(b, 1)).collect::<Vec<_>>());
+            let b: Vec<_> = b.iter_mut().map(Tile::view).collect();
+            products(*form, &places(view(starts)), a.view(), &b, view(out));
+        }
+    }
+}
+
+fn quantize<'a>(
+    places: &[[Range<usize>; 2]],
+    (source, activation): (&Rows, &Formula),
+    measures: bool,
+    casts: &[Cast<View>],
+    view: impl Fn(&Tensor) -> View<'a>,
+) {
+    let plain = casts[0].plain.expect("a product of rows reads each cast").values;
+    let (height, cols, [first, second]) = (plain.rows(), plain.cols(), &mut <[Tile; 2]>::default());
+    let results = [bf16_in(first, height, cols), bf16_in(second, height, cols / 2)];
+    results.iter().for_each(|result| result.zero());
+    let mut tile = Tile::default();
+    for [rows, spread] in places.iter().filter(|[rows, _]| !rows.is_empty()) {
+        let (own, [out, recomputed]) =
+            (|all| view(all).row_range(rows.clone()), results.map(|all| all.row_range(spread.clone())));
+        match source {
+            Rows::Picked { x, picks } => {
+                let (x, picks) = (view(x), own(picks));
+                for (row, from) in (0..rows.len()).map(|row| (row, picks.index(row))) {
+                    out.store(row, 0, tile.load(x.row_range(from..from + 1)));
+                }
+            }
+            Rows::Activate { gate_up, weights } => activate(activation, own(gate_up), own(weights), out),
+            Rows::ActivateGrad { gate_up, weights, dy, dweights } => {
+                tile.load(own(dy)).store(recomputed);
+                activate_grad(activation, own(gate_up), own(weights), recomputed, out, own(dweights));
+            }
+        }
+    }
+    for (how, result) in casts.iter().zip(results) {
+        how.amax.iter().filter(|_| measures).for_each(|&amax| raise(amax, result, 0.0));
+        cast(how, result);
+    }
+}
+
+fn products(form: Grouped, places: &[[Range<usize>; 2]], a: View, b: &[View], out: View) {
+    let mut sum = Tile::default();
+    for (expert, [rows, spread]) in
+        places.iter().cloned().enumerate().filter(|(_, [rows, _])| !rows.is_empty())
+    {
+        let own = |all: usize| expert * all / places.len()..(expert + 1) * all / places.len();
+        let multiply = |out, a, b, addend: Option<View>| {
+            product(out, Factor::plain(a), Factor::transposed(b), addend.as_slice())
+        };
+        if form == Grouped::Weight {
+            let out = out.row_range(own(out.rows()));
+            multiply(out, a.columns(spread.clone()), b[0].columns(spread), Some(out));
+            continue;
+        }
+        let (a, out) = (a.row_range(spread), out.row_range(rows));
+        let part = |b: View<'_>| own(if form == Grouped::Forward { b.rows() } else { b.cols() });
+        match *b {
+            [b] if form == Grouped::Forward => multiply(out, a, b.row_range(part(b)), None),
+            [b] => multiply(out, a, b.columns(part(b)), None),
+            _ => {
+                let (sum, [left, right]) = (sum.shape(out.rows(), out.cols()).view(), a.halves());
+                product(sum, Factor::plain(left), Factor::transposed(b[0].columns(part(b[0]))), &[]);
+                product(out, Factor::plain(right), Factor::transposed(b[1].columns(part(b[1]))), &[sum]);
+            }
+        }
+    }
+}

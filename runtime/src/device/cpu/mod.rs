@@ -1,0 +1,272 @@
+//! The CPU back end: the reference for the CUDA kernels. Every sum has an order that follows
+//! from the shapes alone, so results are the same bits on any number of threads.
+
+mod attention;
+mod dropout;
+mod elementwise;
+mod experts;
+pub(crate) mod formula;
+mod fp8;
+mod fp8_attention;
+mod fp8_experts;
+mod fp8_head;
+mod head;
+mod head_rules;
+mod latent;
+mod math;
+mod matmul;
+mod memory;
+mod norm;
+mod optimizer;
+mod routing;
+mod sums;
+mod tile;
+mod value;
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Instant;
+
+use shardwright_plan::op::Experts;
+use shardwright_plan::rounds::{RoundStep, Rounds};
+use shardwright_plan::{BaseId, Body, Call, Group, Op, Tensor};
+
+use self::matmul::{Factor, product};
+use self::memory::{Arena, View};
+use crate::base::bytes::floats;
+use crate::device::backend::{Backend, DeviceError, ExternalBuffer, Timing, Transfer, Turn, stage_of};
+use crate::device::staged;
+use crate::device::watch::{Site, Watch};
+use crate::job::link::{Bytes, Link};
+
+/// Why an op refused the contents of its operands.
+type Checked<T = ()> = Result<T, String>;
+
+pub struct CpuBackend {
+    body: Arc<Body>,
+    rank: u32,
+    link: Option<Link>,
+    arena: Arena,
+    fetched: Vec<Vec<u8>>,
+    profile: Option<Vec<Timing>>,
+    watch: Option<Watch>,
+}
+
+impl CpuBackend {
+    /// A rank by itself, which can run all that exchanges nothing.
+    pub fn new(body: Arc<Body>, rank: u32) -> Result<Self, DeviceError> {
+        let arena = Arena::allocate(stage_of(&body, rank)?.arena_bytes)?;
+        Ok(CpuBackend { body, rank, link: None, arena, fetched: Vec::new(), profile: None, watch: None })
+    }
+
+    pub fn linked(body: Arc<Body>, link: Link) -> Result<Self, DeviceError> {
+        let alone = Self::new(body, link.rank())?;
+        Ok(CpuBackend { link: Some(link), ..alone })
+    }
+
+    fn watched(&mut self, op: (&Call, usize, &Op), turn: Turn) -> Result<(), DeviceError> {
+        let Some(mut watch) = self.watch.take() else { return self.op(op, turn) };
+        let site =
+            Site { body: &self.body.clone(), call: op.0, index: op.1, slot: turn.slot, rank: self.rank };
+        let outcome = watch.around(self, site, |this| this.op(op, turn));
+        self.watch = Some(watch);
+        outcome
+    }
+
+    fn op(&mut self, (call, index, op): (&Call, usize, &Op), turn: Turn) -> Result<(), DeviceError> {
+        let (start, rank) = (Instant::now(), self.rank);
+        let base = |base: BaseId| call.bindings[usize::from(base.0)].at(turn.slot, rank);
+        if let Op::Collective(op) = op {
+            let link = self.link.clone().ok_or_else(DeviceError::alone)?;
+            staged::collective(&link, self, op, |tensor: &Tensor| base(tensor.base) + tensor.offset)?;
+        } else if let Op::Experts(op) = op {
+            self.experts(op, base)?;
+        } else {
+            let bound = self.arena.bind(op, base);
+            bound.and_then(|op| execute(&op, &turn.targets, rank, self.link.as_ref())).map_err(|cause| {
+                DeviceError::Failed(format!("{}, op {index} ({}): {cause}", call.unit, op.name()))
+            })?;
+        }
+        if let Some(profile) = &mut self.profile {
+            let (kernel, seconds) = (op.name().into(), start.elapsed().as_secs_f64());
+            profile.push(Timing { routine: call.routine, op: index, part: 0, kernel, seconds });
+        }
+        Ok(())
+    }
+
+    fn experts(&mut self, op: &Experts, base: impl Fn(BaseId) -> u64) -> Result<(), DeviceError> {
+        let (Rounds { first, later, .. }, offset) =
+            (Rounds::of(op), |tensor: &Tensor| base(tensor.base) + tensor.offset);
+        let round = |this: &mut Self, steps: &[RoundStep], round: u32| {
+            steps.iter().try_for_each(|step| match step {
+                RoundStep::Collective(op) => {
+                    staged::collective(&this.link.clone().ok_or_else(DeviceError::alone)?, this, op, offset)
+                }
+                step => {
+                    experts::step(step, op, this.rank, round as usize, this.arena.viewer(&base));
+                    Ok(())
+                }
+            })
+        };
+        round(self, &first, 0)?;
+        let Some((steps, count)) = later else { return Ok(()) };
+        (1..self.read_word(offset(&count))?).try_for_each(|number| round(self, &steps, number))
+    }
+}
+
+/// Whether an op waits for other ranks, which it must not do on a thread of the pool that they need.
+fn waits(op: &Op) -> bool {
+    matches!(op, Op::Collective(_))
+        || matches!(op, Op::Head(head) if !head.ranks.is_one())
+        || matches!(op, Op::Experts(op) if !op.dispatch.ranks.is_one())
+}
+
+/// An all-gather in place.
+fn gather(link: Option<&Link>, group: &Group, values: &mut [f32]) -> Checked {
+    if group.size() == 1 {
+        return Ok(());
+    }
+    let link = link.ok_or_else(|| DeviceError::alone().to_string())?;
+    let piece = values.len() / group.size() as usize;
+    let own = &values[group.index(link.rank()) as usize * piece..][..piece];
+    let own = Bytes::new(bytemuck::cast_slice(own).to_vec());
+    let parts = staged::exchange(link, group, "head", |_| own.clone()).map_err(|error| error.to_string())?;
+    values.iter_mut().zip(parts.iter().flat_map(|part| floats(part))).for_each(|(to, from)| *to = from);
+    Ok(())
+}
+
+fn execute(op: &Op<View>, targets: &[u32], rank: u32, link: Option<&Link>) -> Checked {
+    match *op {
+        Op::Zero { out } => out.zero(),
+        Op::Copy { x, out } => elementwise::copy(x, out),
+        Op::Add { a, b, out } => elementwise::add(a, b, out),
+        Op::ColumnSum { x, out } => sums::column_sum(x, out),
+        Op::Embed { ranks, ids, table, out } => sums::embed(ranks, rank, ids, table, out)?,
+        Op::EmbedGrad { ranks, ids, order, dy, table } => {
+            sums::embed_grad(ranks, rank, ids, order, dy, table)?
+        }
+        Op::Matmul(ref op) => matmul::matmul(op),
+        Op::Norm(ref op) => norm::norm(op),
+        Op::NormGrad(ref op) => norm::norm_grad(op),
+        Op::Rope(ref op) => norm::rope(op)?,
+        Op::RopeGrad(ref op) => norm::rope_grad(op)?,
+        Op::Attention(ref op) => attention::forward(op, rank)?,
+        Op::AttentionGrad(ref op) => attention::backward(op, rank)?,
+        Op::Map(ref op) => formula::map(op, rank),
+        Op::GatedMatmul { ref formula, x, weight, gate_up, out } => {
+            product(gate_up, Factor::plain(x), Factor::transposed(weight), &[]);
+            formula::plain(formula, &gate_up.halves(), &[out]);
+        }
+        Op::GatedMatmulGrad { ref formula, dy, weight, gate_up, dgate_up, out } => {
+            product(out, Factor::plain(dy), Factor::plain(weight), &[]);
+            let ([gate, up], [dgate, dup]) = (gate_up.halves(), dgate_up.halves());
+            formula::plain(formula, &[gate, up, out], &[dgate, dup, out]);
+        }
+        Op::Head(ref op) => head::head(op, targets[op.depth as usize] as usize, rank, &mut |values| {
+            gather(link, &op.ranks.into(), values)
+        })?,
+        Op::SumSquares { copies, x, partials } => optimizer::sum_squares(copies, x, partials),
+        Op::ClipScale { partials, max_norm, out } => optimizer::clip_scale(partials, max_norm, out),
+        Op::AdamW(ref op) => optimizer::adamw(op, rank),
+        Op::Shuffle { how, parts, x, out } => elementwise::shuffle(how, parts, x, out),
+        Op::Scale { factor, x, out } => elementwise::scale(factor, x, out),
+        Op::Dropout { ref mask, x, out } => dropout::dropout(mask, rank, x, out),
+        Op::Columns { first, spread: false, x, out } => {
+            elementwise::copy(x.columns(first as usize..first as usize + out.cols()), out)
+        }
+        Op::Columns { first, spread: true, x, out } => {
+            out.zero();
+            elementwise::copy(x, out.columns(first as usize..first as usize + x.cols()));
+        }
+        Op::LatentHeads(ref op) => latent::heads(op)?,
+        Op::Fp8(ref op) => fp8::run(op, rank),
+        Op::Routing(ref op) => routing::routing(op)?,
+        Op::Piece { ranks, spread, x, out } => {
+            let own =
+                |count: usize| ranks.index(rank) as usize * count..(ranks.index(rank) as usize + 1) * count;
+            if spread {
+                out.zero();
+                elementwise::copy(x, out.row_range(own(x.rows())));
+            } else {
+                elementwise::copy(x.row_range(own(out.rows())), out);
+            }
+        }
+        Op::Collective(_) | Op::Experts(_) => unreachable!("the back end runs what may need the link"),
+    }
+    Ok(())
+}
+
+impl Backend for CpuBackend {
+    fn write(&mut self, offset: u64, bytes: &[u8]) -> Result<(), DeviceError> {
+        self.arena.range(offset, bytes.len() as u64)?.copy_from_slice(bytes);
+        Ok(())
+    }
+
+    fn fill(&mut self, offset: u64, bytes: u64, value: u8) -> Result<(), DeviceError> {
+        self.arena.range(offset, bytes)?.fill(value);
+        Ok(())
+    }
+
+    fn take(&mut self, turn: Turn) -> Result<(), DeviceError> {
+        let body = self.body.clone();
+        let calls = stage_of(&body, self.rank)?.calls(turn.program, turn.chunk).iter();
+        let ops: Vec<_> = calls
+            .flat_map(|call| {
+                let ops = body.routines[call.routine.0 as usize].ops.iter();
+                ops.enumerate().map(move |(index, op)| (call, index, op))
+            })
+            .collect();
+        ops.chunk_by(|a, b| waits(a.2) == waits(b.2)).try_for_each(|run| {
+            let mut all = || run.iter().try_for_each(|&op| self.watched(op, turn));
+            // On a thread of the pool, an op's tasks start without a hand-over from outside it.
+            if waits(run[0].2) { all() } else { rayon::scope(|_| all()) }
+        })
+    }
+
+    fn transfer(&mut self, transfer: Transfer) -> Result<(), DeviceError> {
+        staged::transfer(&self.link.clone().ok_or_else(DeviceError::alone)?, self, transfer)
+    }
+
+    fn read(&mut self, offset: u64, bytes: u64) -> Result<Vec<u8>, DeviceError> {
+        Ok(self.arena.range(offset, bytes)?.to_vec())
+    }
+
+    fn fetch(&mut self, offset: u64, bytes: u64) -> Result<(), DeviceError> {
+        self.fetched.push(self.arena.range(offset, bytes)?.to_vec());
+        Ok(())
+    }
+
+    fn finish(&mut self) -> Result<Vec<Vec<u8>>, DeviceError> {
+        Ok(std::mem::take(&mut self.fetched))
+    }
+
+    fn watch(&mut self, watch: Option<Watch>) -> Result<Option<Watch>, DeviceError> {
+        Ok(std::mem::replace(&mut self.watch, watch))
+    }
+
+    fn offload(&mut self, saved: &[Range<u64>]) -> Result<(), DeviceError> {
+        self.arena.keep_only(saved)
+    }
+
+    fn reload(&mut self) -> Result<(), DeviceError> {
+        Ok(())
+    }
+
+    unsafe fn set_external(&mut self, external: &[ExternalBuffer]) -> Result<(), DeviceError> {
+        self.arena.external = external.into();
+        Ok(())
+    }
+
+    fn copy(&mut self, from: u64, to: u64, bytes: u64) -> Result<(), DeviceError> {
+        self.arena.copy(from, to, bytes)
+    }
+
+    fn start_profile(&mut self) -> Result<(), DeviceError> {
+        self.profile = Some(Vec::new());
+        Ok(())
+    }
+
+    fn end_profile(&mut self) -> Result<Vec<Timing>, DeviceError> {
+        Ok(self.profile.take().unwrap_or_default())
+    }
+}

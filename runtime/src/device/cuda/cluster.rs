@@ -1,0 +1,190 @@
+//! A rank among processes: its NCCL communicators, its communication, side and pipeline streams, and the events that order
+//! those against the compute stream. The host issues all in the plan's order, which can end even if everything blocks,
+//! and NCCL starts the kernels of all communicators in that order.
+
+use std::sync::Arc;
+
+use cudarc::driver::{CudaEvent, CudaStream};
+use shardwright_plan::op::Collective;
+use shardwright_plan::{Body, Channel, Group, Lane, Mesh, Stage, Stream, Work};
+
+use super::communicators::Communicators;
+use super::launch::{Frame, Launcher};
+use super::libraries;
+use crate::device::backend::{DeviceError, Transfer, Turn, stage_of};
+use crate::device::staged;
+use crate::job::link::Link;
+
+pub struct Cluster {
+    pub link: Link,
+    channels: Vec<Channel>,
+    communicators: Arc<Communicators>,
+    mesh: Mesh,
+    compute: Arc<CudaStream>,
+    communication: Arc<CudaStream>,
+    /// For the collectives of the compute stream's routines that overlap.
+    side: Arc<CudaStream>,
+    pipeline: Arc<CudaStream>,
+    /// The end of each call of the program in hand. A wait holds on to the mark that was last made before it.
+    calls: Vec<CudaEvent>,
+    /// The end of the latest work on each slot. None where there is one stage.
+    slots: Vec<CudaEvent>,
+    fence: CudaEvent,
+}
+
+impl Cluster {
+    pub fn connect(body: &Body, launcher: &Launcher, link: Link) -> Result<Self, DeviceError> {
+        let (api, rank, compute) = (libraries::nccl_api()?, link.rank(), launcher.gpu.stream.clone());
+        let (stage, context) = (stage_of(body, rank)?, compute.context().clone());
+        let events =
+            |count: usize| (0..count).map(|_| context.new_event(None)).collect::<Result<Vec<_>, _>>();
+        let cluster = Cluster {
+            channels: body.channels(stage),
+            communicators: Communicators::of_job(api, &link)?,
+            mesh: body.mesh,
+            // A higher priority lets their few blocks in between those of a long kernel.
+            communication: context.new_stream_with_priority(-1)?,
+            side: context.new_stream_with_priority(-1)?,
+            pipeline: context.new_stream_with_priority(-1)?,
+            calls: events(stage.programs.iter().map(|listing| listing.calls.len()).max().unwrap_or(0))?,
+            slots: events(if body.mesh.pp > 1 { stage.slots as usize } else { 0 })?,
+            fence: context.new_event(None)?,
+            compute,
+            link,
+        };
+        let link = &cluster.link;
+        // The arena's zeros must be there before another stream writes to it.
+        cluster.compute.synchronize()?;
+        for (group, lane) in &cluster.channels {
+            let (members, what) = (group.members(rank), format!("connect {group} {lane:?}"));
+            if members[0] == rank {
+                let id = Arc::new(api.unique_id()?);
+                members.iter().for_each(|&to| link.send(to, &what, id.clone()));
+            }
+            let id = link.receive(members[0], &what)?;
+            let _waiting = link.waiting_for_gpu();
+            let added = cluster.communicators.add(&id, group.size(), group.index(rank), lane.blocks());
+            link.check().and(added)?;
+        }
+        Ok(cluster)
+    }
+
+    pub fn stream(&self, stream: Stream) -> &CudaStream {
+        match stream {
+            Stream::Compute => &self.compute,
+            Stream::Communication => &self.communication,
+        }
+    }
+
+    /// What `later` is given from here on runs after all that `earlier` has been given.
+    fn order(&self, earlier: &CudaStream, later: &CudaStream) -> Result<(), DeviceError> {
+        self.fence.record(earlier)?;
+        Ok(later.wait(&self.fence)?)
+    }
+
+    fn slot(&self, turn: Turn) -> Option<&CudaEvent> {
+        self.slots.get(turn.slot as usize).filter(|_| turn.program.is_per_micro_batch())
+    }
+
+    /// A program starts after its slot's transfers, and on both streams after the program before it. Only one that has no
+    /// slot waits for the sums that were left running.
+    pub fn begin(&self, turn: Turn) -> Result<(), DeviceError> {
+        if !turn.program.is_per_micro_batch() {
+            self.order(&self.communication, &self.compute)?;
+        }
+        self.slot(turn).map(|slot| self.compute.wait(slot)).transpose()?;
+        self.order(&self.compute, &self.communication)
+    }
+
+    pub fn end(&self, stage: &Stage, turn: Turn) -> Result<(), DeviceError> {
+        let talks = stage.calls(turn.program, turn.chunk).iter().any(|call| call.stream != Stream::Compute);
+        if talks && !stage.leaves_sums_running(turn.program, turn.chunk) {
+            self.order(&self.communication, &self.compute)?;
+        }
+        Ok(self.slot(turn).map_or(Ok(()), |slot| slot.record(&self.compute))?)
+    }
+
+    pub fn mark(&self, call: usize, stream: Stream) -> Result<(), DeviceError> {
+        Ok(self.calls[call].record(self.stream(stream))?)
+    }
+
+    pub fn await_call(&self, call: usize, stream: Stream) -> Result<(), DeviceError> {
+        Ok(self.stream(stream).wait(&self.calls[call])?)
+    }
+
+    /// And the sums that were left running.
+    pub fn await_transfers(&self) -> Result<(), DeviceError> {
+        self.order(&self.communication, &self.compute)?;
+        self.order(&self.pipeline, &self.compute)
+    }
+
+    pub fn hold_transfers(&self) -> Result<(), DeviceError> {
+        self.order(&self.compute, &self.pipeline)
+    }
+
+    fn number(&self, group: &Group, lane: Lane) -> Result<usize, DeviceError> {
+        self.channels
+            .binary_search_by_key(&(group, lane), |(group, lane)| (group, *lane))
+            .map_err(|_| DeviceError::Failed(format!("no communicator serves {group} on {lane:?}")))
+    }
+
+    pub fn collective(&self, launcher: &Launcher, op: &Collective, frame: Frame) -> Result<(), DeviceError> {
+        match frame.call.stream {
+            Stream::Compute => self.issue(launcher, op, frame, (Lane::Compute, &self.compute)),
+            Stream::Communication => {
+                self.issue(launcher, op, frame, (Lane::Communication, &self.communication))
+            }
+        }
+    }
+
+    /// Starts a collective after what the compute stream has been given, and lets that go on until `join`.
+    pub fn fork(&self, launcher: &Launcher, op: &Collective, frame: Frame) -> Result<(), DeviceError> {
+        self.order(&self.compute, &self.side)?;
+        self.issue(launcher, op, frame, (Lane::Side, &self.side))
+    }
+
+    pub fn join(&self) -> Result<(), DeviceError> {
+        self.order(&self.side, &self.compute)
+    }
+
+    fn issue(
+        &self,
+        launcher: &Launcher,
+        op: &Collective,
+        frame: Frame,
+        (lane, on): (Lane, &CudaStream),
+    ) -> Result<(), DeviceError> {
+        let rank = launcher.rank;
+        let number = self.number(&op.group, lane)?;
+        let [(from, sent), (to, received)] = staged::sides(op, rank, |tensor| frame.offset(tensor, rank));
+        let buffers =
+            [(launcher.arena.range(from, sent)?, sent), (launcher.arena.range(to, received)?, received)];
+        // SAFETY: both lie in the arena, and the verifier checked their sizes and how they overlap.
+        unsafe {
+            self.communicators.collective((number, op.group.size()), op.kind, op.out.dtype, buffers, on)
+        }
+    }
+
+    pub fn transfer(&self, launcher: &Launcher, transfer: Transfer) -> Result<(), DeviceError> {
+        let Transfer { work, peer, slot, offset, bytes } = transfer;
+        let (number, buffer) = (
+            self.number(&self.mesh.pipeline().into(), Lane::Pipeline)?,
+            (launcher.arena.range(offset, bytes)?, bytes),
+        );
+        let (slot, sends) = (&self.slots[slot as usize], matches!(work, Work::Send(_)));
+        self.pipeline.wait(slot)?;
+        // SAFETY: the buffer lies in the arena.
+        unsafe {
+            self.communicators.transfer(number, sends, peer / self.mesh.stage_ranks(), buffer, &self.pipeline)
+        }?;
+        Ok(slot.record(&self.pipeline)?)
+    }
+}
+
+/// Between a trainer's calls nothing is in flight, so aborting loses nothing.
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        self.communicators.abort();
+        let _ = [&self.communication, &self.side, &self.pipeline].map(|stream| stream.synchronize());
+    }
+}

@@ -1,0 +1,99 @@
+//! Collectives and pipeline transfers through the host. A sum is taken in FP32 in order of rank and rounded once, so
+//! every member gets the same bits, in every run.
+
+use half::bf16;
+use shardwright_plan::op::{Collective, CollectiveKind};
+use shardwright_plan::{DType, Group, Tensor, Work};
+
+use crate::device::backend::{Backend, DeviceError, Transfer};
+use crate::job::link::{Bytes, Link};
+
+/// Sends member `j` of the group `part(j)`, and returns what each member sent here. All parts have one length.
+pub(crate) fn exchange(
+    link: &Link,
+    group: &Group,
+    what: &str,
+    part: impl Fn(usize) -> Bytes,
+) -> Result<Vec<Bytes>, DeviceError> {
+    let members = group.members(link.rank());
+    members.iter().enumerate().for_each(|(index, &to)| link.send(to, what, part(index)));
+    let parts = members.iter().map(|&from| link.receive(from, what)).collect::<Result<Vec<_>, _>>()?;
+    match parts.iter().all(|part| part.len() == parts[0].len()) {
+        true => Ok(parts),
+        false => Err(DeviceError::Failed(format!("ranks {members:?} differ in the size of their {what}"))),
+    }
+}
+
+/// `offset` places an operand in the arena.
+pub(crate) fn collective(
+    link: &Link,
+    device: &mut dyn Backend,
+    op: &Collective,
+    offset: impl Fn(&Tensor) -> u64,
+) -> Result<(), DeviceError> {
+    use CollectiveKind::*;
+    let [(from, bytes), (to, _)] = sides(op, link.rank(), offset);
+    let x = Bytes::new(device.read(from, bytes)?);
+    let piece = x.len() / op.group.size() as usize;
+    let parts = exchange(link, &op.group, op.kind.name(), |member| match op.kind {
+        AllReduce | AllGather => x.clone(),
+        ReduceScatter | AllToAll => x[member * piece..][..piece].to_vec().into(),
+    })?;
+    match op.kind {
+        AllReduce | ReduceScatter => device.write(to, &sum(&parts, op.out.dtype)),
+        AllGather | AllToAll => (0..)
+            .zip(&parts)
+            .try_for_each(|(member, part)| device.write(to + member * part.len() as u64, part)),
+    }
+}
+
+/// The offset and bytes of what a rank contributes, and of what it gets.
+pub(crate) fn sides(op: &Collective, rank: u32, offset: impl Fn(&Tensor) -> u64) -> [(u64, u64); 2] {
+    let range = |tensor: &Tensor| (offset(tensor), tensor.extent_bytes());
+    let whole = range(&op.out);
+    let piece = whole.1 / u64::from(op.group.size());
+    let own = (whole.0 + u64::from(op.group.index(rank)) * piece, piece);
+    match (&op.x, op.kind) {
+        (Some(x), _) => [range(x), whole],
+        (None, CollectiveKind::AllGather) => [own, whole],
+        (None, CollectiveKind::ReduceScatter) => [whole, own],
+        (None, CollectiveKind::AllReduce | CollectiveKind::AllToAll) => [whole, whole],
+    }
+}
+
+fn sum(parts: &[Bytes], dtype: DType) -> Vec<u8> {
+    fn fold<const N: usize, T: Copy>(
+        parts: &[Bytes],
+        read: impl Fn([u8; N]) -> T,
+        add: impl Fn(T, T) -> T,
+        write: impl Fn(T) -> [u8; N],
+    ) -> Vec<u8> {
+        let mut totals: Vec<_> = parts[0].as_chunks().0.iter().map(|&word| read(word)).collect();
+        for part in &parts[1..] {
+            let terms = totals.iter_mut().zip(part.as_chunks().0);
+            terms.for_each(|(total, &word)| *total = add(*total, read(word)));
+        }
+        totals.into_iter().map(write).collect::<Vec<_>>().into_flattened()
+    }
+    let (widen, narrow) = (|x| bf16::from_le_bytes(x).to_f32(), |x| bf16::from_f32(x).to_le_bytes());
+    match dtype {
+        DType::F32 => fold(parts, f32::from_le_bytes, |a, b| a + b, f32::to_le_bytes),
+        DType::Bf16 => fold(parts, widen, |a, b| a + b, narrow),
+        DType::E4m3 | DType::E5m2 => unreachable!("the verifier refuses a sum of FP8"),
+        DType::I32 => fold(parts, i32::from_le_bytes, i32::wrapping_add, i32::to_le_bytes),
+    }
+}
+
+pub(crate) fn transfer(link: &Link, device: &mut dyn Backend, transfer: Transfer) -> Result<(), DeviceError> {
+    let Transfer { work, peer, offset, bytes, .. } = transfer;
+    match work {
+        Work::Send(flow) => {
+            link.send(peer, &format!("{bytes} bytes of {flow:?}"), device.read(offset, bytes)?.into())
+        }
+        Work::Receive(flow) => {
+            device.write(offset, &link.receive(peer, &format!("{bytes} bytes of {flow:?}"))?)?
+        }
+        Work::Run(_) => {}
+    }
+    Ok(())
+}

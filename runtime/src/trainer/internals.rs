@@ -1,0 +1,57 @@
+//! What the command, benchmarks and tests need of a trainer, and `shardwright` does not export.
+
+use super::Trainer;
+use crate::PlanInternals;
+use crate::device::backend::Backend;
+use crate::execute::executor::Executor;
+use crate::execute::ranks::Ranks;
+use crate::execute::state::Normals;
+use crate::job::link::Link;
+use crate::{Plan, Result};
+
+pub trait TrainerInternals: Sized {
+    fn with_backend(plan: &Plan, backend: Box<dyn Backend>) -> Result<Self>;
+
+    /// That of this process's first rank.
+    fn backend(&mut self) -> &mut dyn Backend;
+
+    /// To the job's other processes.
+    fn link(&self) -> Option<&Link>;
+
+    /// Weights of the usual distributions whose numbers repeat, and so are several times faster to make.
+    fn init_repeating_weights(&mut self) -> Result<()>;
+
+    /// As `init_repeating_weights`, but random tokens spread evenly over the experts, and go on doing so.
+    /// Random attention gives every token nearly the same output, and so the same experts; here that output is small.
+    fn init_for_even_routing(&mut self) -> Result<()>;
+}
+
+impl TrainerInternals for Trainer {
+    fn with_backend(plan: &Plan, backend: Box<dyn Backend>) -> Result<Self> {
+        let local = vec![Executor::new(plan.body().clone(), None, backend)?];
+        Ok(Self::over(plan, Ranks::of(local)))
+    }
+
+    fn backend(&mut self) -> &mut dyn Backend {
+        &mut *self.ranks.local[0].backend
+    }
+
+    fn link(&self) -> Option<&Link> {
+        self.ranks.job.as_ref()
+    }
+
+    fn init_repeating_weights(&mut self) -> Result<()> {
+        self.initialise(|_| true, Some(&Normals::draw(self.seed)))?;
+        self.start_run()
+    }
+
+    fn init_for_even_routing(&mut self) -> Result<()> {
+        let normals = Normals::draw(self.seed);
+        self.initialise(|_| true, Some(&normals))?;
+        if !self.plan.body().routers.is_empty() {
+            self.initialise(|name| name.ends_with("attention.o.weight"), Some(&normals.times(1.0 / 256.0)))?;
+            self.set_lr(1e-9)?;
+        }
+        self.start_run()
+    }
+}

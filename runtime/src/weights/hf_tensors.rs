@@ -1,0 +1,119 @@
+//! How parameters make up transformers' tensors, for an export and for a stream of live weights.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use rayon::prelude::*;
+use shardwright_plan::{HfMapping, HfTensor, is_adapter};
+
+use crate::Result;
+use crate::weights::pretrained::file_shape;
+
+/// A parameter, or one expert's matrix of it, as rows of a tensor.
+#[derive(Clone, Debug)]
+pub(crate) struct TensorPart {
+    /// In the order of `HfMapping::tensors`.
+    pub(crate) parameter: usize,
+    pub(crate) elements: Range<u64>,
+    mapped: HfTensor,
+    shape: Vec<usize>,
+}
+
+/// Its parts cover its rows exactly, in order.
+#[derive(Debug)]
+pub(crate) struct Assembled {
+    pub(crate) name: String,
+    pub(crate) parts: Vec<TensorPart>,
+}
+
+impl Assembled {
+    pub(crate) fn shape(&self) -> Vec<usize> {
+        file_shape(&self.parts[0].shape, &self.parts[0].mapped)
+    }
+
+    pub(crate) fn is_adapted(&self, mapping: &HfMapping, names: &[&str]) -> bool {
+        let adapted = |part: &TensorPart| {
+            mapping.adapters.iter().any(|all| all.pairs.contains_key(names[part.parameter]))
+        };
+        self.parts.iter().any(adapted)
+    }
+
+    /// Row-major, with adapters merged in FP32. `read` gives elements of a parameter, of which `count` gives the number.
+    pub(crate) fn values(
+        &self,
+        mapping: &HfMapping,
+        names: &[&str],
+        count: impl Fn(&str) -> u64,
+        read: &mut impl FnMut(&str, Range<u64>) -> Result<Vec<f32>>,
+    ) -> Result<Vec<f32>> {
+        let (first, mut values) = (&self.parts[0], Vec::new());
+        let (rows, cols) = (first.mapped.total_rows as usize, first.shape[1..].iter().product::<usize>());
+        for part in &self.parts {
+            let mut own = read(names[part.parameter], part.elements.clone())?;
+            let adapter = mapping
+                .adapters
+                .as_ref()
+                .and_then(|all| Some((all.scale, all.pairs.get(names[part.parameter])?)));
+            if let Some((scale, [a, b])) = adapter {
+                add_adapter(&mut own, cols, scale, &read(a, 0..count(a))?, &read(b, 0..count(b))?);
+            }
+            if values.is_empty() { values = own } else { values.extend(own) }
+        }
+        if first.mapped.transposed {
+            values =
+                (0..values.len()).into_par_iter().map(|at| values[at % rows * cols + at / rows]).collect();
+        }
+        Ok(values)
+    }
+}
+
+/// Adds `scale B A` to a matrix with rows of `cols`.
+fn add_adapter(sum: &mut [f32], cols: usize, scale: f64, a: &[f32], b: &[f32]) {
+    sum.par_chunks_mut(cols).zip(b.par_chunks(a.len() / cols)).for_each(|(row, b)| {
+        let mut change = vec![0.0; cols];
+        for (a, b) in a.chunks(cols).zip(b) {
+            change.iter_mut().zip(a).for_each(|(change, a)| *change += a * b);
+        }
+        row.iter_mut().zip(change).for_each(|(x, change)| *x += scale as f32 * change);
+    });
+}
+
+/// The tensors in the order of their parameters, from each parameter's name and shape; or the name that the two do not agree about.
+pub(crate) fn assemble<'a>(
+    mapping: &HfMapping,
+    parameters: impl Iterator<Item = (&'a str, Option<Vec<usize>>)>,
+) -> Result<Vec<Assembled>, String> {
+    let mut tensors = BTreeMap::<String, Vec<TensorPart>>::new();
+    for (parameter, (name, shape)) in parameters.enumerate().filter(|(_, (name, _))| !is_adapter(name)) {
+        let (mapped, shape) = mapping
+            .tensors
+            .get(parameter)
+            .filter(|mapped| !mapped.names.is_empty())
+            .zip(shape)
+            .ok_or(name)?;
+        if mapped.experts != (shape.len() == 3).then(|| shape[0] as u64) {
+            return Err(name.into());
+        }
+        let (matrices, shape) = mapped.matrices(&shape);
+        let each = shape.iter().product::<usize>() as u64;
+        for (at, mapped) in (0..).zip(matrices) {
+            let part =
+                TensorPart { parameter, elements: at * each..(at + 1) * each, shape: shape.into(), mapped };
+            for (copy, _) in mapping.exported_copies.iter().filter(|(_, of)| of == name) {
+                tensors.insert(copy.clone(), vec![part.clone()]);
+            }
+            tensors.entry(part.mapped.names[0].clone()).or_default().push(part);
+        }
+    }
+    let whole = |(name, mut parts): (String, Vec<TensorPart>)| {
+        parts.sort_by_key(|part| part.mapped.first_row);
+        let rows = parts.iter().try_fold(0, |row, part| {
+            (part.shape[1..] == parts[0].shape[1..] && part.mapped.first_row == row)
+                .then_some(row + part.shape[0] as u64)
+        });
+        if rows == Some(parts[0].mapped.total_rows) { Ok(Assembled { name, parts }) } else { Err(name) }
+    };
+    let mut tensors = tensors.into_iter().map(whole).collect::<Result<Vec<_>, _>>()?;
+    tensors.sort_by_key(|tensor| (tensor.parts[0].parameter, tensor.parts[0].elements.start));
+    Ok(tensors)
+}

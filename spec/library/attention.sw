@@ -1,0 +1,105 @@
+# Causal attention within each document.
+
+layer gqa(
+  heads, kv_heads, head_dim = hidden / heads,
+  qk_norm = false, qkv_bias = false, output_bias = false, window = none, scale = none,
+) {
+  dim h = split(heads)
+  dim kv = split(kv_heads)
+  dim d = head_dim
+  let q = linear(x, [h, d], qkv_bias)
+  let k = linear(x, [kv, d], qkv_bias)
+  let v = linear(x, [kv, d], qkv_bias)
+  let q_norm = if(qk_norm, rms(q, over = [d]), q)
+  let k_norm = if(qk_norm, rms(k, over = [d]), k)
+  let q_rope = rotate(q_norm)
+  let k_rope = rotate(k_norm)
+  let o = linear(attend(q_rope, k_rope, v, window, scale), [hidden], output_bias)
+  out = o
+}
+
+layer mha(
+  heads, head_dim = hidden / heads,
+  qk_norm = false, qkv_bias = false, output_bias = false, window = none, scale = none,
+) {
+  out = gqa(
+    x, heads, kv_heads = heads, head_dim = head_dim,
+    qk_norm = qk_norm, qkv_bias = qkv_bias, output_bias = output_bias, window = window, scale = scale,
+  )
+}
+
+# Q and K are each normed over all their heads together.
+layer wide_norm_gqa(heads, kv_heads, head_dim = hidden / heads, bias = false) {
+  dim h = split(heads)
+  dim kv = split(kv_heads)
+  dim d = head_dim
+  let q = linear(x, [h, d], bias)
+  let k = linear(x, [kv, d], bias)
+  let v = linear(x, [kv, d], bias)
+  let q_norm = rms(q, over = [h, d])
+  let k_norm = rms(k, over = [kv, d])
+  let q_rope = rotate(q_norm)
+  let k_rope = rotate(k_norm)
+  let o = linear(attend(q_rope, k_rope, v), [hidden], bias)
+  out = o
+}
+
+# Each head of Q and K goes through `offset_rms`. `theta` replaces the base of the model's RoPE.
+layer offset_norm_gqa(
+  heads, kv_heads, head_dim = hidden / heads,
+  eps = 1e-6, bias = false, theta = none, window = none, scale = none,
+) {
+  dim h = split(heads)
+  dim kv = split(kv_heads)
+  dim d = head_dim
+  let q = linear(x, [h, d], bias)
+  let k = linear(x, [kv, d], bias)
+  let v = linear(x, [kv, d], bias)
+  let q_norm = offset_rms(q, eps, over = d)
+  let k_norm = offset_rms(k, eps, over = d)
+  let q_rope = rotate(q_norm, theta)
+  let k_rope = rotate(k_norm, theta)
+  let o = linear(attend(q_rope, k_rope, v, window, scale), [hidden], bias)
+  out = o
+}
+
+# Without RoPE, in a model whose other layers have it.
+layer nope_gqa(
+  heads, kv_heads, head_dim = hidden / heads,
+  qk_norm = false, qkv_bias = false, output_bias = false, window = none,
+) {
+  dim h = split(heads)
+  dim kv = split(kv_heads)
+  dim d = head_dim
+  let q = linear(x, [h, d], qkv_bias)
+  let k = linear(x, [kv, d], qkv_bias)
+  let v = linear(x, [kv, d], qkv_bias)
+  let q_norm = if(qk_norm, rms(q, over = [d]), q)
+  let k_norm = if(qk_norm, rms(k, over = [d]), k)
+  let o = linear(attend(q_norm, k_norm, v, window), [hidden], output_bias)
+  out = o
+}
+
+# DeepSeek's multi-head latent attention.
+layer mla(
+  heads, q_rank = none, kv_rank, nope_dim = 128, rope_dim = 64, value_dim = 128,
+  interleaved = true, eps = 1e-6, window = none, scale = none,
+) {
+  nope_dim >= 1
+  dim h = split(heads)
+  dim r = rope_dim
+  dim v = value_dim
+  dim c = kv_rank
+  dim head_dim = nope_dim + r
+  let q = if(q_rank == none, linear(x, [h, head_dim]), none)
+  let q_down = if(q_rank == none, none, linear(x, [q_rank]))
+  let q_norm = if(q_rank == none, none, rms(q_down, eps = eps))
+  let q_up = if(q_rank == none, q, linear(q_norm, [h, head_dim]))
+  let kv_down = linear(x, [c + r])
+  let kv_latent = take(kv_down, c)
+  let k_shared = take(kv_down, r, first = c)
+  let kv_norm = rms(kv_latent, eps = eps)
+  let kv_up = linear(kv_norm, [h, nope_dim + v])
+  let o = linear(attend_latent(q_up, kv_up, k_shared, v, interleaved, window, scale), [hidden])
+  out = o
+}

@@ -1,0 +1,53 @@
+# How a block wires its parts. A block's settings are the arguments of its `wiring`.
+
+layer pre_norm(attention, mlp) {
+  let attention_norm = norm(x)
+  let h = dropout(attention(attention_norm)) + x
+  let mlp_norm = norm(h)
+  out = dropout(mlp(mlp_norm)) + h
+}
+
+# Each part's result is multiplied by `branch_scale`.
+layer scaled_pre_norm(attention, mlp, branch_scale) {
+  let attention_norm = norm(x)
+  let h = branch_scale * dropout(attention(attention_norm)) + x
+  let mlp_norm = norm(h)
+  out = branch_scale * dropout(mlp(mlp_norm)) + h
+}
+
+# A norm after each part, and none before.
+layer post_norm(attention, mlp) {
+  let attention_out_norm = norm(attention(x))
+  let h = dropout(attention_out_norm) + x
+  let mlp_out_norm = norm(mlp(h))
+  out = dropout(mlp_out_norm) + h
+}
+
+# A norm before and after each part.
+layer sandwich_norm(attention, mlp) {
+  let attention_norm = norm(x)
+  let attention_out_norm = norm(attention(attention_norm))
+  let h = dropout(attention_out_norm) + x
+  let mlp_norm = norm(h)
+  let mlp_out_norm = norm(mlp(mlp_norm))
+  out = dropout(mlp_out_norm) + h
+}
+
+# Both parts read the same normed input.
+layer side_by_side(attention, mlp) {
+  let attention_norm = norm(x)
+  let h = dropout(attention(attention_norm)) + x
+  out = dropout(mlp(attention_norm)) + h
+}
+
+# For the model's `norm`: RMSNorm that multiplies by 1 + its weight.
+layer offset_rms(eps = 1e-6, over = hidden) {
+  eps > 0
+  param weight = tensor([over], init = 0)
+  out = x / sqrt(mean(x ^ 2, over = [over]) + eps) * (1 + weight)
+}
+
+# For the model's `embedding`.
+layer scaled_embedding(by) {
+  out = by * x
+}

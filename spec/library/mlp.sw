@@ -1,0 +1,48 @@
+# MLPs, and the mixture of experts.
+
+layer glu(ffn, activation, bias = false) {
+  dim f = split(ffn)
+  let gate = linear(x, [f], bias)
+  let up = linear(x, [f], bias)
+  let down = linear(activation(gate, up), [hidden], bias)
+  out = down
+}
+
+layer swiglu(ffn, bias = false) {
+  out = glu(x, ffn, activation = silu_gate, bias = bias)
+}
+
+layer geglu(ffn, bias = false, tanh = false) {
+  out = glu(x, ffn, activation = gelu_gate(tanh = tanh), bias = bias)
+}
+
+layer gelu(ffn, bias = false, tanh = false) {
+  dim f = split(ffn)
+  let up = linear(x, [f], bias)
+  let down = linear(if(tanh, gelu_tanh(up), gelu_exact(up)), [hidden], bias)
+  out = down
+}
+
+layer ungated(ffn, activation, bias = false) {
+  dim f = split(ffn)
+  let up = linear(x, [f], bias)
+  let down = linear(activation(up), [hidden], bias)
+  out = down
+}
+
+layer moe(
+  experts, top_k, ffn, activation = silu_gate, bias = false,
+  router = softmax, router_bias = false, groups = none, top_groups = none, group_score = none,
+  normalize = false, scale = 1, shared_ffn = none, shared_gate = false,
+  selection_bias = none, balance = none, z_loss = 0, capacity = 2,
+) {
+  let experts = mixture(
+    x, experts, top_k, ffn, activation, bias, router, router_bias, groups, top_groups, group_score,
+    normalize, scale, selection_bias, balance, z_loss, capacity,
+  )
+  let shared = if(shared_ffn == none, none, glu(x, shared_ffn, activation = activation, bias = bias))
+  let shared_gate = if(shared == none, none, if(shared_gate, linear(x, []), none))
+  let gated = if(shared_gate == none, shared, shared * sigmoid(shared_gate))
+  let mixed = if(shared == none, experts, gated + experts)
+  out = mixed
+}

@@ -1,0 +1,153 @@
+//! `mixture`: a router and its experts.
+
+use super::Elaborator;
+use super::graph::Tensor;
+use super::value::{Closure, Value};
+use crate::model::layer::{DimId, Node, path};
+use crate::{Balance, BalanceOver, ExpertGroups, GroupScore, Mixture};
+
+pub(super) const KEYS: &[&str] = &[
+    "x",
+    "experts",
+    "top_k",
+    "ffn",
+    "activation",
+    "bias",
+    "router",
+    "router_bias",
+    "groups",
+    "top_groups",
+    "group_score",
+    "normalize",
+    "scale",
+    "selection_bias",
+    "balance",
+    "z_loss",
+    "capacity",
+];
+
+impl<'a> Elaborator<'a> {
+    pub(super) fn mixture(&mut self, call: Closure<'a>, x: Option<Tensor>) -> Option<Value<'a>> {
+        let needed = [("experts", "64"), ("top_k", "8"), ("ffn", "1024"), ("activation", "silu_gate")];
+        let [experts, top_k, ffn, activation] = needed.map(|(key, example)| self.need(&call, key, example));
+        let (experts, ffn) = (self.size(&experts), self.size(&ffn));
+        let top_k = experts.and_then(|experts| self.whole(&top_k, 1, experts));
+        let activation = self.function(&activation, 2).and_then(|function| {
+            // Rows and columns of padding are zeros, and are computed like any other.
+            let is_finite =
+                function.formula.gradient(&[0, 1]).evaluate(&[0.0; 3]).iter().all(|value| value.is_finite());
+            if is_finite {
+                Some(function.formula)
+            } else {
+                self.must_be(&activation, "finite at 0, and so must its gradient")
+            }
+        });
+        let scoring = call.get("router").filter(|router| router.word != Some("softmax"));
+        let scores = scoring
+            .map_or(Some(None), |scoring| self.function(&scoring, 1).map(|function| Some(function.formula)));
+        let [bias, router_bias, normalize] =
+            ["bias", "router_bias", "normalize"].map(|key| self.switch(&call, key, false));
+        let (groups, scale) =
+            (self.groups(&call, experts, top_k), self.optional(&call, "scale", Self::positive));
+        let balance =
+            self.optional(&call, "balance", Self::balance).map(|balance| balance.unwrap_or(Balance::None));
+        let by_bias = matches!(balance, Some(Balance::Bias { .. }));
+        let selection_bias =
+            self.optional(&call, "selection_bias", |this, value| match this.flag(value)? {
+                false if by_bias => {
+                    this.must_be(value, "true with `balance = bias`, which updates that bias")
+                }
+                written => Some(written),
+            });
+        let z_loss = self
+            .optional(&call, "z_loss", |this, value| this.real(value, "0 or more", |weight| weight >= 0.0));
+        let capacity = self
+            .optional(&call, "capacity", |this, value| this.real(value, "1 or more", |times| times >= 1.0));
+        let mixture = Mixture {
+            router: path(self.frames.last().map_or("", |frame| &frame.prefix), "router"),
+            experts: experts?,
+            top_k: top_k?,
+            ffn: ffn?,
+            activation: activation?,
+            bias: bias?,
+            scores: scores?,
+            router_bias: router_bias?,
+            groups: groups?,
+            normalize: normalize?,
+            scale: scale?.unwrap_or(1.0),
+            selection_bias: selection_bias?.unwrap_or(by_bias),
+            balance: balance?,
+            z_loss: z_loss?.unwrap_or(0.0),
+            capacity: capacity?.unwrap_or(Mixture::DEFAULT_CAPACITY),
+        };
+        let x = x?;
+        if x.dims != [DimId::HIDDEN] {
+            return self.refuse(
+                &call.span,
+                format!("experts take [hidden], and this is {}", self.graph.describe(&x.dims)),
+                "",
+            );
+        }
+        if !self.graph.is_block
+            || self.graph.values.iter().any(|value| matches!(value.node, Node::Mixture { .. }))
+        {
+            return self.refuse(
+                &call.span,
+                "a block can have one mixture of experts, and nothing else can",
+                "",
+            );
+        }
+        let node = Node::Mixture { mixture: Box::new(mixture), x: self.store(&x, &call.span) };
+        self.add_owner(x.dims, node, &call.span)
+    }
+
+    fn groups(
+        &mut self,
+        call: &Closure<'a>,
+        experts: Option<u64>,
+        top_k: Option<u64>,
+    ) -> Option<Option<ExpertGroups>> {
+        let Some(groups) = call.get("groups") else {
+            let Some(stray) = call.get("top_groups").or(call.get("group_score")) else { return Some(None) };
+            return self.refuse(&stray.span, format!("`{}` has no effect without `groups`", stray.key()), "");
+        };
+        let (count, choices) =
+            (self.size(&groups), [("max", GroupScore::Max), ("top_two", GroupScore::TopTwo)]);
+        let score = self.optional(call, "group_score", |this, score| this.choice(score, &choices));
+        let help = "add it, as in `top_groups = 4`";
+        let top =
+            call.get("top_groups").or_else(|| self.absent(&groups.span, "`groups` needs `top_groups`", help));
+        let (count, score, top_value, experts, top_k) =
+            (count?, score?.unwrap_or(GroupScore::Max), top?, experts?, top_k?);
+        if !experts.is_multiple_of(count) {
+            return self.must_be(&groups, &format!("a divisor of experts = {experts}, not {count}"));
+        }
+        let (size, top) = (experts / count, self.whole(&top_value, 1, count)?);
+        if score == GroupScore::TopTwo && size < 2 {
+            return self.must_be(
+                &groups,
+                &format!("at most {}, since `top_two` needs two experts in a group", experts / 2),
+            );
+        }
+        if top * size < top_k {
+            let least = top_k.div_ceil(size);
+            return self.must_be(
+                &top_value,
+                &format!("at least {least}, for groups of {size} to hold top_k = {top_k} experts"),
+            );
+        }
+        Some(Some(ExpertGroups { count, top, score }))
+    }
+
+    fn balance(&mut self, value: &Value<'a>) -> Option<Balance> {
+        let call = self.option(value, &[("none", &[]), ("aux", &["weight", "per"]), ("bias", &["rate"])])?;
+        let number = self.need(&call, if value.callee()?.name == "aux" { "weight" } else { "rate" }, "0.001");
+        let number = self.positive(&number);
+        if call.name != "aux" {
+            return Some(Balance::Bias { rate: number? });
+        }
+        let sets = [("sequence", BalanceOver::Sequence), ("batch", BalanceOver::Batch)];
+        let per = self.optional(&call, "per", |this, per| this.choice(per, &sets))?;
+        Some(Balance::Aux { weight: number?, per: per.unwrap_or(BalanceOver::Sequence) })
+    }
+}

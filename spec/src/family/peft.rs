@@ -1,0 +1,132 @@
+//! A role's adapters as PEFT stores them: `adapter_config.json`, and the tensors of `adapter_model.safetensors`.
+
+use std::collections::BTreeSet;
+
+use serde_json::{Value, json};
+
+use super::{ExportError, naming, tensor};
+use crate::{Head, Layers, Lora, Model, Owner, Parameter, ParameterKind, Selector};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Adapter {
+    /// The caller adds `base_model_name_or_path`.
+    pub config: Value,
+    /// Each parameter's name, and its tensor's. The file holds them whole and not transposed.
+    pub tensors: Vec<(String, String)>,
+}
+
+/// The adapters, the value head, and the whole of each module that `lora.train` names.
+pub fn adapter(model: &Model, lora: &Lora, heads: &[Head]) -> Result<Adapter, ExportError> {
+    let family = naming(model);
+    // PEFT sees a transformers module: no part of one, no single expert, and no MTP head.
+    let module = |parameter: &Parameter| {
+        let whole = tensor(&family, model, parameter)
+            .filter(|tensor| tensor.total_rows == parameter.shape[0] && tensor.experts.is_none());
+        let module = whole.filter(|_| parameter.depth.is_none()).and_then(|tensor| {
+            let (module, _) = tensor.name.rsplit_once('.')?;
+            Some((module.to_string(), tensor.transposed))
+        });
+        module.ok_or_else(|| ExportError::NoAdapter(format!("`{}`", parameter.name)))
+    };
+    let mut parameters = model.parameters_with(heads);
+    parameters.retain(|parameter| parameter.kind != ParameterKind::Adapter);
+    let owner = |parameter: &Parameter| parameter.name.rsplit_once('.').map(|(owner, _)| owner.to_string());
+    let trains = |parameter: &&Parameter| {
+        parameter.name.starts_with("value.")
+            || lora.train.iter().any(|selector| selector.matches(model, parameter))
+    };
+    let trained: BTreeSet<_> = parameters.iter().filter(trains).map(owner).collect();
+    let (mut tensors, mut targets, mut saved, mut transposed) =
+        (Vec::new(), Vec::new(), BTreeSet::new(), false);
+    for parameter in &parameters {
+        let (adapted, kept) = (lora.adapts(model, parameter), trained.contains(&owner(parameter)));
+        if !adapted && !kept {
+            continue;
+        }
+        let (module, flipped) = module(parameter)?;
+        // PEFT would untie the output layer from a trained embedding.
+        let tied = parameter.name == "embedding.weight" && model.lm_head.tied && heads.contains(&Head::Lm);
+        if kept && (adapted || flipped || tied || parameter.owner == Owner::Router) {
+            return Err(ExportError::NoAdapter(format!("the trained `{}`", parameter.name)));
+        }
+        if adapted {
+            let sides = lora.adapters(parameter).into_iter().zip(["A", "B"]);
+            tensors.extend(sides.map(|(adapter, side)| {
+                (adapter.name, format!("base_model.model.{module}.lora_{side}.weight"))
+            }));
+            targets.push(module);
+            transposed |= flipped;
+        } else {
+            let leaf = parameter.name.rsplit('.').next().unwrap_or_default();
+            tensors.push((parameter.name.clone(), format!("base_model.model.{module}.{leaf}")));
+            saved.insert(module);
+        }
+    }
+    let config = json!({
+        "peft_type": "LORA",
+        "task_type": if heads.contains(&Head::Value) { "TOKEN_CLS" } else { "CAUSAL_LM" },
+        "r": lora.rank,
+        "lora_alpha": lora.alpha,
+        "lora_dropout": lora.dropout,
+        "bias": "none",
+        "fan_in_fan_out": transposed,
+        "target_modules": targets,
+        "modules_to_save": (!saved.is_empty()).then_some(saved),
+    });
+    Ok(Adapter { config, tensors })
+}
+
+/// The `lora` section that has a place for exactly the `tensors` of an adapter's file, or why there is none.
+pub fn lora(model: &Model, rank: u64, alpha: f64, dropout: f64, tensors: &[String]) -> Result<Lora, String> {
+    let (family, parameters) = (naming(model), model.parameters_with(&model.heads()));
+    let mut left: BTreeSet<_> =
+        tensors.iter().map(|name| name.trim_start_matches("base_model.model.")).collect();
+    let (mut adapted, mut trained) = (Vec::new(), Vec::new());
+    for parameter in parameters.iter().filter(|parameter| parameter.depth.is_none()) {
+        let whole =
+            tensor(&family, model, parameter).filter(|tensor| tensor.total_rows == parameter.shape[0]);
+        let Some(name) = whole.map(|tensor| tensor.name) else { continue };
+        let sides = ["A", "B"].map(|side| format!("{}.lora_{side}.weight", name.trim_end_matches(".weight")));
+        if parameter.adaptable() && sides.iter().all(|side| left.contains(side.as_str())) {
+            sides.iter().for_each(|side| _ = left.remove(side.as_str()));
+            adapted.push(parameter);
+        }
+        // A value head always trains.
+        if left.remove(name.as_str()) && !parameter.name.starts_with("value.") {
+            trained.push(parameter);
+        }
+    }
+    let merge = "if that is its base model, PEFT's merge_and_unload makes a model that loads";
+    if let Some(name) = left.first() {
+        return Err(format!("no spec of {} has a place for the adapter's `{name}`; {merge}", model.name));
+    }
+    if adapted.is_empty() {
+        return Err("the adapter has no LoRA matrices".into());
+    }
+    let [targets, train] = [adapted, trained].map(|chosen| selectors(model, &parameters, &chosen));
+    let lora = Lora { rank, alpha, dropout, targets, train };
+    adapter(model, &lora, &[Head::Lm]).map(|_| lora).map_err(|cause| match cause {
+        ExportError::NoAdapter(what) => format!("the adapter cannot be loaded with {what}; {merge}"),
+        cause => cause.to_string(),
+    })
+}
+
+/// For the modules of the `chosen` parameters: one selector where all layers have it chosen, and else one a layer.
+fn selectors(model: &Model, all: &[Parameter], chosen: &[&Parameter]) -> Vec<Selector> {
+    let module = |parameter: &Parameter| parameter.name.rsplit_once('.').map(|(module, _)| module.to_owned());
+    let (modules, mut selectors): (BTreeSet<_>, Vec<Selector>) =
+        (chosen.iter().map(|one| module(one)).collect(), Vec::new());
+    for parameter in chosen {
+        if selectors.iter().any(|selector| selector.matches(model, parameter)) {
+            continue;
+        }
+        let mut path: Vec<_> = parameter.local_name().split('.').map(String::from).collect();
+        path.pop();
+        let everywhere = Selector { path, ..Selector::default() };
+        let is_exact =
+            all.iter().all(|other| !everywhere.matches(model, other) || modules.contains(&module(other)));
+        let layers = parameter.layer.filter(|_| !is_exact).map(|layer| Layers::Index(layer as i64));
+        selectors.push(Selector { layers, ..everywhere });
+    }
+    selectors
+}

@@ -1,0 +1,193 @@
+//! RoPE in a config: `rope_theta` beside `rope_scaling`, or both inside `rope_parameters`.
+
+use serde_json::{Value, json};
+
+use super::config::{Config, brief, shown};
+use crate::{Model, Positions, Rope, RopeScaling, Rotary, Yarn};
+
+/// What a family assumes.
+#[derive(Clone, Copy)]
+pub(super) struct Defaults {
+    pub theta: f64,
+    /// The config's longest context.
+    pub positions: u64,
+    /// If the family can rotate part of a head.
+    pub fraction: Option<f64>,
+    /// Whether YaRN's `mscale_all_dim` multiplies attention's scores.
+    pub scales_scores: bool,
+}
+
+pub(super) fn import(config: &mut Config, family: Defaults) -> Rope {
+    let outer = Rope {
+        theta: theta(config).unwrap_or(family.theta),
+        rotary: rotary(config, family).unwrap_or(Rotary::Fraction(family.fraction.unwrap_or(1.0))),
+        scaling: RopeScaling::None,
+    };
+    let original = config.size("original_max_position_embeddings");
+    let [old, new] = ["rope_scaling", "rope_parameters"].map(|key| {
+        let entries = config
+            .read(key, "an object", |value| value.as_object().cloned())
+            .filter(|entries| !entries.is_empty())?;
+        let mut inner = Config::new(entries, &format!("{key}."));
+        let theta = theta(&mut inner).unwrap_or(outer.theta);
+        let rotary = rotary(&mut inner, family).unwrap_or(outer.rotary);
+        let all_dim =
+            inner.unread.get("mscale_all_dim").and_then(Value::as_f64).is_some_and(|value| value != 0.0);
+        let scaling = scaling(&mut inner, original, family.positions);
+        // Latent attention would still scale its scores by it.
+        if all_dim && family.scales_scores && matches!(scaling, RopeScaling::Yarn(Yarn { mscale: None, .. }))
+        {
+            inner.refuse("mscale_all_dim", "needs `mscale` beside it, and no `attention_factor`");
+        }
+        config.problems.append(&mut inner.problems);
+        Some(Rope { theta, rotary, scaling })
+    });
+    // transformers 5 would drop all of `rope_parameters`, its theta included.
+    if old.is_some() && new.is_some() && old != new {
+        config.refuse("rope_scaling", "disagrees with `rope_parameters`; keep one of the two");
+    }
+    old.or(new).unwrap_or(outer)
+}
+
+fn theta(config: &mut Config) -> Option<f64> {
+    config.real("rope_theta", "above 1", |theta| theta > 1.0)
+}
+
+/// Most families ignore the factor with plain RoPE and fail on it with scaled RoPE, so neither
+/// reading of it can be trusted.
+fn rotary(config: &mut Config, family: Defaults) -> Option<Rotary> {
+    if family.fraction.is_some() {
+        let within = |part| part > 0.0 && part <= 1.0;
+        return config.real("partial_rotary_factor", "above 0 and at most 1", within).map(Rotary::Fraction);
+    }
+    if let Some(fraction) = config.positive("partial_rotary_factor").filter(|&fraction| fraction != 1.0) {
+        let reason = format!(
+            "is {fraction}, but transformers rotates the whole head in this family; remove the key, and if part of \
+             the head is meant, write `rope(fraction = {fraction})` in the spec"
+        );
+        config.refuse("partial_rotary_factor", reason);
+    }
+    None
+}
+
+fn scaling(config: &mut Config, outer_original: Option<u64>, max_positions: u64) -> RopeScaling {
+    let (new, old) = (config.text("rope_type"), config.text("type"));
+    let key = if new.is_some() { "rope_type" } else { "type" };
+    let kind = new.or(old).unwrap_or("default".into());
+    let inner_original = config.size("original_max_position_embeddings");
+    let original_positions = outer_original.or(inner_original).unwrap_or(max_positions);
+    let scaling = match kind.as_str() {
+        "default" => RopeScaling::None,
+        "linear" => RopeScaling::Linear { factor: required(config, "factor", factor) },
+        "llama3" => {
+            let factor = required(config, "factor", factor);
+            let before = config.problems.len();
+            let low_freq_factor = required(config, "low_freq_factor", Config::positive);
+            let high_freq_factor = required(config, "high_freq_factor", Config::positive);
+            if config.problems.len() == before && low_freq_factor >= high_freq_factor {
+                config.refuse("high_freq_factor", "must be above `low_freq_factor`");
+            }
+            RopeScaling::Llama3 { factor, low_freq_factor, high_freq_factor, original_positions }
+        }
+        "yarn" => RopeScaling::Yarn(yarn(config, original_positions, max_positions)),
+        other => {
+            config.refuse(
+                key,
+                format!(
+                    "is \"{}\", which is not supported; use default, linear, llama3 or yarn",
+                    shown(other)
+                ),
+            );
+            return RopeScaling::None;
+        }
+    };
+    for (key, value) in std::mem::take(&mut config.unread) {
+        // `finetuned` only matters to dynamic YaRN, and a factor of 1 stretches nothing.
+        if !(value.is_null() || key == "finetuned" || (key == "factor" && value.as_f64() == Some(1.0))) {
+            config.refuse(&key, format!("is {}, which is not supported with {kind} RoPE", brief(&value)));
+        }
+    }
+    scaling
+}
+
+fn factor(config: &mut Config, key: &str) -> Option<f64> {
+    config.real(key, "of 1 or more", |factor| factor >= 1.0)
+}
+
+fn required(config: &mut Config, key: &str, read: fn(&mut Config, &str) -> Option<f64>) -> f64 {
+    if config.unread.get(key).is_none_or(Value::is_null) {
+        config.refuse(key, "is missing");
+    }
+    read(config, key).unwrap_or(1.0)
+}
+
+fn yarn(config: &mut Config, original_positions: u64, max_positions: u64) -> Yarn {
+    if config.is_null("factor") {
+        config.unread["factor"] = json!(max_positions as f64 / original_positions as f64);
+    }
+    let default = Yarn::new(required(config, "factor", factor), original_positions);
+    // transformers tests these for truth, so 0 means absent, and a null `truncate` is false.
+    let [mscale, all_dim, beta_fast, beta_slow] = ["mscale", "mscale_all_dim", "beta_fast", "beta_slow"]
+        .map(|key| config.real(key, "of 0 or more", |real| real >= 0.0).filter(|&real| real != 0.0));
+    let truncate = config.flag("truncate", !config.is_null("truncate"));
+    let attention_factor = config.positive("attention_factor");
+    let (beta_fast, beta_slow) =
+        (beta_fast.unwrap_or(default.beta_fast), beta_slow.unwrap_or(default.beta_slow));
+    if beta_fast < beta_slow {
+        config.refuse("beta_fast", "must not be below `beta_slow`");
+    }
+    let mscale = mscale.zip(all_dim).filter(|_| attention_factor.is_none());
+    Yarn { attention_factor, mscale, beta_fast, beta_slow, truncate, ..default }
+}
+
+/// In the spelling that old and new versions of transformers both read.
+pub(super) fn export(model: &Model, has_fraction: bool) -> Vec<(String, Value)> {
+    let Positions::Rope(rope) = &model.positions else { return Vec::new() };
+    let head_dim = model.layer(0).layer().attentions().next().map_or(1, |attention| attention.head_dim);
+    let fraction = has_fraction.then(|| ("partial_rotary_factor", json!(fraction(rope.rotary, head_dim))));
+    let keys = [("rope_theta", json!(rope.theta)), ("rope_scaling", scaling_key(rope.scaling))];
+    keys.into_iter().chain(fraction).map(|(key, value)| (key.into(), value)).collect()
+}
+
+/// transformers rounds its product with `head_dim` down.
+fn fraction(rotary: Rotary, head_dim: u64) -> f64 {
+    match rotary {
+        Rotary::Fraction(fraction) => fraction,
+        Rotary::Dims(dims) => {
+            let fraction = dims as f64 / head_dim as f64;
+            if (fraction * head_dim as f64) < dims as f64 { fraction.next_up() } else { fraction }
+        }
+    }
+}
+
+fn scaling_key(scaling: RopeScaling) -> Value {
+    match scaling {
+        RopeScaling::None => Value::Null,
+        RopeScaling::Linear { factor } => json!({ "rope_type": "linear", "factor": factor }),
+        RopeScaling::Llama3 { factor, low_freq_factor, high_freq_factor, original_positions } => json!({
+            "rope_type": "llama3",
+            "factor": factor,
+            "low_freq_factor": low_freq_factor,
+            "high_freq_factor": high_freq_factor,
+            "original_max_position_embeddings": original_positions,
+        }),
+        RopeScaling::Yarn(yarn) => {
+            let mut value = json!({
+                "rope_type": "yarn",
+                "factor": yarn.factor,
+                "original_max_position_embeddings": yarn.original_positions,
+                "beta_fast": yarn.beta_fast,
+                "beta_slow": yarn.beta_slow,
+                "truncate": yarn.truncate,
+            });
+            if let Some(factor) = yarn.attention_factor {
+                value["attention_factor"] = json!(factor);
+            }
+            if let Some((mscale, all_dim)) = yarn.mscale {
+                value["mscale"] = json!(mscale);
+                value["mscale_all_dim"] = json!(all_dim);
+            }
+            value
+        }
+    }
+}

@@ -1,0 +1,152 @@
+//! Where each logical parameter lies in a Hugging Face checkpoint.
+
+use std::collections::BTreeSet;
+
+use crate::model::family::{Declaration, Place};
+use crate::model::layer::path;
+use crate::{Family, Head, Model, Owner, Parameter, ParameterKind};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Tensor {
+    /// The name to write, and the first to look for.
+    pub name: String,
+    /// Other names of the same tensor.
+    pub alternatives: Vec<String>,
+    /// The file holds `[in, out]`.
+    pub transposed: bool,
+    /// The parameter is rows `row_offset..row_offset + shape[0]` of a tensor of `total_rows`. Rows run
+    /// along the parameter's first dimension, so they are columns of a transposed tensor.
+    pub row_offset: u64,
+    pub total_rows: u64,
+    /// The parameter is `[experts, out, in]`, and the file has one matrix for each expert. The names then hold
+    /// [`EXPERT`] in place of its index, and the rows are those of one expert.
+    pub experts: Option<u64>,
+}
+
+pub const EXPERT: &str = "{expert}";
+
+fn first_name(family: &Declaration, module: &str) -> String {
+    family.places.get(module).map_or(module, |place| &place.names[0]).into()
+}
+
+/// What files call the output layer, which some hold beside the embedding that it is tied to.
+pub fn output_weight(family: &Family) -> String {
+    first_name(&family.0, "lm") + ".weight"
+}
+
+/// The start of the names in a layer, or in a module of the MTP head, which files number as further layers.
+fn prefix(family: &Declaration, model: &Model, scope: &str, index: usize) -> String {
+    let layer = if scope == "mtp" { model.layers.len() + index } else { index };
+    let pattern = family
+        .places
+        .get(scope)
+        .map_or(format!("{}{scope}.{index}", family.trunk), |place| place.names[0].clone());
+    pattern.replace("{layer}", &layer.to_string()).replace("{depth}", &index.to_string())
+}
+
+fn mtp_prefixes<'a>(family: &'a Family, model: &'a Model) -> impl Iterator<Item = String> {
+    (0..model.mtp.map_or(0, |mtp| mtp.depth)).map(|depth| prefix(&family.0, model, "mtp", depth))
+}
+
+/// The starts of the names of tensors that files may hold and that a role with `heads` has no use for: those of
+/// the other heads.
+pub fn unused_prefixes(family: &Family, model: &Model, heads: &[Head]) -> Vec<String> {
+    let unused = model.heads().into_iter().filter(|head| !heads.contains(head));
+    let modules = unused.flat_map(|head| match head {
+        Head::Lm | Head::Value => vec![first_name(&family.0, head.name())],
+        Head::Mtp => mtp_prefixes(family, model).collect(),
+    });
+    modules.map(|module| module + ".").collect()
+}
+
+/// Files may repeat the embedding and the output layer in each MTP module: each copy's name, and its parameter's.
+pub fn mtp_copies(family: &Family, model: &Model) -> Vec<(String, &'static str)> {
+    let output = if model.lm_head.tied { "embedding.weight" } else { "lm.weight" };
+    let copies = [("mtp.embedding", "embedding.weight"), ("mtp.lm", output)];
+    let copies: Vec<_> = copies
+        .into_iter()
+        .filter_map(|(key, parameter)| Some((family.0.places.get(key)?, parameter)))
+        .collect();
+    let each = |prefix: String| {
+        copies
+            .iter()
+            .map(move |(place, parameter)| (format!("{prefix}.{}.weight", place.names[0]), *parameter))
+    };
+    mtp_prefixes(family, model).flat_map(each).collect()
+}
+
+/// The family's entry for a parameter, with what follows its names: nothing if the entry is the parameter's own.
+fn place<'a, 'p>(family: &'a Declaration, parameter: &'p Parameter) -> Option<(&'a str, &'a Place, &'p str)> {
+    let local = parameter.local_name();
+    let scopes: &[&str] = match (parameter.layer, parameter.depth) {
+        (Some(_), _) => &["layers"],
+        (_, Some(_)) => &["mtp", "layers"],
+        _ => &[""],
+    };
+    let names = [Some((local, "")), local.rsplit_once('.')].into_iter().flatten();
+    let mut entries = names.flat_map(|(name, leaf)| {
+        scopes.iter().filter_map(move |scope| {
+            family.places.entry(&path(scope, name)).map(|(key, place)| (key, place, leaf))
+        })
+    });
+    entries.find(|(_, place, _)| !place.names[0].contains(EXPERT) || parameter.shape.len() == 3)
+}
+
+/// How many kinds of module the family has no name for.
+pub(super) fn unnamed(family: &Family, model: &Model) -> usize {
+    let parameters = model.parameters();
+    let unnamed = parameters.iter().filter(|parameter| place(&family.0, parameter).is_none());
+    unnamed.map(Parameter::local_name).collect::<BTreeSet<_>>().len()
+}
+
+/// A parameter that the family does not name goes by its own name. An adapter has no place.
+pub fn tensor(family: &Family, model: &Model, parameter: &Parameter) -> Option<Tensor> {
+    (parameter.kind != ParameterKind::Adapter).then_some(())?;
+    let (family, found) = (&*family.0, place(&family.0, parameter));
+    let scope =
+        parameter.layer.map(|layer| ("layers", layer)).or(parameter.depth.map(|depth| ("mtp", depth)));
+    let start = scope.map_or(String::new(), |(scope, index)| prefix(family, model, scope, index));
+    let mut names: Vec<_> = match found {
+        Some((_, place, leaf)) => place.names.iter().map(|name| path(&start, &path(name, leaf))).collect(),
+        None if scope.is_some() => vec![path(&start, parameter.local_name())],
+        None => vec![format!("{}{}", family.trunk, parameter.name)],
+    };
+    let bare = names[0].strip_prefix(&family.trunk).filter(|_| !family.trunk.is_empty()).map(String::from);
+    let name = names.remove(0);
+    let experts = name.contains(EXPERT).then(|| parameter.shape[0]);
+    let rows = *parameter.shape.get(experts.iter().len())?;
+    let (row_offset, total_rows) =
+        found.and_then(|(key, place, _)| joined(family, model, parameter, key, place)).unwrap_or((0, rows));
+    let transposed = found.is_some_and(|(_, place, _)| place.transposed)
+        && parameter.shape.len() == 2 + experts.iter().len();
+    Some(Tensor {
+        name,
+        alternatives: bare.into_iter().chain(names).collect(),
+        transposed,
+        row_offset,
+        total_rows,
+        experts,
+    })
+}
+
+/// The modules of a block that have one name are the rows of one tensor, in the order of their entries. This is a
+/// module's first row, and the rows of all.
+fn joined(
+    family: &Declaration,
+    model: &Model,
+    parameter: &Parameter,
+    key: &str,
+    place: &Place,
+) -> Option<(u64, u64)> {
+    let (layer, mut first, mut total) = (parameter.block(model)?.layer(), None, 0);
+    for (other, _) in family.places.iter().filter(|(_, other)| other.names[0] == place.names[0]) {
+        first = first.or((other == key).then_some(total));
+        let module = other.strip_prefix("layers.")?;
+        let value = layer.values.iter().find(|value| value.name == module && value.node.owns_parameters());
+        let of_experts =
+            layer.mixture().filter(|_| parameter.owner == Owner::Experts).map(|mixture| mixture.ffn);
+        total += of_experts.or(value.map(|value| layer.size(&value.dims))).unwrap_or(0);
+    }
+    let is_shared = family.places.iter().any(|(other, own)| other != key && own.names[0] == place.names[0]);
+    first.filter(|_| is_shared).map(|first| (first, total))
+}
