@@ -4,6 +4,7 @@ A name that is imported from the crate's root counts for the module that the roo
 """
 
 import graphlib
+import itertools
 import re
 import sys
 from collections.abc import Iterator
@@ -74,7 +75,7 @@ def main() -> int:
         except graphlib.CycleError as error:
             failed, circle = True, error.args[1]
             print(f"{root.parent.parent.name} has a circle of imports:")
-            for imported, importer in zip(circle, circle[1:], strict=False):
+            for imported, importer in itertools.pairwise(circle):
                 print(f"  {importer} -> {imported}: {edges[importer][imported]}")
     return int(failed)
 

@@ -193,6 +193,8 @@ class Suite:
         yield "lora/ours", partial(self.step, LORA_MODEL, "plain", FP32_STATE)
         for peer in ("compile", "liger"):
             yield f"lora/{peer}", partial(self.peer, f"step {LORA_MODEL} {peer}")
+        for model in ("qwen3.5-0.8b", "qwen3.5-35b-a3b-4l", "gemma3-1b"):
+            yield f"families/{model}/ours", partial(self.step, model, "plain", BF16_STATE)
         yield "layers/warm", partial(self.layers_peer, "warm")
         for name in LAYERS:
             yield f"layers/{name}/ours", partial(self.step, f"layers/{name}", "plain", BF16_STATE)

@@ -14,6 +14,7 @@ mod head;
 mod lower;
 mod norm;
 mod optimizer;
+mod recurrent;
 
 use shardwright_plan::{Body, Target};
 

@@ -9,7 +9,7 @@ use crate::attention::fp8_attention;
 use crate::base::kernels::{Kernels, Setting, lowering};
 use crate::elementwise::{map, sums};
 use crate::head::head_rules;
-use crate::{attention, elementwise, experts, fp8, gemm, head, norm, optimizer};
+use crate::{attention, elementwise, experts, fp8, gemm, head, norm, optimizer, recurrent};
 
 pub fn lower(op: &Op, setting: Setting, kernels: &mut Kernels) -> Result<Lowering, Error> {
     let (chosen, seq) = (select(op, setting.target, setting.deterministic), setting.seq);
@@ -35,8 +35,10 @@ pub fn lower(op: &Op, setting: Setting, kernels: &mut Kernels) -> Result<Lowerin
         Op::NormGrad(op) => generated(norm::norm_grad(op, kernels)),
         Op::Rope(op) => generated(norm::rope(op, kernels)),
         Op::RopeGrad(op) => generated(norm::rope_grad(op, kernels)),
-        Op::Attention(op) => attention::forward(op, chosen, seq, kernels),
-        Op::AttentionGrad(op) => attention::gradient(op, chosen, seq, kernels),
+        Op::Attention(op) => attention::forward(op, chosen, setting, kernels),
+        Op::AttentionGrad(op) => attention::gradient(op, chosen, setting, kernels),
+        Op::Convolve(op) => recurrent::convolve(op, kernels),
+        Op::Delta(op) => recurrent::delta(op, setting, kernels),
         Op::GatedMatmul { formula, x, weight, gate_up, out } => {
             gemm::gated(formula, [x, weight, gate_up, out], chosen, kernels)
         }

@@ -28,8 +28,11 @@ layer mha(
   )
 }
 
-# Q and K are each normed over all their heads together.
-layer wide_norm_gqa(heads, kv_heads, head_dim = hidden / heads, bias = false) {
+# Q and K are each normed over all their heads together. `theta` and `scaled` are those of `rotate`.
+layer wide_norm_gqa(
+  heads, kv_heads, head_dim = hidden / heads,
+  bias = false, theta = none, scaled = true, window = none,
+) {
   dim h = split(heads)
   dim kv = split(kv_heads)
   dim d = head_dim
@@ -38,16 +41,16 @@ layer wide_norm_gqa(heads, kv_heads, head_dim = hidden / heads, bias = false) {
   let v = linear(x, [kv, d], bias)
   let q_norm = rms(q, over = [h, d])
   let k_norm = rms(k, over = [kv, d])
-  let q_rope = rotate(q_norm)
-  let k_rope = rotate(k_norm)
-  let o = linear(attend(q_rope, k_rope, v), [hidden], bias)
+  let q_rope = rotate(q_norm, theta, scaled)
+  let k_rope = rotate(k_norm, theta, scaled)
+  let o = linear(attend(q_rope, k_rope, v, window), [hidden], bias)
   out = o
 }
 
-# Each head of Q and K goes through `offset_rms`. `theta` replaces the base of the model's RoPE.
+# Each head of Q and K goes through `offset_rms`. `theta` and `scaled` are those of `rotate`.
 layer offset_norm_gqa(
   heads, kv_heads, head_dim = hidden / heads,
-  eps = 1e-6, bias = false, theta = none, window = none, scale = none,
+  eps = 1e-6, bias = false, theta = none, scaled = true, window = none, scale = none,
 ) {
   dim h = split(heads)
   dim kv = split(kv_heads)
@@ -57,9 +60,26 @@ layer offset_norm_gqa(
   let v = linear(x, [kv, d], bias)
   let q_norm = offset_rms(q, eps, over = d)
   let k_norm = offset_rms(k, eps, over = d)
-  let q_rope = rotate(q_norm, theta)
-  let k_rope = rotate(k_norm, theta)
+  let q_rope = rotate(q_norm, theta, scaled)
+  let k_rope = rotate(k_norm, theta, scaled)
   let o = linear(attend(q_rope, k_rope, v, window, scale), [hidden], bias)
+  out = o
+}
+
+# As `offset_norm_gqa`, with a sigmoid gate on each element of the result.
+layer gated_gqa(heads, kv_heads, head_dim = hidden / heads, eps = 1e-6, bias = false) {
+  dim h = split(heads)
+  dim kv = split(kv_heads)
+  dim d = head_dim
+  let q = linear(x, [h, d], bias)
+  let gate = linear(x, [h, d], bias)
+  let k = linear(x, [kv, d], bias)
+  let v = linear(x, [kv, d], bias)
+  let q_norm = offset_rms(q, eps, over = d)
+  let k_norm = offset_rms(k, eps, over = d)
+  let q_rope = rotate(q_norm)
+  let k_rope = rotate(k_norm)
+  let o = linear(attend(q_rope, k_rope, v) * sigmoid(gate), [hidden], bias)
   out = o
 }
 

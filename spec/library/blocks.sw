@@ -43,8 +43,7 @@ layer side_by_side(attention, mlp) {
 # For the model's `norm`: RMSNorm that multiplies by 1 + its weight.
 layer offset_rms(eps = 1e-6, over = hidden) {
   eps > 0
-  param weight = tensor([over], init = 0)
-  out = x / sqrt(mean(x ^ 2, over = [over]) + eps) * (1 + weight)
+  out = rms(x, [over], eps, offset = true)
 }
 
 # For the model's `embedding`.

@@ -109,10 +109,10 @@ fn attention_is_priced_as_slow_exactly_where_its_kernel_is() {
     let folder = Folder::new();
     for (attention, flags, slow) in [
         ("mla(heads = 4, kv_rank = 64)", "", false),
-        ("mha(heads = 2, head_dim = 256)", "", true),
-        ("mha(heads = 2)", "--cp 4 --seq 1024", false),
-        ("mha(heads = 2)", "--cp 4 --seq 128", true),
-        ("mha(heads = 2)", "--gpu a100-80gb", true),
+        ("mha(heads = 2, head_dim = 256)", "", false),
+        ("mha(heads = 2)", "--cp 4 --seq 128", false),
+        ("mha(heads = 2)", "--gpu a100-80gb", false),
+        ("mha(heads = 2)", "--precision fp32", true),
     ] {
         let block = format!("block b {{ attention = {attention}, mlp = swiglu(64) }}");
         folder.write("a.sw", format!("model a {{ vocab = 64, hidden = 128, layers = [b], {block} }}"));

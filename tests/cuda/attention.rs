@@ -18,7 +18,7 @@ const SHAPES: [Shape; 12] = [
     ("many_narrow_tiles", Bf16, 48, 24, 64, Some(333), 3, &[512, 300, 212, 100, 412]),
     ("ragged_window", Bf16, 2, 1, 80, Some(150), 1, &[3, 500, 70]),
     ("tiny", Bf16, 3, 3, 16, Some(4), 1, &[9, 1, 14]),
-    ("beyond_tensor_cores", Bf16, 2, 1, 256, None, 1, &[100, 41]),
+    ("widest", Bf16, 2, 1, 256, None, 1, &[100, 41]),
     ("fp32", F32, 4, 2, 128, None, 1, &[130, 1, 40]),
     ("odd_group", Bf16, 7, 1, 128, None, 1, &[700, 324]),
     ("fp32_window", F32, 2, 2, 24, Some(7), 1, &[30, 5]),
@@ -55,7 +55,19 @@ pub fn add(cases: &mut Cases) {
             case
         });
     }
+    // The kernels that every card has, in the shared memory of an A100 and of an RTX 4090.
+    for (shape @ (name, _, _, _, head_dim, ..), capability) in
+        [(1, 80), (2, 89), (5, 80), (6, 89), (7, 89), (7, 80), (9, 80)].map(|(at, card)| (SHAPES[at], card))
+    {
+        cases.add(format!("attention::sm{capability}_{name}"), move |probe| {
+            *probe = Probe::for_capability(capability);
+            case(probe, shape, head_dim)
+        });
+    }
     for (shape, value_dim) in [
+        (("widest_rows", Bf16, 4, 2, 256, None, 2, &[640, 1, 1, 200, 63, 375][..]), 256),
+        (("wide_values", Bf16, 2, 2, 64, None, 1, &[300, 41]), 256),
+        (("widest_window", Bf16, 2, 1, 200, Some(150), 1, &[3, 500, 70]), 136),
         (("latent", Bf16, 12, 12, 192, None, 3, &[512, 300, 212, 100, 412][..]), 128),
         (("ragged_latent", Bf16, 4, 2, 96, Some(150), 1, &[3, 500, 70]), 64),
         (("fp32_latent", F32, 3, 3, 192, None, 1, &[70, 80]), 128),

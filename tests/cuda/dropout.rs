@@ -31,6 +31,9 @@ pub fn add(cases: &mut Cases) {
         ("off", Bf16, [64, 64], lengths, 0, alone, Span::ONE),
         ("split", Bf16, [64, 64], lengths, 77, both, Span::ONE),
         ("folded", Bf16, [64, 64], lengths, 77, alone, folds),
+        ("widest", Bf16, [256, 256], &[3, 200, 70], 77, both, Span::ONE),
+        ("widest_folded", Bf16, [256, 256], lengths, 77, alone, folds),
+        ("ragged_folded", Bf16, [24, 24], &[30, 2, 70], 77, alone, folds),
         ("fp32", F32, [24, 24], &[30, 5, 70], 77, both, Span::ONE),
         ("fp32_folded", F32, [24, 24], &[30, 2, 70], 77, alone, folds),
     ] {

@@ -15,6 +15,7 @@ mod large;
 mod latent;
 mod mixture;
 mod ranks;
+mod recurrent;
 mod rows;
 mod skip;
 
@@ -111,7 +112,9 @@ fn runs(build: &Build) -> Result<(), Failed> {
 }
 
 fn run_rank(build: &Build, [cpu_link, gpu_link]: [Link; 2]) -> Result<(), Failed> {
-    let (probe, case, body) = prepare(build, cpu_link.rank())?;
+    let (probe, case, mut body) = prepare(build, cpu_link.rank())?;
+    // Hopper runs the kernels of the cards before it too.
+    Arc::make_mut(&mut body).cuda.capability = 90;
     let run = |backend: &mut dyn Backend| -> Result<_, DeviceError> {
         probe.load(backend)?;
         backend.run(Program::Forward, 0, case.targets)?;
@@ -178,6 +181,7 @@ fn main() {
         latent::add,
         mixture::add,
         ranks::add,
+        recurrent::add,
         rows::add,
     ] {
         add(&mut cases);

@@ -2,7 +2,7 @@
 
 use shardwright_plan::DType::{Bf16, F32};
 use shardwright_plan::Op;
-use shardwright_plan::op::NormKind::{Layer, Rms};
+use shardwright_plan::op::NormKind::{Layer, OffsetRms, Rms};
 use shardwright_plan::op::{HeadNorm, Norm, NormGrad, Rope, RopeGrad, partial_rows};
 
 use crate::{Case, Cases};
@@ -11,6 +11,7 @@ pub fn add(cases: &mut Cases) {
     let norms = [
         (Bf16, Rms, 5000, 1024, 1),
         (Bf16, Rms, 37, 4096, 1),
+        (Bf16, OffsetRms, 61, 1152, 1),
         (Bf16, Layer, 50, 24, 1),
         (F32, Layer, 77, 768, 1),
         (F32, Rms, 99, 40, 3),

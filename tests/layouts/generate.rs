@@ -14,9 +14,23 @@ pub struct Random {
     has_layers: bool,
     /// Whether their loss is a smooth function of the weights, whose slope is the gradient.
     pub is_smooth: bool,
+    /// Whether it has delta layers and convolutions.
+    is_hybrid: bool,
     /// Whether its experts' widths may be padded, which needs an activation that keeps zeros.
     pads_experts: bool,
 }
+
+/// Convolutions over a dimension that no rank splits, and over one that is split and padded.
+const FILTERED: &str = "
+layer filtered(ffn) {
+  dim f = split(ffn)
+  let mixed = convolve(x, taps = 3)
+  let up = linear(x + mixed, [f])
+  let filter = convolve(up, taps = 2, activation = silu)
+  let down = linear(up + filter, [hidden])
+  out = down
+}
+";
 
 pub struct Case {
     pub source: String,
@@ -33,12 +47,17 @@ impl Random {
             drawn: 0,
             has_layers: false,
             is_smooth: false,
+            is_hybrid: false,
             pads_experts: false,
         }
     }
 
     pub fn with_layers(seed: u64) -> Self {
         Random { key: Key::new(seed, "layers"), has_layers: true, ..Random::new(seed) }
+    }
+
+    pub fn hybrid(seed: u64) -> Self {
+        Random { key: Key::new(seed, "hybrids"), is_hybrid: true, ..Random::new(seed) }
     }
 
     pub fn smooth(seed: u64) -> Self {
@@ -149,6 +168,12 @@ impl Random {
         // Key heads that the ranks divide, or that several of them share.
         let kv_heads = self.pick(&[tp, 2 * tp, 3 * tp, 1, if tp.is_multiple_of(2) { tp / 2 } else { tp }]);
         let heads = kv_heads.max(tp) * self.pick(&[1, 2, 3]);
+        if self.is_hybrid && self.below(4) > 0 {
+            let (value_dim, taps) = (self.pick(&[8, 16]), self.pick(&[2, 4]));
+            return format!(
+                "gated_delta(key_heads = {kv_heads}, value_heads = {heads}, key_dim = 8, value_dim = {value_dim}, taps = {taps}, eps = 0.01)"
+            );
+        }
         if self.own() {
             return format!("own_attention(heads = {heads}, kv_heads = {kv_heads})");
         }
@@ -165,6 +190,9 @@ impl Random {
     fn mlp(&mut self, ep: Option<u32>) -> String {
         let ffn = self.pick(&[16, 24, 96]);
         let Some(ep) = ep else {
+            if self.is_hybrid && self.flag() {
+                return format!("filtered({ffn})");
+            }
             if self.has_layers {
                 return self
                     .pick(&["own_mlp(F)", "own_mlp(F)", "glu(F, activation = own_gate)"])
@@ -264,7 +292,8 @@ impl Random {
         if ep.is_some() && vocab % 2 == 1 && !self.is_smooth {
             role += ", replay_routing = true";
         }
-        let definitions = if self.has_layers { self.definitions() } else { String::new() };
+        let mut definitions = if self.has_layers { self.definitions() } else { String::new() };
+        definitions += if self.is_hybrid { FILTERED } else { "" };
         let embedding = if self.own() { "embedding = own_embedding" } else { "" };
         let model = format!(
             "{definitions}model random {{\n {embedding}\n vocab = {vocab}\n hidden = {}\n init_std = 0.15\n positions = {}\n norm = {}\n block a {{ {a} }}\n \
@@ -279,7 +308,8 @@ impl Random {
             if self.own() { ", logits = own_logit" } else { self.pick(&["", "", ", soft_cap = 2"]) },
         );
         if self.below(5) == 0 {
-            let targets = self.pick(&["attention", "attention.o", "layers"]);
+            let targets =
+                self.pick(&["attention", if self.is_hybrid { "attention" } else { "attention.o" }, "layers"]);
             return format!(
                 "{model}lora {{ rank = {}, alpha = 5, targets = [{targets}] }}",
                 self.pick(&[3, 8])

@@ -268,8 +268,10 @@ fn main() {
         trials.extend([
             trial("seed", Random::new, seed, Device::Cpu),
             trial("layers", Random::with_layers, seed, Device::Cpu),
+            trial("hybrid", Random::hybrid, seed, Device::Cpu),
             Trial::test(format!("differences_{seed:04}"), move || differences::agree(seed)),
             trial("cuda::layout", Random::new, seed, Device::Cuda).with_ignored_flag(no_gpu),
+            trial("cuda::hybrid", Random::hybrid, seed, Device::Cuda).with_ignored_flag(no_gpu),
             trial("cuda::layers", Random::with_layers, seed, Device::Cuda).with_ignored_flag(no_gpu),
         ]);
     }

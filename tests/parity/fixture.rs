@@ -106,8 +106,11 @@ impl Fixture {
             let (rows, columns) = (place.total_rows as usize, values.len() / parameter.shape[0] as usize);
             let whole = gradients.entry(format!("gradient/{}", place.name)).or_default();
             whole.resize(rows * columns, f32::NAN);
+            let groups = place.groups.unwrap_or(1) as usize;
+            let each = parameter.shape[0] as usize / groups;
             for (index, value) in values.into_iter().enumerate() {
-                let (row, column) = (place.row_offset as usize + index / columns, index % columns);
+                let (row, column) = (index / columns, index % columns);
+                let row = row / each * (rows / groups) + place.row_offset as usize / groups + row % each;
                 whole[if place.transposed { column * rows + row } else { row * columns + column }] = value;
             }
         }

@@ -71,6 +71,11 @@ const FIXTURES: &[(&str, bool)] = &[
     ("glm4_moe_lite", false),
     ("minimax_m2", false),
     ("olmoe", false),
+    ("olmo3", false),
+    ("gemma3", false),
+    ("qwen3_next", false),
+    ("qwen3_5_text", false),
+    ("qwen3_5_moe", false),
 ];
 
 #[derive(Clone, Copy)]

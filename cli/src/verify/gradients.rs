@@ -26,13 +26,10 @@ pub fn safetensors(plan: &Plan, gradients: &[(Vec<f32>, String)]) -> Result<Vec<
             let (rows, cols) = (mapped.total_rows as usize, values.len() / shape[0]);
             // An adapter has no name in such a file.
             let name = mapped.names.first().unwrap_or(&parameter.name).clone();
-            let (_, whole) = tensors.entry(name).or_insert_with(|| {
-                let mut shape = [&[rows], &shape[1..]].concat();
-                shape.rotate_left(mapped.transposed.into());
-                (shape, vec![[0; 4]; rows * cols])
-            });
+            let (_, whole) =
+                tensors.entry(name).or_insert_with(|| (mapped.file_shape(shape), vec![[0; 4]; rows * cols]));
             let (row_stride, col_stride) = if mapped.transposed { (1, rows) } else { (cols, 1) };
-            for (row, values) in (mapped.first_row as usize..).zip(values.chunks(cols)) {
+            for (row, values) in (0..).map(|row| mapped.row(shape[0], row)).zip(values.chunks(cols)) {
                 for (col, value) in values.iter().enumerate() {
                     whole[row * row_stride + col * col_stride] = value.to_le_bytes();
                 }

@@ -5,7 +5,7 @@ use shardwright_plan::cuda::{Blocks, Lowering};
 use shardwright_plan::op::{Attention, AttentionFp8, PROBABILITY_SCALE};
 
 use crate::Error;
-use crate::attention::{constants, for_queries, plain, tile_order};
+use crate::attention::{constants, for_queries, tile_order};
 use crate::base::kernels::{Kernels, Source, float, index, lowering, pointer, tensor_map, unsupported};
 use crate::fp8::pairs;
 use crate::gemm;
@@ -19,8 +19,11 @@ pub fn forward(
 ) -> Result<Lowering, Error> {
     let Attention { shape, positions, q, k, v, out, stats, .. } = &op.sizes();
     // The gradient's kernel must be one that reads this form of `stats`.
-    if let Some(summary) = plain(chosen) {
-        return unsupported(format!("FP8 cannot take {summary}"));
+    if chosen != Implementation::Tuned || shape.is_wide(v.cols) {
+        return unsupported(
+            "FP8 attention needs Hopper, keys of up to 192, values of up to 128, and a rank's folded queries to be a \
+             multiple of 256",
+        );
     }
     let value = v.cols / shape.kv_heads;
     let token_bytes = Some((shape.head_dim + value).div_ceil(shape.heads / shape.kv_heads));

@@ -1,6 +1,7 @@
-//! Attention: warpgroup MMA kernels for BF16 on Hopper, and a plain kernel for all else.
+//! Attention: warpgroup MMA kernels for BF16 on Hopper, `mma` for all other BF16, and a plain kernel for FP32.
 
 pub mod fp8_attention;
+mod mma;
 
 use serde_json::{Value, json};
 use shardwright_plan::cuda::{Arg, Blocks, Launch, Lowering};
@@ -11,7 +12,8 @@ use crate::Error;
 use crate::base::dropout;
 use crate::base::kernels::lowering;
 use crate::base::kernels::{
-    Kernels, Source, blocks, float, index, pointer, require_vectorised, tensor_map, unsupported, view,
+    Kernels, Setting, Source, blocks, float, index, pointer, require_vectorised, tensor_map, unsupported,
+    view,
 };
 use shardwright_plan::Implementation;
 
@@ -22,7 +24,7 @@ const SPLIT: &str = "fused attention on tensor cores (wgmma), keys and queries a
 const CACHED_BYTES: u64 = 16 << 20;
 
 /// The summary of an op that the tensor cores' kernels cannot take.
-pub fn plain(chosen: Implementation) -> Option<String> {
+fn plain(chosen: Implementation) -> Option<String> {
     let Implementation::Plain(need) = chosen else { return None };
     Some(format!("fused attention without tensor cores (slow; they need {need})"))
 }
@@ -96,7 +98,7 @@ pub fn for_queries(shape: &AttentionShape, q: &Tensor, seq: u64) -> u64 {
 pub fn forward(
     op: &Attention,
     chosen: Implementation,
-    seq: u64,
+    setting @ Setting { seq, .. }: Setting,
     kernels: &mut Kernels,
 ) -> Result<Lowering, Error> {
     let Attention { shape, dropout, positions, q, k, v, out, stats } = op;
@@ -110,18 +112,23 @@ pub fn forward(
             .collect();
         return Ok(lowering(&summary, vec![kernels.launch(source, blocks(q.rows * shape.heads, 8)?, args)?]));
     }
+    if chosen == Implementation::Untuned {
+        return Ok(lowering(mma::SUMMARY, vec![mma::forward(op, &constants, setting, kernels)?]));
+    }
     let (value, group) = (value_dim(shape, v), shape.heads / shape.kv_heads);
     let widths = padded(shape.head_dim) + padded(value);
     // A narrow head spends longer on its softmax than on its MMAs, and has the registers for a third warpgroup.
     let warpgroups = if widths == 128 && shape.folded.is_one() { 3 } else { 2 };
     let (rows, token_bytes) = (64 * warpgroups, Some((2 * widths).div_ceil(group)));
+    let block_keys = if shape.is_wide(v.cols) { 64 } else { 128 };
     let source = Source::new("attention_hopper", constants)
-        .warp_specialised(&[64, 128])
+        .warp_specialised(&[64, 128, 192, 256])
         .threads(128 + 128 * warpgroups)
         .with(tile_order(q.rows, for_queries(shape, q, seq), rows.into(), shape.heads, token_bytes))
-        .with(json!({ "stages": (512 / widths).max(2), "warpgroups": warpgroups }));
-    let mut args = vec![tensor_map(q, shape.head_dim, rows, 64), tensor_map(k, shape.head_dim, 128, 64)];
-    args.extend([tensor_map(v, value, 128, 64), tensor_map(out, value, 16, 64)]);
+        .with(json!({ "stages": (512 / widths).max(2), "warpgroups": warpgroups, "block_keys": block_keys }));
+    let mut args =
+        vec![tensor_map(q, shape.head_dim, rows, 64), tensor_map(k, shape.head_dim, block_keys, 64)];
+    args.extend([tensor_map(v, value, block_keys, 64), tensor_map(out, value, 16, 64)]);
     args.extend([positions, stats].map(pointer).into_iter().chain(last_arguments(shape, dropout)));
     Ok(lowering(HOPPER, vec![kernels.launch(source, Blocks::Persistent, args)?]))
 }
@@ -129,7 +136,7 @@ pub fn forward(
 pub fn gradient(
     op: &AttentionGrad,
     chosen: Implementation,
-    seq: u64,
+    setting @ Setting { seq, .. }: Setting,
     kernels: &mut Kernels,
 ) -> Result<Lowering, Error> {
     let AttentionGrad {
@@ -181,30 +188,51 @@ pub fn gradient(
     let (shares, key_heads) = (op.shares(), op.shares() * shape.kv_heads);
     let by_key = tile_order(k.rows, seq, 128, key_heads, (!at_once).then_some(2 * widths));
     let for_keys =
-        |source: Source| source.with(by_key).with(json!({ "kv_heads": key_heads, "shares": shares }));
+        |source: Source| source.with(by_key.clone()).with(json!({ "kv_heads": key_heads, "shares": shares }));
     let [dk_partial_kv, dv_partial_kv] = partial_kv.map_or([*dk, *dv], |partial_kv| {
         [partial_kv.columns(0, shares * dk.cols), partial_kv.columns(shares * dk.cols, shares * dv.cols)]
     });
     let (results, mut launches) = (maps(&dk_partial_kv, &dv_partial_kv, 16), vec![deltas]);
-    if at_once {
+    if chosen == Implementation::Untuned {
+        launches.extend(mma::gradient(op, [dk_partial_kv, dv_partial_kv], &constants, setting, kernels)?);
+    } else if at_once {
         let source = for_keys(source("attention_grad_hopper").warp_specialised(&[64, 128]));
         let ([q, dy], [k, v]) = (maps(q, dy, (8192 / dim) as u32), maps(k, v, 128));
         let mut args = vec![q, k, v, dy, tensor_map(dq, shape.head_dim, 64, 32)];
         args.extend(results.into_iter().chain([remaining, stats, scratch].map(pointer)));
         launches.push(kernels.launch(source, Blocks::Persistent, args)?);
     } else {
-        let side = |name, keys: bool| {
-            let source = source("attention_grad_split").named(name).warp_specialised(&[64, 128, 192]);
-            source.with(json!({ "keys": keys, "shares": 1 }))
-        };
         let token_bytes = Some((2 * widths).div_ceil(shape.heads / shape.kv_heads));
         let by_query = tile_order(q.rows, for_queries(shape, q, seq), 128, shape.heads, token_bytes);
-        let keys = [maps(k, v, 128), maps(q, dy, 64), results].concat();
-        let queries = [&maps(q, dy, 128)[..], &maps(k, v, 64), &[pointer(dq)]].concat();
-        for (source, mut args, limits) in [
-            (for_keys(side("attention_grad_keys", true)), keys, remaining),
-            (side("attention_grad_queries", false).with(by_query), queries, positions),
-        ] {
+        let is_wide = shape.is_wide(v.cols);
+        // Each with its one result, if it has no registers for two.
+        let of_keys = match is_wide {
+            true => vec![("keys", Some(dk_partial_kv)), ("values", Some(dv_partial_kv))],
+            false => vec![("keys", None)],
+        };
+        for (side, result) in of_keys.into_iter().chain([("queries", Some(*dq))]) {
+            let keys = side != "queries";
+            // Two wide tiles of a block's own leave little room for their partners.
+            let (partners, stages) = match side {
+                "values" => (64, 2),
+                _ => (if is_wide { 32 } else { 64 }, 3),
+            };
+            let source = source("attention_grad_split")
+                .named(&format!("attention_grad_{side}"))
+                .warp_specialised(&[32, 64, 128, 192, 256])
+                .with(json!({
+                    "keys": keys, "shares": 1, "partners": partners, "stages": stages, "result": result.as_ref().map(view),
+                    "with_x": side != "values", "with_y": side == "values" || result.is_none(),
+                }));
+            let (source, mut args, limits) = match keys {
+                true => (for_keys(source), [maps(k, v, 128), maps(q, dy, partners)].concat(), remaining),
+                false => (
+                    source.with(by_query.clone()),
+                    [maps(q, dy, 128), maps(k, v, partners)].concat(),
+                    positions,
+                ),
+            };
+            args.extend(result.map_or(results.to_vec(), |result| vec![pointer(&result)]));
             args.extend(
                 [limits, stats, scratch].map(pointer).into_iter().chain(last_arguments(shape, dropout)),
             );
@@ -216,5 +244,10 @@ pub fn gradient(
         let grid = blocks(k.rows * (dk.cols + dv.cols) / 8, 256)?;
         launches.push(kernels.launch(source, grid, [partial_kv, dk, dv].map(pointer).into())?);
     }
-    Ok(lowering(if at_once { HOPPER } else { SPLIT }, launches))
+    let summary = match chosen {
+        Implementation::Tuned => HOPPER,
+        Implementation::Untuned => mma::SUMMARY,
+        _ => SPLIT,
+    };
+    Ok(lowering(summary, launches))
 }

@@ -23,6 +23,10 @@ DEVICE float get(const f32* p) { return *p; }
 DEVICE float get(const bf16* p) { return low_half(p->bits); }
 DEVICE void put(f32* p, float x) { *p = x; }
 DEVICE void put(bf16* p, float x) { p->bits = (unsigned short)pack(x, 0.f); }
+DEVICE float2 get_pair(const f32* p) { return *(const float2*)p; }
+DEVICE float2 get_pair(const bf16* p) { return make_float2(low_half(*(const u32*)p), high_half(*(const u32*)p)); }
+DEVICE void put_pair(f32* p, float first, float second) { *(float2*)p = make_float2(first, second); }
+DEVICE void put_pair(bf16* p, float first, float second) { *(u32*)p = pack(first, second); }
 
 DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -94,6 +98,9 @@ template <int W> DEVICE Vec<W> load(const bf16* p) {
   Vec<W> x;
   if constexpr (W == 8) {
     x = unpack(*(const uint4*)p);
+  } else if constexpr (W == 4) {
+    const uint2 q = *(const uint2*)p;
+    x[0] = low_half(q.x), x[1] = high_half(q.x), x[2] = low_half(q.y), x[3] = high_half(q.y);
   } else {
     UNROLL for (int i = 0; i < W; i++) x[i] = get(p + i);
   }
@@ -109,6 +116,8 @@ template <int W> DEVICE void store(f32* p, const Vec<W>& x) {
 template <int W> DEVICE void store(bf16* p, const Vec<W>& x) {
   if constexpr (W == 8) {
     *(uint4*)p = make_uint4(pack(x[0], x[1]), pack(x[2], x[3]), pack(x[4], x[5]), pack(x[6], x[7]));
+  } else if constexpr (W == 4) {
+    *(uint2*)p = make_uint2(pack(x[0], x[1]), pack(x[2], x[3]));
   } else {
     UNROLL for (int i = 0; i < W; i++) put(p + i, x[i]);
   }

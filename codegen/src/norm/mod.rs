@@ -43,7 +43,8 @@ fn forward(
 ) -> Result<Launch, Error> {
     require_vectorised([&op.x, &op.weight].into_iter().chain(&op.bias))?;
     let constants = json!({
-        "gradient": false, "centred": op.kind == NormKind::Layer, "eps": float(op.eps), "team": team,
+        "gradient": false, "centred": op.kind == NormKind::Layer, "offset": op.kind == NormKind::OffsetRms,
+        "eps": float(op.eps), "team": team,
         "x": view(&op.x), "weight": view(&op.weight), "bias": op.bias.is_some(),
     });
     let args = [vec![pointer(&op.x), pointer(&op.weight), Arg::Pointer(op.bias)], results.1].concat();
@@ -56,7 +57,8 @@ pub fn norm_grad(op: &NormGrad, kernels: &mut Kernels) -> Result<Launch, Error> 
         [&op.x, &op.weight, &op.dy, &op.dx].into_iter().chain(&op.addend).chain(&op.partials),
     )?;
     let constants = json!({
-        "gradient": true, "centred": op.kind == NormKind::Layer, "eps": float(op.eps), "team": team(op.weight.cols, 2),
+        "gradient": true, "centred": op.kind == NormKind::Layer, "offset": op.kind == NormKind::OffsetRms,
+        "eps": float(op.eps), "team": team(op.weight.cols, 2),
         "x": view(&op.x), "weight": view(&op.weight), "dy": view(&op.dy), "dx": view(&op.dx),
         "addend": op.addend.as_ref().map(view), "partials": op.partials.is_some(),
     });

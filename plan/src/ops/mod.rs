@@ -11,6 +11,7 @@ pub mod latent;
 pub mod map;
 pub mod op;
 pub mod operands;
+pub mod recurrent;
 pub mod rounds;
 pub mod routing;
 pub mod target;

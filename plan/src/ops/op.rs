@@ -17,6 +17,7 @@ pub use crate::ops::fp8_experts::*;
 pub use crate::ops::fp8_head::*;
 pub use crate::ops::latent::*;
 pub use crate::ops::map::*;
+pub use crate::ops::recurrent::*;
 pub use crate::ops::routing::*;
 use crate::ops::task::Rule;
 use crate::{Column, Group, Slice, Span, Tensor};
@@ -88,6 +89,8 @@ pub enum Op<T = Tensor> {
     LatentHeads(LatentHeads<T>),
     Attention(Attention<T>),
     AttentionGrad(AttentionGrad<T>),
+    Convolve(Convolve<T>),
+    Delta(Delta<T>),
     Map(Map<T>),
     /// Fused. `gate_up = x weightᵀ`, gate's columns first; `out` is the formula of the rounded halves.
     GatedMatmul {
@@ -231,6 +234,8 @@ pub struct Matmul<T = Tensor> {
 #[serde(rename_all = "snake_case")]
 pub enum NormKind {
     Rms,
+    /// Multiplies by 1 + the weight, which it adds in FP32.
+    OffsetRms,
     Layer,
 }
 
@@ -315,6 +320,11 @@ pub struct AttentionShape {
 impl AttentionShape {
     /// Two for each of Hopper's multiprocessors, which lets a long and a short one even out.
     pub const ENOUGH_TILES: u64 = 256;
+
+    /// Whether its heads are too wide for the fastest of Hopper's kernels, given the columns of V.
+    pub fn is_wide(&self, value_cols: u64) -> bool {
+        self.head_dim > 192 || value_cols / self.kv_heads > 128
+    }
 
     /// The fewest shares of a key head's queries that give the gradient enough tiles, each of 128 of the `keys`.
     pub fn shares(&self, keys: u64) -> u64 {

@@ -83,6 +83,10 @@ impl<T> Op<T> {
             Op::Columns { .. } => "columns",
             Op::LatentHeads(op) if op.transposed => "latent_heads_grad",
             Op::LatentHeads(_) => "latent_heads",
+            Op::Convolve(op) if op.dy.is_some() => "convolve_grad",
+            Op::Convolve(_) => "convolve",
+            Op::Delta(op) if op.gradients.is_some() => "delta_grad",
+            Op::Delta(_) => "delta",
             Op::Routing(op) => op.name(),
             Op::Fp8(op) => op.name(),
             Op::Experts(op) if op.gradients.is_some() => "experts_grad",
@@ -250,6 +254,8 @@ impl<T> Op<T> {
                 Op::Columns { first: *first, spread: *spread, x: f("x", Read, x), out: f("out", Write, out) }
             }
             Op::LatentHeads(op) => Op::LatentHeads(op.map(f)),
+            Op::Convolve(op) => Op::Convolve(op.map(f)),
+            Op::Delta(op) => Op::Delta(op.map(f)),
             Op::Routing(op) => Op::Routing(op.map(f)),
             Op::Fp8(op) => Op::Fp8(op.map(f)),
             Op::Experts(op) => Op::Experts(op.map(f)),
@@ -283,7 +289,7 @@ impl<T> Op<T> {
 
     /// Whether it adds to parameters' gradients as it makes its input's, and so cannot put that off.
     pub fn gives_both_gradients(&self) -> bool {
-        matches!(self, Op::Head(_) | Op::Experts(_))
+        matches!(self, Op::Head(_) | Op::Experts(_) | Op::Convolve(_))
     }
 
     /// The formula that it applies to each element, if it has one.
@@ -293,6 +299,7 @@ impl<T> Op<T> {
             | Op::GatedMatmul { formula, .. }
             | Op::GatedMatmulGrad { formula, .. }
             | Op::Experts(Experts { activation: formula, .. })
+            | Op::Convolve(Convolve { activation: formula, .. })
             | Op::Fp8(
                 Fp8::GatedMatmul { formula, .. }
                 | Fp8::MatmulMeasure { formula, .. }
@@ -338,6 +345,8 @@ impl<T> Op<T> {
             | Op::Scale { .. }
             | Op::Columns { .. }
             | Op::LatentHeads(_)
+            | Op::Convolve(_)
+            | Op::Delta(_)
             | Op::Experts(_)
             | Op::Piece { .. }
             | Op::Zero { .. }

@@ -45,7 +45,7 @@ pub enum Implementation {
     Streaming,
     /// Our tuned kernel on tensor cores, with all that the op fuses.
     Tuned,
-    /// Attention's gradient as two tuned kernels, one for the keys and one for the queries, in a fixed order.
+    /// Attention's gradient as tuned kernels for the keys and for the queries apart, in a fixed order.
     SplitBackward,
     /// The library's GEMM, and then kernels of ours.
     Unfused,
@@ -76,7 +76,7 @@ pub fn select(op: &Op, target: Target, deterministic: bool) -> Implementation {
             // In the fastest form, many blocks add to each query's gradient in any order. It has no registers left for a mask.
             let is_usual = op.v.cols == op.k.cols && op.shape.folded.is_one() && op.dropout.is_none();
             match attention(&op.shape, &op.q, &op.v, target) {
-                Tuned if deterministic || !is_usual => SplitBackward,
+                Tuned if deterministic || !is_usual || op.shape.is_wide(op.v.cols) => SplitBackward,
                 other => other,
             }
         }
@@ -94,6 +94,8 @@ pub fn select(op: &Op, target: Target, deterministic: bool) -> Implementation {
             (None, DType::Bf16) => Untuned,
             (None, _) => Plain("BF16"),
         },
+        Op::Delta(op) if op.v.dtype == DType::Bf16 => Untuned,
+        Op::Delta(_) => Plain("BF16"),
         Op::Zero { .. }
         | Op::Copy { .. }
         | Op::Scale { .. }
@@ -113,6 +115,7 @@ pub fn select(op: &Op, target: Target, deterministic: bool) -> Implementation {
         | Op::AdamW(_)
         | Op::Columns { .. }
         | Op::LatentHeads(_)
+        | Op::Convolve(_)
         | Op::Routing(_)
         | Op::Piece { .. }
         | Op::Shuffle { .. } => Streaming,
@@ -120,14 +123,11 @@ pub fn select(op: &Op, target: Target, deterministic: bool) -> Implementation {
 }
 
 fn attention(shape: &AttentionShape, q: &Tensor, v: &Tensor, target: Target) -> Implementation {
-    if !target.wgmma || v.dtype != DType::Bf16 {
-        Implementation::Plain("Hopper and BF16")
-    } else if shape.head_dim > 192 || v.cols / shape.kv_heads > 128 {
-        Implementation::Plain("keys of up to 192 and values of up to 128")
-    } else if !shape.folded.is_one() && !q.rows.is_multiple_of(256) {
-        Implementation::Plain("a rank's folded queries to be a multiple of 256")
-    } else {
-        Implementation::Tuned
+    let in_whole_tiles = shape.folded.is_one() || q.rows.is_multiple_of(256);
+    match v.dtype {
+        DType::Bf16 if target.wgmma && in_whole_tiles => Implementation::Tuned,
+        DType::Bf16 => Implementation::Untuned,
+        _ => Implementation::Plain("BF16"),
     }
 }
 

@@ -217,6 +217,10 @@ pub struct HfMapping {
     /// Starts of the names of other roles' heads, which loading passes over.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub unused_prefixes: Vec<String>,
+    /// Starts of the names of tensors that are no part of the plan's model, such as a vision tower's. Loading passes over
+    /// them, and an export copies them from the base model.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub others: Vec<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub adapters: Option<Adapters>,
 }
@@ -243,7 +247,7 @@ pub fn is_adapter(parameter: &str) -> bool {
 }
 
 /// A parameter is rows `first_row..` of a tensor of `total_rows` rows, which the file may store transposed.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct HfTensor {
     /// An export uses the first.
     pub names: Vec<String>,
@@ -253,14 +257,47 @@ pub struct HfTensor {
     /// The parameter is this many matrices, each a tensor whose name has its index in place of `{expert}`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub experts: Option<u64>,
+    /// The tensor is this many groups of rows, such as heads, and each has an equal part of each of its parameters.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub groups: Option<u64>,
+    /// A convolution's weight, which files hold as `[channels, 1, taps]`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_filter: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stacked: Option<Stacked>,
+}
+
+/// Another way in which files hold experts' matrices of `[rows, cols]`: number `place` in a tensor of
+/// `[experts, places rows, cols]`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stacked {
+    pub names: Vec<String>,
+    pub place: u64,
+    pub places: u64,
 }
 
 impl HfTensor {
+    /// Where the tensor has a row of a parameter of `rows`.
+    pub fn row(&self, rows: usize, row: usize) -> usize {
+        let groups = self.groups.unwrap_or(1) as usize;
+        let (each, first, total) =
+            ((rows / groups).max(1), self.first_row as usize, self.total_rows as usize);
+        row / each * (total / groups) + first / groups + row % each
+    }
+
+    /// The shape of the tensor that holds a matrix or a vector of `shape`.
+    pub fn file_shape(&self, shape: &[usize]) -> Vec<usize> {
+        let others = self.is_filter.then_some(1).into_iter().chain(shape.iter().skip(1).copied());
+        let mut shape: Vec<_> = [self.total_rows as usize].into_iter().chain(others).collect();
+        shape.rotate_left(self.transposed.into());
+        shape
+    }
+
     /// The file's tensors for a parameter of `shape`, in order, and the shape of its part in each.
     pub fn matrices<'a>(&'a self, shape: &'a [usize]) -> (impl Iterator<Item = HfTensor> + 'a, &'a [usize]) {
         let one = move |expert: u64| {
             let names = self.names.iter().map(|name| name.replace("{expert}", &expert.to_string())).collect();
-            HfTensor { names, experts: None, ..*self }
+            HfTensor { names, experts: None, stacked: None, ..*self }
         };
         ((0..self.experts.unwrap_or(1)).map(one), &shape[usize::from(self.experts.is_some())..])
     }

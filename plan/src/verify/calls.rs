@@ -213,6 +213,8 @@ fn check_indices(body: &Body, tables: &Tables, call: &Call, op: &Op) -> Checked 
         Op::Attention(op) => whole(&op.positions, None),
         Op::Fp8(crate::ops::op::Fp8::Attention(op)) => whole(&op.positions, None),
         Op::AttentionGrad(op) => whole(&op.positions, Some(&op.remaining)),
+        Op::Convolve(op) => whole(&op.positions, None),
+        Op::Delta(op) => whole(&op.positions, Some(&op.remaining)),
         Op::Head(op) => {
             ensure!(
                 op.vocab == batch.vocab || op.rule.is_value(),

@@ -14,6 +14,7 @@ mod maps;
 mod mixtures;
 mod pipeline;
 mod ranks;
+mod recurrent;
 mod routine;
 mod shapes;
 mod stage;

@@ -116,6 +116,8 @@ pub fn spans(op: &Op) -> Vec<Span> {
         | Op::Scale { .. }
         | Op::Columns { .. }
         | Op::LatentHeads(_)
+        | Op::Convolve(_)
+        | Op::Delta(_)
         | Op::Collective(_)
         | Op::Dropout { .. }
         | Op::Shuffle { .. } => Vec::new(),

@@ -162,6 +162,8 @@ pub fn check(op: &Op) -> Checked {
             float("x", x).and(is("out", out, &[x.dtype], x.rows, out.cols))
         }
         Op::LatentHeads(op) => latent_heads(op),
+        Op::Convolve(op) => super::recurrent::convolve(op),
+        Op::Delta(op) => super::recurrent::delta(op),
         Op::Fp8(op) => super::fp8::op(op),
         Op::Routing(op) => super::mixtures::routing(op),
         Op::Experts(op) => super::mixtures::experts(op),

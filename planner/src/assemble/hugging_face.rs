@@ -1,7 +1,7 @@
 //! Carries the state's Hugging Face names into the plan, so that the runtime needs no spec.
 
-use shardwright_plan::{Adapters, HfMapping, HfTensor, Peft};
-use shardwright_spec::{Head, Lora, Model, Parameter, ParameterKind, hf};
+use shardwright_plan::{Adapters, HfMapping, HfTensor, Peft, Stacked};
+use shardwright_spec::{Head, Lora, Model, Owner, Parameter, ParameterKind, hf};
 
 use crate::model::units::EMBEDDING_WEIGHT;
 
@@ -10,14 +10,7 @@ pub fn mapping(model: &Model, heads: &[Head]) -> Result<HfMapping, String> {
     let family = &hf::naming(model);
     let tensor = |parameter: &Parameter| {
         if parameter.kind == ParameterKind::Adapter {
-            let total_rows = parameter.shape[0];
-            return Ok(HfTensor {
-                names: Vec::new(),
-                transposed: false,
-                first_row: 0,
-                total_rows,
-                experts: None,
-            });
+            return Ok(HfTensor { total_rows: parameter.shape[0], ..HfTensor::default() });
         }
         let tensor = hf::tensor(family, model, parameter)
             .ok_or_else(|| format!("{} has no place for {}", family.name(), parameter.name))?;
@@ -27,6 +20,13 @@ pub fn mapping(model: &Model, heads: &[Head]) -> Result<HfMapping, String> {
             first_row: tensor.row_offset,
             total_rows: tensor.total_rows,
             experts: tensor.experts,
+            groups: tensor.groups,
+            is_filter: parameter.owner == Owner::Convolution,
+            stacked: tensor.stacked.map(|hf::Stacked { names, place, places }| Stacked {
+                names,
+                place,
+                places,
+            }),
         })
     };
     let copies = if heads.contains(&Head::Mtp) { hf::mtp_copies(family, model) } else { Vec::new() };
@@ -45,6 +45,7 @@ pub fn mapping(model: &Model, heads: &[Head]) -> Result<HfMapping, String> {
             .collect(),
         exported_copies: copies,
         unused_prefixes: hf::unused_prefixes(family, model, heads),
+        others: family.others().into(),
         adapters: model.lora.as_ref().map(|lora| adapters(model, lora, heads)),
     })
 }

@@ -2,7 +2,7 @@
 //! Every row is taken to be one document, and every token to have a target.
 
 use serde::Serialize;
-use shardwright_plan::op::{AdamW, AttentionShape, Collective, CollectiveKind, Fp8};
+use shardwright_plan::op::{AdamW, AttentionShape, Collective, CollectiveKind, Delta, Fp8};
 use shardwright_plan::{Access, Batch, Op, Tensor};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
@@ -61,6 +61,17 @@ pub fn cost(op: &Op, batch: &Batch) -> Cost {
                 all - bytes(&op.saved) + passes * moved,
             )
         }
+        // The products with the state, and those within a chunk. The gradient computes the states again.
+        Op::Delta(op) => {
+            let (key, value, chunk) = (op.key_dim as f64, op.value_dim() as f64, Delta::CHUNK as f64);
+            let [of_state, of_keys, of_values] =
+                if op.gradients.is_some() { [8.0, 5.0, 5.0] } else { [3.0, 2.0, 2.0] };
+            let each = of_state * key * value + chunk * (of_keys * key + of_values * value);
+            (
+                2.0 * elements(&op.beta) * each,
+                all + bytes(&op.saved) + op.gradients.as_ref().map_or(0.0, |own| 2.0 * bytes(&own.scratch)),
+            )
+        }
         // Only the rows that the tokens name are touched.
         Op::Embed { ids, out, .. } => (0.0, bytes(ids) + 2.0 * bytes(out)),
         Op::EmbedGrad { ids, dy, table, .. } => {
@@ -77,6 +88,7 @@ pub fn cost(op: &Op, batch: &Batch) -> Cost {
         | Op::Dropout { .. }
         | Op::Columns { .. }
         | Op::LatentHeads(_)
+        | Op::Convolve(_)
         | Op::Copy { .. }
         | Op::Add { .. }
         | Op::ColumnSum { .. }

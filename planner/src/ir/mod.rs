@@ -10,7 +10,7 @@ use petgraph::Direction::{self, Incoming, Outgoing};
 use petgraph::stable_graph::{NodeIndex, StableDiGraph};
 use petgraph::visit::EdgeRef;
 use shardwright_plan::op::Map;
-use shardwright_plan::{Access, BaseRole, Column, DType, Op, Share};
+use shardwright_plan::{Access, BaseId, BaseRole, Column, DType, Op, Share, Tensor};
 
 pub use signature::{Axis, Dim, Shape, pattern};
 
@@ -244,6 +244,14 @@ impl Graph {
             let operand = self.edges(id.0).find(|(edge, _)| *edge == Edge::Operand(position));
             position += 1;
             ValueId(operand.expect("each operand has its edge").1)
+        })
+    }
+
+    /// The op over dense tensors of its operands' sizes and types.
+    pub fn shaped(&self, id: OpId) -> Op {
+        self.op(id).map(|_, _, &value| {
+            let shape = self.shape(value);
+            Tensor::dense(BaseId(0), 0, self.dtype(value), shape.row_count(), shape.col_count())
         })
     }
 

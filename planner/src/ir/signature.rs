@@ -154,6 +154,11 @@ fn signature<T>(op: &Op<T>) -> &'static str {
             "noise:U, key:, positions:U, remaining:U, q:T,Gd k:U,hd v:U,he out:T,Ge stats:G,s \
              dy:T,Ge dq:T,Gd dk:U,hd dv:U,he scratch:G,s partial_kv:U,w"
         }
+        Op::Convolve(_) => "positions:T, x:T,N weight:N,k out:T,N dy:T,N dweight:N,k scratch:,w",
+        Op::Delta(_) => {
+            "positions:T, remaining:T, q:T,hd k:T,hd v:T,Ge decay:T,G beta:T,G out:T,Ge saved:,k scratch:,w \
+             dy:T,Ge dqueries:T,hd dkeys:T,hd ddecay:T,G dbeta:T,G"
+        }
         Op::GatedMatmul { .. } => "x:T,K weight:jF,K gate_up:T,jF out:T,F",
         Op::GatedMatmulGrad { .. } => "dy:T,K weight:K,F gate_up:T,jF dgate_up:T,jF out:T,F",
         Op::Head(_) => {

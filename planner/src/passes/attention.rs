@@ -1,4 +1,4 @@
-//! Gives attention's gradient room to divide a group of heads, where too few key heads would leave Hopper idle.
+//! Gives attention's gradient room to divide a group of heads, where too few key heads would leave the GPU idle.
 
 use shardwright_plan::op::AttentionGrad;
 use shardwright_plan::{DType, Op};

@@ -2,7 +2,7 @@
 
 use shardwright_plan::op::Dispatch;
 use shardwright_plan::rounds::Rounds;
-use shardwright_plan::{BaseId, DType, Op, Tensor};
+use shardwright_plan::{DType, Op};
 
 use crate::ir::{Axis, Graph, Shape};
 
@@ -11,17 +11,13 @@ pub fn size(graph: &mut Graph, imbalance: f64) {
     for id in graph.ops() {
         let Op::Experts(mut op) = graph.op(id) else { continue };
         op.dispatch.capacity = capacity(op.dispatch, graph.shape(op.x).row_count(), imbalance);
-        let shaped = Op::Experts(op.clone()).map(|_, _, &value| {
-            let shape = graph.shape(value);
-            Tensor::dense(BaseId(0), 0, graph.dtype(value), shape.row_count(), shape.col_count())
-        });
-        let Op::Experts(shaped) = shaped else { unreachable!("`map` keeps the op") };
+        graph.replace(id, Op::Experts(op.clone()));
+        let Op::Experts(shaped) = graph.shaped(id) else { unreachable!("it is the same op") };
         let rounds = Rounds::of(&shaped);
         for (value, bytes) in [(op.saved, rounds.saved_bytes), (op.scratch, rounds.scratch_bytes)] {
             graph.value_mut(value).shape =
                 Some(Shape::new(&[], &[Axis::Scratch.of(bytes / DType::F32.bytes())]));
         }
-        graph.replace(id, Op::Experts(op));
     }
 }
 

@@ -13,6 +13,7 @@ pub mod memory;
 pub mod precision;
 pub mod reach;
 pub mod recompute;
+pub mod recurrent;
 pub mod schedule;
 pub mod sharding;
 pub mod storage;
@@ -98,9 +99,8 @@ pub fn run(
     if let Some(moe) = context.block(kind.part).and_then(|block| block.mixture()) {
         experts::size(&mut graph, moe.capacity);
     }
-    if context.gpu.target().wgmma {
-        attention::share_groups(&mut graph);
-    }
+    recurrent::size(&mut graph);
+    attention::share_groups(&mut graph);
     after.graph("chunks", &graph)?;
 
     after.pass(GRAPHVIZ, || Ok(()), || graph.graphviz(name))?;

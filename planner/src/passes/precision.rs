@@ -1,9 +1,9 @@
 //! Gives each value and each kind of state its type, and makes an op of every cast.
 
-use shardwright_plan::op::Routing;
+use shardwright_plan::op::{Collective, Routing};
 use shardwright_plan::{Access, BaseRole, DType, Layout, Op, Precision};
 
-use crate::ir::{Axis, Graph, Home, Purpose};
+use crate::ir::{Axis, Graph, Home, Purpose, ValueId};
 use crate::model::units::Slot;
 
 #[derive(Clone, Copy, Debug)]
@@ -84,6 +84,9 @@ pub fn assign(graph: &mut Graph, policy: Policy, router: DType) {
                 .chain(unbiased)
                 .for_each(|value| graph.value_mut(value).dtype = Some(router));
         }
+        if let Op::Delta(op) = graph.op(id) {
+            widen_decay(graph, op.decay);
+        }
         for (field, access, &value) in graph.op(id).operands() {
             if access == Access::Read {
                 continue;
@@ -109,4 +112,24 @@ pub fn assign(graph: &mut Graph, policy: Policy, router: DType) {
         }
     }
     graph.sweep();
+}
+
+/// Decays add up over many tokens, so they stay FP32 from their formula on, and through any moves between ranks.
+fn widen_decay(graph: &mut Graph, decay: ValueId) -> Option<()> {
+    let (mut chain, mut moves) = (vec![decay], Vec::new());
+    loop {
+        let &writer = graph.writers(*chain.last()?).first()?;
+        match graph.op(writer) {
+            Op::Collective(Collective { x: Some(x), .. }) | Op::Shuffle { x, .. } | Op::Piece { x, .. } => {
+                chain.push(x)
+            }
+            Op::Map(_) => break,
+            _ => return None,
+        }
+        moves.push(writer);
+    }
+    let takes_any_type = |id| moves.contains(&id) || matches!(graph.op(id), Op::Delta(_) | Op::Map(_));
+    chain.iter().flat_map(|&value| graph.readers(value)).all(takes_any_type).then_some(())?;
+    chain.into_iter().for_each(|value| graph.value_mut(value).dtype = Some(DType::F32));
+    Some(())
 }

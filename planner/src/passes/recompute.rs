@@ -72,7 +72,7 @@ impl Pass<'_> {
 
     fn is_cheap(&self, id: OpId) -> bool {
         match self.graph.op(id) {
-            Op::Norm(_) | Op::Map(_) | Op::Copy { .. } | Op::Dropout { .. } => true,
+            Op::Norm(_) | Op::Map(_) | Op::Copy { .. } | Op::Dropout { .. } | Op::Convolve(_) => true,
             // A plain rotation overwrites its input, which no gradient reads. Repeating it would save nothing.
             Op::Rope(rope) => rope.norm.is_some() || self.repeated_origin(rope.x).is_some(),
             // A sum follows a GEMM and takes the place of its result.
@@ -84,6 +84,7 @@ impl Pass<'_> {
             | Op::Scale { .. }
             | Op::Columns { .. }
             | Op::LatentHeads(_)
+            | Op::Delta(_)
             | Op::Experts(_)
             | Op::Piece { .. }
             | Op::Matmul(_)

@@ -9,7 +9,7 @@ pub(crate) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub(crate) const GENERATION: &str = "generation_config.json";
 
 /// The files that travel with the weights, besides the config and the further templates.
-pub(crate) const COMPANIONS: [&str; 9] = [
+pub(crate) const COMPANIONS: [&str; 13] = [
     "tokenizer.json",
     TOKENIZER_CONFIG,
     "special_tokens_map.json",
@@ -18,6 +18,10 @@ pub(crate) const COMPANIONS: [&str; 9] = [
     "vocab.json",
     "merges.txt",
     "tokenizer.model",
+    "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
     GENERATION,
 ];
 

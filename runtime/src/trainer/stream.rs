@@ -98,7 +98,9 @@ impl Trainer {
                 self.state_type(parameter).filter(|_| !origin.inherited.contains_key(&parameter.name));
             (parameter.name.as_str(), (shape(parameter), dtype.map(file_dtype)))
         });
+        let base = self.ranks.agree("open the base model", || 0, options.open_base(&origin, folder))?;
         let run = Trained {
+            base,
             mapping: &plan.body().hugging_face,
             names: parameters.iter().map(|parameter| parameter.name.as_str()).collect(),
             shapes: shapes.collect(),

@@ -7,7 +7,6 @@ use rayon::prelude::*;
 use shardwright_plan::{HfMapping, HfTensor, is_adapter};
 
 use crate::Result;
-use crate::weights::pretrained::file_shape;
 
 /// A parameter, or one expert's matrix of it, as rows of a tensor.
 #[derive(Clone, Debug)]
@@ -28,7 +27,7 @@ pub(crate) struct Assembled {
 
 impl Assembled {
     pub(crate) fn shape(&self) -> Vec<usize> {
-        file_shape(&self.parts[0].shape, &self.parts[0].mapped)
+        self.parts[0].mapped.file_shape(&self.parts[0].shape)
     }
 
     pub(crate) fn is_adapted(&self, mapping: &HfMapping, names: &[&str]) -> bool {
@@ -57,7 +56,14 @@ impl Assembled {
             if let Some((scale, [a, b])) = adapter {
                 add_adapter(&mut own, cols, scale, &read(a, 0..count(a))?, &read(b, 0..count(b))?);
             }
-            if values.is_empty() { values = own } else { values.extend(own) }
+            if self.parts.len() == 1 {
+                values = own;
+                break;
+            }
+            values.resize(rows * cols, 0.0);
+            for (row, own) in own.chunks(cols).enumerate() {
+                values[part.mapped.row(part.shape[0], row) * cols..][..cols].copy_from_slice(own);
+            }
         }
         if first.mapped.transposed {
             values =
@@ -108,7 +114,9 @@ pub(crate) fn assemble<'a>(
     let whole = |(name, mut parts): (String, Vec<TensorPart>)| {
         parts.sort_by_key(|part| part.mapped.first_row);
         let rows = parts.iter().try_fold(0, |row, part| {
-            (part.shape[1..] == parts[0].shape[1..] && part.mapped.first_row == row)
+            (part.shape[1..] == parts[0].shape[1..]
+                && part.mapped.first_row == row
+                && part.mapped.total_rows == parts[0].mapped.total_rows)
                 .then_some(row + part.shape[0] as u64)
         });
         if rows == Some(parts[0].mapped.total_rows) { Ok(Assembled { name, parts }) } else { Err(name) }

@@ -6,7 +6,8 @@ use std::fmt::Display;
 use std::path::PathBuf;
 
 use rayon::prelude::*;
-use shardwright_plan::{Body, HfMapping, HfTensor, is_adapter};
+use safetensors::Dtype;
+use shardwright_plan::{Body, HfMapping, HfTensor, Stacked, is_adapter};
 
 use crate::PlanInternals;
 use crate::base::plan::shape;
@@ -111,7 +112,14 @@ pub(crate) fn load(
             .iter()
             .try_for_each(|(parameter, source)| uploader.tensor(executor, parameter, WEIGHT, source))
     })?;
-    let mut origin = Origin { base: Some(base), inherited, longest_seq: 0 };
+    let is_wide = |name: &String| {
+        base.dtype != Dtype::F32 && files.get(name).is_some_and(|one| one.dtype == Dtype::F32)
+    };
+    let wide = mapping.tensors.iter().filter(|mapped| mapped.names.iter().any(is_wide));
+    let wide = wide.map(|mapped| mapped.names[0].clone()).collect();
+    let others = mapping.others.iter().filter(|start| files.names().any(|name| name.starts_with(*start)));
+    let others = others.cloned().collect();
+    let mut origin = Origin { base: Some(base), inherited, longest_seq: 0, wide, others };
     origin.narrow(body, |name| new_tokens.change(name));
     Ok((new, origin))
 }
@@ -132,12 +140,19 @@ pub(crate) fn agree_on(ranks: &Ranks, what: &str, folder: &ModelFolder, fingerpr
     if refusal.is_empty() { Ok(()) } else { Err(Error::Job(String::from_utf8_lossy(&refusal).into())) }
 }
 
-/// Fills `out` with the elements from `first` on of a parameter with rows of `cols`.
-fn read(stored: &Weight, mapped: &HfTensor, cols: usize, first: usize, out: &mut [f32]) {
-    let first = mapped.first_row as usize * cols + first;
+/// Fills `out` with the elements from `first` on of a parameter of `rows` and `cols`.
+fn read(stored: &Weight, mapped: &HfTensor, [rows, cols]: [usize; 2], mut first: usize, mut out: &mut [f32]) {
     if !mapped.transposed || cols == 1 {
-        return stored.read(first, out);
+        let group = rows / mapped.groups.unwrap_or(1) as usize * cols;
+        while let Some(part) =
+            out.split_off_mut(..out.len().min(group - first % group)).filter(|part| !part.is_empty())
+        {
+            stored.read(mapped.row(rows, first / cols) * cols + first % cols, part);
+            first += part.len();
+        }
+        return;
     }
+    let first = mapped.first_row as usize * cols + first;
     let mut column = Vec::new();
     for at in 0..cols.min(out.len()) {
         let (row, col) = ((first + at) / cols, (first + at) % cols);
@@ -145,16 +160,6 @@ fn read(stored: &Weight, mapped: &HfTensor, cols: usize, first: usize, out: &mut
         stored.read(col * mapped.total_rows as usize + row, &mut column);
         out[at..].iter_mut().step_by(cols).zip(&column).for_each(|(to, from)| *to = *from);
     }
-}
-
-/// The shape in a file of the tensor that holds a parameter of `shape`.
-pub(crate) fn file_shape(shape: &[usize], mapped: &HfTensor) -> Vec<usize> {
-    let mut shape: Vec<_> =
-        [mapped.total_rows as usize].iter().chain(shape.iter().skip(1)).copied().collect();
-    if mapped.transposed {
-        shape.rotate_left(1);
-    }
-    shape
 }
 
 /// Looks parameters up in a model's files, and gathers all that is wrong with those.
@@ -179,18 +184,37 @@ impl<'a> Finder<'a> {
         mapped: HfTensor,
         shape: &[usize],
     ) -> Box<dyn Source + 'a> {
+        if let Some(source) = self.stacked(&mapped, shape) {
+            return source;
+        }
         let (matrices, matrix) = mapped.matrices(shape);
         let stored: Vec<_> = matrices.filter_map(|mapped| self.matrix(parameter, &mapped, matrix)).collect();
-        let (cols, each) =
-            (shape.iter().skip(1).next_back().copied().unwrap_or(1), matrix.iter().product::<usize>());
+        let (rows, each) = (matrix[0], matrix.iter().product::<usize>());
         Box::new(move |mut first: usize, mut out: &mut [f32]| {
             while let Some(part) =
                 out.split_off_mut(..out.len().min(each - first % each)).filter(|part| !part.is_empty())
             {
-                read(&stored[first / each], &mapped, cols, first % each, part);
+                read(&stored[first / each], &mapped, [rows, each / rows], first % each, part);
                 first += part.len();
             }
         })
+    }
+
+    /// If the files hold all the experts' matrices in one tensor.
+    fn stacked(&mut self, mapped: &HfTensor, shape: &[usize]) -> Option<Box<dyn Source + 'a>> {
+        let (Stacked { names, place, places }, &[experts, rows, cols]) = (mapped.stacked.as_ref()?, shape)
+        else {
+            return None;
+        };
+        let (name, stored) = names.iter().find_map(|name| Some((name, Weight::find(self.files, name)?)))?;
+        self.faults.extend(stored.fault(name, &[experts, *places as usize * rows, cols]));
+        self.used.extend(stored.names(name));
+        let (all, groups) = ((experts * rows) as u64, Some(experts as u64));
+        let whole =
+            HfTensor { first_row: place * all, total_rows: places * all, groups, ..HfTensor::default() };
+        Some(Box::new(move |first: usize, out: &mut [f32]| {
+            read(&stored, &whole, [experts * rows, cols], first, out)
+        }))
     }
 
     fn matrix(&mut self, parameter: &str, mapped: &HfTensor, shape: &[usize]) -> Option<Weight<'a>> {
@@ -202,7 +226,7 @@ impl<'a> Finder<'a> {
                 .push(format!("`{}` is missing", mapped.names.first().map_or(parameter, String::as_str)));
             return None;
         };
-        let shape = file_shape(shape, mapped);
+        let shape = mapped.file_shape(shape);
         let fault = stored.fault(name, &shape);
         for (other, copy) in copies {
             self.faults.extend(copy.fault(other, &shape).or_else(|| {
@@ -224,7 +248,11 @@ impl<'a> Finder<'a> {
         faults.dedup();
         let ignored = |name: &str| {
             mapping.ignored_suffixes.iter().any(|suffix| name.ends_with(suffix))
-                || mapping.unused_prefixes.iter().any(|prefix| name.starts_with(prefix))
+                || mapping
+                    .unused_prefixes
+                    .iter()
+                    .chain(&mapping.others)
+                    .any(|prefix| name.starts_with(prefix))
         };
         let extra = files.names().filter(|name| !used.contains(*name) && !ignored(name));
         faults.extend(extra.map(|name| format!("`{name}` has no place in the plan")));

@@ -58,11 +58,11 @@ pub fn body(hidden: u64) -> Body {
     };
     let normal = Init::Normal { std: 0.5 };
     let mapped = |names: &[&str], transposed, first_row, total_rows| HfTensor {
-        experts: None,
         names: names.iter().map(|&name| name.into()).collect(),
         transposed,
         first_row,
         total_rows,
+        ..HfTensor::default()
     };
     let region = |category, offset, bytes| Region { category, offset, bytes };
     Body {
@@ -116,6 +116,7 @@ pub fn body(hidden: u64) -> Body {
         hugging_face: Ok(HfMapping {
             config: Ok(json!({"model_type": "tiny"})),
             adapters: None,
+            others: Vec::new(),
             tensors: vec![
                 mapped(&["model.wte", "wte"], false, 0, 10),
                 mapped(&["qk"], true, 0, 3),

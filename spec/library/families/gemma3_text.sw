@@ -1,4 +1,4 @@
-# Gemma with norms around each part and on each head of Q and K. Layers with a window have a RoPE base of their own.
+# Gemma with norms around each part and on each head of Q and K. Layers with a window have an unscaled RoPE of their own.
 
 family gemma3_text : gemma {
   architectures { lm = "Gemma3ForCausalLM", trunk = "Gemma3TextModel" }
@@ -25,8 +25,6 @@ family gemma3_text : gemma {
 
   key rope_parameters = rope(theta = 1_000_000, positions = max_position_embeddings)
   key rope_local_base_freq = number(10_000)
-  key rope_scaling = any
-  refuse rope_scaling = when(rope_scaling != none, "scales only the layers without a window, which is not supported")
 
   key sliding_window = whole(4096, least = 1, null = none)
   key sliding_window_pattern = whole(6, least = 1)
@@ -39,8 +37,8 @@ family gemma3_text : gemma {
   lacks window = when(sliding_window == none, "transformers needs a window in this family")
   let attention = offset_norm_gqa(
     heads = num_attention_heads, kv_heads = num_key_value_heads, head_dim = head_dim,
-    eps = rms_norm_eps, bias = attention_bias, theta = when(window != none, rope_local_base_freq), window = window,
-    scale = when(query_pre_attn_scalar != head_dim, 1 / query_pre_attn_scalar ^ 0.5),
+    eps = rms_norm_eps, bias = attention_bias, theta = when(window != none, rope_local_base_freq), scaled = window == none,
+    window = window, scale = when(query_pre_attn_scalar != head_dim, 1 / query_pre_attn_scalar ^ 0.5),
   )
 
   model {

@@ -13,12 +13,16 @@ family minimax_m2 : mixtral {
   key max_position_embeddings = whole(196_608, least = 1)
   let window = none
 
-  key partial_rotary_factor = number(1)
+  key partial_rotary_factor = number(if(rotary_dim == none, 1, rotary_dim / head_dim))
   key rope_parameters = rope(theta = 5_000_000, positions = max_position_embeddings, fraction = partial_rotary_factor)
   key rotary_dim = whole(none, least = 1)
   refuse rotary_dim = when(
     all(rotary_dim != none, rotary_dim != floor(partial_rotary_factor * head_dim)),
-    "is ignored by transformers, which would rotate another part of each head; set `partial_rotary_factor` to `rotary_dim` / `head_dim`",
+    "disagrees with `partial_rotary_factor`; keep one of the two",
+  )
+  notice rotary_dim = when(
+    all(rotary_dim != none, rotary_dim != head_dim),
+    "is applied, as the model was trained; transformers ignores it unless `partial_rotary_factor` says the same",
   )
 
   key use_qk_norm = flag(true)

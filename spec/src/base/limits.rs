@@ -16,6 +16,9 @@ pub const SELECTORS: usize = 1_000;
 /// Any one size: a width, a vocabulary, a length, a number of rows or of GPUs.
 pub const SIZE: u64 = 1 << 24;
 pub const HEAD_DIM: u64 = 1 << 16;
+/// The keys of the delta rule, whose state must fit a thread block's registers; and the taps of a convolution.
+pub const DELTA_KEY_DIM: u64 = 128;
+pub const TAPS: u64 = 8;
 pub const STEPS: u64 = 1 << 40;
 pub const PARAMETERS: u64 = 1 << 50;
 /// How many errors are reported at once.

@@ -5,11 +5,22 @@ use std::sync::{Arc, LazyLock};
 
 use crate::base::diagnostic::{Diagnostic, Span, suggest};
 use crate::base::limits;
-use crate::model::family::{Binding, Declaration, Expression, Family, Key, KeyKind, Place, Table};
+use crate::model::family::{Binding, Declaration, Expression, Family, Key, KeyKind, Place, Table, Turns};
 use crate::syntax::{Body, Expr, Item, Kind, Name, RESERVED, library};
 
-const STATEMENTS: [&str; 10] =
-    ["architectures", "model_type", "implied", "key", "let", "refuse", "notice", "lacks", "model", "weights"];
+const STATEMENTS: [&str; 11] = [
+    "architectures",
+    "model_type",
+    "text_model",
+    "implied",
+    "key",
+    "let",
+    "refuse",
+    "notice",
+    "lacks",
+    "model",
+    "weights",
+];
 
 /// Each with its options, of which the first may go without its name.
 const KINDS: [(&str, KeyKind, &[&str]); 9] = [
@@ -21,7 +32,7 @@ const KINDS: [(&str, KeyKind, &[&str]); 9] = [
     ("each", KeyKind::Each, &["of", "default", "write"]),
     ("indices", KeyKind::Indices, &["write"]),
     ("any", KeyKind::Any, &["write"]),
-    ("rope", KeyKind::Rope, &["theta", "positions", "fraction", "scales_scores"]),
+    ("rope", KeyKind::Rope, &["theta", "positions", "fraction", "scales_scores", "axes"]),
 ];
 
 /// A base comes before the families that derive from it.
@@ -160,7 +171,8 @@ fn statement(family: &mut Declaration, section: &str, item: &Item<'_>) -> Read<(
         return Err(error.help(suggest(key, &STATEMENTS)));
     }
     let is_named = section.is_empty() && ["key", "let", "refuse", "notice", "lacks"].contains(key);
-    let is_section = section.is_empty() && !is_named && !["model_type", "implied"].contains(key);
+    let is_section =
+        section.is_empty() && !is_named && !["model_type", "text_model", "implied"].contains(key);
     let (name, value) = match (&item.labels[..], &item.body) {
         ([label], Body::Value(value)) if is_named && label.word().is_some() => {
             (label.word().unwrap_or_default(), value)
@@ -185,6 +197,7 @@ fn statement(family: &mut Declaration, section: &str, item: &Item<'_>) -> Read<(
     }
     match (section, *key) {
         ("", "model_type") => family.model_type = text(value)?,
+        ("", "text_model") => family.text_model = Some(text(value)?),
         ("", "implied") if value.word() == Some("true") => family.is_implied = true,
         ("", "implied") => return written_as(span, "this", "implied = true"),
         ("", "key") => family.names.set(name, Binding::Key(self::key(value)?)),
@@ -196,8 +209,13 @@ fn statement(family: &mut Declaration, section: &str, item: &Item<'_>) -> Read<(
         ("architectures.", _) => {
             return written_as(span, "a class", "lm = ...`, `value = ...` or `trunk = ...");
         }
-        ("weights.", "trunk") => family.trunk = text(value)?,
+        ("weights.", "trunk") => {
+            let mut all = texts(value)?.into_iter();
+            (family.trunk, family.other_trunks) = (all.next().unwrap_or_default(), all.collect());
+        }
+        ("weights.", "others") => family.others = texts(value)?,
         ("weights.", "ignore") => family.ignored = texts(value)?,
+        ("weights.", _) if value.word() == Some("none") => family.places.0.retain(|(own, _)| own != name),
         ("weights.", _) => family.places.set(name, place(value)?),
         _ => setting(family, &format!("{}{name}", &section["model.".len()..]), expression(value)?, span)?,
     }
@@ -242,18 +260,28 @@ fn texts(expr: &Expr<'_>) -> Read<Vec<String>> {
     }
 }
 
-fn place(expr: &Expr<'_>) -> Read<Place> {
-    let (names, transposed) = match &expr.kind {
-        Kind::Call(name, arguments) if name.text == "transposed" && arguments.len() == 1 => {
-            (texts(&arguments[0].value)?, true)
-        }
-        _ => (texts(expr)?, false),
-    };
-    if names.is_empty() {
-        written_as(&expr.span, "a place", "\"NAME\"")
-    } else {
-        Ok(Place { names, transposed })
+/// What is in the brackets, if it is a call of that name.
+fn within<'e, 'a>(expr: &'e Expr<'a>, name: &str) -> Option<&'e Expr<'a>> {
+    match &expr.kind {
+        Kind::Call(own, arguments) if own.text == name && arguments.len() == 1 => Some(&arguments[0].value),
+        _ => None,
     }
+}
+
+fn place(expr: &Expr<'_>) -> Read<Place> {
+    let orders = [("by_head", Turns::ByHead), ("by_key_head", Turns::ByKeyHead)];
+    let (inner, turns) =
+        orders.into_iter().find_map(|(name, turns)| Some((within(expr, name)?, turns))).unzip();
+    let transposed = within(expr, "transposed");
+    let inner = inner.or(transposed).unwrap_or(expr);
+    let mut place = Place { names: Vec::new(), transposed: transposed.is_some(), turns, stacked: None };
+    for one in if let Kind::List(all) = &inner.kind { &all[..] } else { std::slice::from_ref(inner) } {
+        match within(one, "stacked").filter(|_| std::ptr::eq(inner, expr) && place.stacked.is_none()) {
+            Some(name) => place.stacked = Some(text(name)?),
+            None => place.names.push(text(one)?),
+        }
+    }
+    if place.names.is_empty() { written_as(&expr.span, "a place", "\"NAME\"") } else { Ok(place) }
 }
 
 fn key(expr: &Expr<'_>) -> Read<Key> {

@@ -31,7 +31,7 @@ impl<'a> Elaborator<'a> {
         if own.size > limits::HEAD_DIM { self.refuse(&span, message, "") } else { Some(()) }
     }
 
-    fn operand(&mut self, call: &Closure<'a>, key: &str) -> Option<Tensor> {
+    pub(super) fn operand(&mut self, call: &Closure<'a>, key: &str) -> Option<Tensor> {
         let value = self.need(call, key, key);
         self.per_token(&value)
     }
@@ -45,9 +45,9 @@ impl<'a> Elaborator<'a> {
     }
 
     /// Gives two dimensions their parts in how a block's heads are divided among ranks.
-    fn share_heads(&mut self, call: &Closure<'a>, query: DimId, key: DimId) -> Option<()> {
+    pub(super) fn share_heads(&mut self, call: &Closure<'a>, query: DimId, key: DimId) -> Option<()> {
         if !self.graph.is_block {
-            return self.refuse(&call.span, "only a block can have attention", "");
+            return self.refuse(&call.span, format!("only a block can call `{}`", call.name), "");
         }
         if let Some(&whole) = [query, key].iter().find(|dim| self.graph.dims[dim.0].split == Split::Whole) {
             let name = self.graph.dim_name(whole).to_string();
@@ -67,12 +67,9 @@ impl<'a> Elaborator<'a> {
                 &help,
             );
         }
-        let earlier = self.graph.values.iter().find_map(|value| match value.node {
-            Node::Attention { q, k, .. } | Node::LatentAttention { q, keys_values: k, .. } => {
-                Some([q, k].map(|id| self.graph.dims[self.graph.values[id.0].dims[0].0].size))
-            }
-            _ => None,
-        });
+        let earlier = self.graph.values.iter().find_map(|value| value.node.headed());
+        let earlier =
+            earlier.map(|both| both.map(|id| self.graph.dims[self.graph.values[id.0].dims[0].0].size));
         if let Some([other, kv_other]) = earlier.filter(|&earlier| earlier != [heads, kv_heads]) {
             let message = format!(
                 "this attention has {heads} and {kv_heads} heads, and the block's first has {other} and {kv_other}"
@@ -89,7 +86,7 @@ impl<'a> Elaborator<'a> {
         Some(())
     }
 
-    fn mismatch<T>(&mut self, call: &Closure<'a>, what: &str, sides: [&Tensor; 2]) -> Option<T> {
+    pub(super) fn mismatch<T>(&mut self, call: &Closure<'a>, what: &str, sides: [&Tensor; 2]) -> Option<T> {
         let [a, b] = sides.map(|side| self.graph.describe(&side.dims));
         self.refuse(
             &call.span,

@@ -15,6 +15,7 @@ mod loss;
 mod mixture;
 mod primitives;
 mod read;
+mod recurrent;
 mod value;
 
 use std::collections::BTreeMap;

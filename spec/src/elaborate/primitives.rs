@@ -8,21 +8,23 @@ use super::value::{Closure, Kind, Value};
 use crate::base::limits;
 use crate::model::layer::{DimId, Node, Split, path};
 use crate::syntax::Number;
-use crate::{NormKind, Positions, Rope};
+use crate::{NormKind, Positions, Rope, RopeScaling};
 
 /// Each with the names of its arguments.
-pub(super) const PRIMITIVES: [(&str, &[&str]); 12] = [
+pub(super) const PRIMITIVES: [(&str, &[&str]); 14] = [
     ("linear", &["x", "to", "bias", "init"]),
     ("norm", &["x"]),
-    ("rms", &["x", "over", "eps"]),
+    ("rms", &["x", "over", "eps", "offset"]),
     ("layer_norm", &["x", "over", "eps"]),
     ("sum", &["x", "over"]),
     ("mean", &["x", "over"]),
     ("take", &["x", "width", "first"]),
     ("dropout", &["x", "rate"]),
-    ("rotate", &["x", "theta"]),
+    ("rotate", &["x", "theta", "scaled"]),
     ("attend", &["q", "k", "v", "window", "scale"]),
     ("attend_latent", &["q", "keys_values", "shared", "value_dim", "interleaved", "window", "scale"]),
+    ("convolve", &["x", "taps", "activation"]),
+    ("delta_rule", &["q", "k", "v", "decay", "beta"]),
     ("mixture", super::mixture::KEYS),
 ];
 
@@ -36,7 +38,11 @@ impl<'a> Elaborator<'a> {
                 "an activation, a router's scoring and a loss see one number at a time",
             );
         }
-        let first = self.need(&call, if call.name.starts_with("attend") { "q" } else { "x" }, "x");
+        let first = self.need(
+            &call,
+            if call.name.starts_with("attend") || call.name == "delta_rule" { "q" } else { "x" },
+            "x",
+        );
         if let Some(own) = self.trunk.own_norm.clone().filter(|_| call.name == "norm") {
             return Some(self.invoke(&own, vec![(None, first)], ""));
         }
@@ -52,6 +58,8 @@ impl<'a> Elaborator<'a> {
             "rotate" => self.rotate(call, x?),
             "attend" => self.attend(call, x),
             "attend_latent" => self.attend_latent(call, x),
+            "convolve" => self.convolve(call, x),
+            "delta_rule" => self.delta_rule(call, x),
             _ => self.mixture(call, x),
         }
     }
@@ -114,7 +122,8 @@ impl<'a> Elaborator<'a> {
     fn norm(&mut self, call: Closure<'a>, x: Option<Tensor>, kind: NormKind) -> Option<Value<'a>> {
         let (eps, x) = (self.optional(&call, "eps", Self::positive), x?);
         let (over, eps) = (self.over(&call, &x)?, eps?.unwrap_or(self.trunk.norm?.eps));
-        let node = Node::Norm { kind, eps, over, x: self.store(&x, &call.span) };
+        let offset = self.switch(&call, "offset", false)?;
+        let node = Node::Norm { kind, offset, eps, over, x: self.store(&x, &call.span) };
         self.add_owner(x.dims, node, &call.span)
     }
 
@@ -173,8 +182,12 @@ impl<'a> Elaborator<'a> {
     fn rotate(&mut self, call: Closure<'a>, x: Tensor) -> Option<Value<'a>> {
         let theta =
             self.optional(&call, "theta", |this, theta| this.real(theta, "above 1", |theta| theta > 1.0))?;
+        let is_scaled = self.switch(&call, "scaled", true)?;
         let rope = match (self.trunk.positions.clone()?, theta) {
-            (Positions::Rope(rope), theta) => Rope { theta: theta.unwrap_or(rope.theta), ..rope },
+            (Positions::Rope(rope), theta) => {
+                let scaling = if is_scaled { rope.scaling } else { RopeScaling::None };
+                Rope { theta: theta.unwrap_or(rope.theta), scaling, ..rope }
+            }
             (_, Some(theta)) => Rope { theta, ..Rope::default() },
             (_, None) => return Some(Kind::Tensor(x).at(&call.span)),
         };

@@ -3,6 +3,7 @@
 use serde_json::{Map, Value};
 
 use super::import::{families, import_entries};
+use super::wrapper::TEXT;
 use crate::Family;
 
 /// Keys that describe the source's files and not its model, or that restate a setting which an export spells otherwise.
@@ -21,7 +22,8 @@ const STALE: [&str; 12] = [
     "transformers_weights",
 ];
 
-/// The keys of `source` that `own` lacks and that still hold: beside them, `own` describes the same model.
+/// The keys of `source` that `own` lacks and that still hold: beside them, `own` describes the same model. A
+/// multimodal config's `text_config` replaces that of `own`.
 pub fn carried_keys(
     family: Option<&Family>,
     own: &Map<String, Value>,
@@ -31,16 +33,29 @@ pub fn carried_keys(
     let model = |config: Map<String, Value>| Some(import_entries(families, config).ok()?.spec.model);
     let same_family = own.get("model_type") == source.get("model_type");
     let Some(expected) = same_family.then(|| model(own.clone())).flatten() else { return Map::new() };
+    // A family that names an MTP head's tensors among its `others` keeps them, whether or not they train.
+    let keeps_mtp = expected.family.as_ref().is_some_and(|family| !family.others().is_empty());
     let holds = |entry: &(String, Value)| {
         let with = model(own.clone().into_iter().chain([entry.clone()]).collect());
         with.is_some_and(|with| {
-            (with.vocab, with.mtp.is_some()) == (expected.vocab, expected.mtp.is_some())
-                && with.differences(&expected).is_empty()
+            let mtp = with.mtp.is_some() == expected.mtp.is_some() || (keeps_mtp && with.mtp.is_some());
+            with.vocab == expected.vocab && mtp && with.differences(&expected).is_empty()
         })
     };
+    // The towers' code reads keys of the language model that a spec does not, so that config stays whole if it can.
+    let text = source.get(TEXT).and_then(Value::as_object).map(|text| {
+        let sizes = ["vocab_size", "mtp_num_hidden_layers"].into_iter().filter_map(|key| {
+            let own = own
+                .get(TEXT)?
+                .get(key)
+                .filter(|&own| own.as_u64() > text.get(key).and_then(Value::as_u64).or(Some(0)))?;
+            Some((key.to_string(), own.clone()))
+        });
+        (TEXT.to_string(), Value::Object(text.clone().into_iter().chain(sizes).collect()))
+    });
     let others = source
         .clone()
         .into_iter()
         .filter(|(key, _)| !own.contains_key(key) && !STALE.contains(&key.as_str()));
-    others.filter(holds).collect()
+    others.chain(text).filter(holds).collect()
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::{Map, Value, json};
 
 use super::import::{families, import_entries};
-use super::{tensors, write};
+use super::{tensors, wrapper, write};
 use crate::{Family, Head, Model};
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -43,7 +43,7 @@ fn fit(family: &Family, model: &Model) -> Fit {
         ("model_type".into(), json!(family.model_type())),
     ]);
     let compared = write::keys(&family.0, model).and_then(|(keys, lacks)| {
-        config.extend(keys);
+        config.extend(wrapper::close(&family.0, keys));
         let again = import_entries(std::slice::from_ref(family), config.clone())
             .map_err(|error| error.to_string())?;
         Ok([departures(model, &again.spec.model, family.name()), lacks].concat())

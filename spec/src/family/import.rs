@@ -6,7 +6,7 @@ use super::config::{Config, brief};
 use super::evaluate::{Evaluator, Outcome, used_keys};
 use super::read::Reader;
 use super::text::{Text, text};
-use super::{keys, quantized};
+use super::{keys, quantized, rope, wrapper};
 use crate::base::diagnostic::{Diagnostic, one_of};
 use crate::base::limits;
 use crate::check::family::LIBRARY;
@@ -75,6 +75,12 @@ pub(super) fn import_entries(
         return Err(ImportError::Refused(config.problems));
     };
     let invalid = |cause: String| ImportError::Invalid { family: family.name.clone(), cause };
+    if family.text_model.is_some() {
+        wrapper::open(&mut config);
+    }
+    if family.names.get(rope::LOCAL_BASE).is_some() {
+        rope::respell_by_kind(&mut config);
+    }
     let is_classifier = is_classifier(family, &mut config);
     let text = read(family, &mut config).map_err(invalid)?;
     let value_dropout = if is_classifier { one_label(&mut config) } else { 0.0 };
@@ -148,13 +154,35 @@ fn family<'a>(families: &'a [Family], config: &mut Config) -> Option<&'a Family>
             .as_ref()
             .map_or("is missing".into(), |name| format!("is {}, which is not supported", brief(name)));
         let advice = match families.iter().all(|family| family.definitions().is_empty()) {
-            true => format!("it can be {}, or a family of your own with --family", one_of(&types)),
+            true => {
+                let name = written.as_ref().and_then(Value::as_str).unwrap_or_default();
+                let start = nearest(families, name, &config.unread).map_or(String::new(), |family| {
+                    format!(
+                        ". The nearest to start from is printed by `shardwright library {}`",
+                        family.name()
+                    )
+                });
+                format!("it can be {}, or a family of your own with --family{start}", one_of(&types))
+            }
             false => format!("the family's file is for {}", one_of(&types)),
         };
         config.refuse("model_type", format!("{found}; {advice}"));
         keys::name_unbuilt(config);
     }
     found
+}
+
+/// By the config's keys that it reads, the start that the two names share, and least by its keys that the config lacks.
+fn nearest<'a>(families: &'a [Family], model_type: &str, config: &Map<String, Value>) -> Option<&'a Family> {
+    let inner = config.get(wrapper::TEXT).and_then(Value::as_object);
+    let likeness = |Family(family): &&Family| {
+        let keys = used_keys(family);
+        let read = keys.iter().filter(|(name, _)| inner.unwrap_or(config).contains_key(*name)).count() as i64;
+        let shared = family.model_type.bytes().zip(model_type.bytes()).take_while(|(a, b)| a == b).count();
+        let named = if shared >= 4 { shared as i64 } else { 0 };
+        (4 * (read + named) - (keys.len() as i64 - read), family.text_model.is_some() == inner.is_some())
+    };
+    families.iter().rev().max_by_key(likeness)
 }
 
 fn is_classifier(family: &Declaration, config: &mut Config) -> bool {

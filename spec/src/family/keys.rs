@@ -74,7 +74,7 @@ fn is_off(value: &Value) -> bool {
 
 /// For a family that is not supported, names the features that stand in its way.
 pub(super) fn name_unbuilt(config: &mut Config) {
-    let unbuilt = ["a vision tower", "linear attention", "attention sinks"];
+    let unbuilt = ["attention sinks"];
     for (feature, keys) in FEATURES.iter().filter(|(feature, _)| unbuilt.contains(feature)) {
         let asks = |key: &&str| config.unread.get(*key).is_some_and(|value| !is_off(value));
         if let Some(key) = keys.split_whitespace().find(asks) {

@@ -164,7 +164,8 @@ fn rope<'a>(evaluator: &mut Evaluator<'a, Reader<'a>>, key: &'a Key) -> Outcome<
     };
     let (theta, positions, fraction) =
         (number("theta")?.unwrap_or_default(), number("positions")?.unwrap_or_default(), number("fraction")?);
-    let scales_scores = evaluator.option(key, "scales_scores")?.map_or(Ok(false), |flag| truth(&flag))?;
-    let defaults = rope::Defaults { theta, positions: positions as u64, fraction, scales_scores };
+    let mut flag = |name: &str| evaluator.option(key, name)?.map_or(Ok(false), |flag| truth(&flag));
+    let (scales_scores, axes) = (flag("scales_scores")?, flag("axes")?);
+    let defaults = rope::Defaults { theta, positions: positions as u64, fraction, scales_scores, axes };
     Ok(Expression::word(print::rope(&rope::import(evaluator.source.config, defaults))))
 }

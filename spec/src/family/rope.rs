@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::config::{Config, brief, shown};
-use crate::{Model, Positions, Rope, RopeScaling, Rotary, Yarn};
+use crate::{Head, Model, Positions, Rope, RopeScaling, Rotary, Yarn};
 
 /// What a family assumes.
 #[derive(Clone, Copy)]
@@ -15,6 +15,29 @@ pub(super) struct Defaults {
     pub fraction: Option<f64>,
     /// Whether YaRN's `mscale_all_dim` multiplies attention's scores.
     pub scales_scores: bool,
+    /// Whether its positions have axes for images. In text those are equal, and change nothing.
+    pub axes: bool,
+}
+
+/// The base of the layers with a window, in the families that give them one.
+pub(super) const LOCAL_BASE: &str = "rope_local_base_freq";
+
+/// transformers 5 saves those families' `rope_parameters` for each kind of layer. This gives them their older spelling.
+pub(super) fn respell_by_kind(config: &mut Config) {
+    let Some(Value::Object(kinds)) = config.unread.get_mut("rope_parameters") else { return };
+    let [full, sliding] = ["full_attention", "sliding_attention"].map(|kind| kinds.shift_remove(kind));
+    kinds.extend(
+        full.iter().filter_map(Value::as_object).flatten().map(|(key, value)| (key.clone(), value.clone())),
+    );
+    let Some(Value::Object(mut sliding)) = sliding else { return };
+    let base = sliding.shift_remove("rope_theta");
+    let was = base.clone().and_then(|base| config.unread.insert(LOCAL_BASE.into(), base));
+    if was.is_some_and(|was| was.as_f64() != base.and_then(|base| base.as_f64())) {
+        config.refuse(LOCAL_BASE, "disagrees with `rope_parameters`; keep one of the two");
+    }
+    if sliding.values().any(|value| !value.is_null() && value != "default") {
+        config.refuse("rope_parameters", "scales the layers with a window, which is not supported");
+    }
 }
 
 pub(super) fn import(config: &mut Config, family: Defaults) -> Rope {
@@ -29,6 +52,9 @@ pub(super) fn import(config: &mut Config, family: Defaults) -> Rope {
             .read(key, "an object", |value| value.as_object().cloned())
             .filter(|entries| !entries.is_empty())?;
         let mut inner = Config::new(entries, &format!("{key}."));
+        inner.unread.retain(|key, _| {
+            !(family.axes && ["mrope_section", "mrope_interleaved"].contains(&key.as_str()))
+        });
         let theta = theta(&mut inner).unwrap_or(outer.theta);
         let rotary = rotary(&mut inner, family).unwrap_or(outer.rotary);
         let all_dim =
@@ -143,7 +169,11 @@ fn yarn(config: &mut Config, original_positions: u64, max_positions: u64) -> Yar
 /// In the spelling that old and new versions of transformers both read.
 pub(super) fn export(model: &Model, has_fraction: bool) -> Vec<(String, Value)> {
     let Positions::Rope(rope) = &model.positions else { return Vec::new() };
-    let head_dim = model.layer(0).layer().attentions().next().map_or(1, |attention| attention.head_dim);
+    let head_dim = model
+        .blocks_with(&[Head::Lm])
+        .flat_map(|block| block.layer().attentions())
+        .next()
+        .map_or(1, |heads| heads.head_dim);
     let fraction = has_fraction.then(|| ("partial_rotary_factor", json!(fraction(rope.rotary, head_dim))));
     let keys = [("rope_theta", json!(rope.theta)), ("rope_scaling", scaling_key(rope.scaling))];
     keys.into_iter().chain(fraction).map(|(key, value)| (key.into(), value)).collect()

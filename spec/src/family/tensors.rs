@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use crate::model::family::{Declaration, Place};
+use crate::model::family::{Declaration, Place, Turns};
 use crate::model::layer::path;
-use crate::{Family, Head, Model, Owner, Parameter, ParameterKind};
+use crate::{Block, Family, Head, Model, Owner, Parameter, ParameterKind};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Tensor {
@@ -21,6 +21,17 @@ pub struct Tensor {
     /// The parameter is `[experts, out, in]`, and the file has one matrix for each expert. The names then hold
     /// [`EXPERT`] in place of its index, and the rows are those of one expert.
     pub experts: Option<u64>,
+    /// The tensor is this many groups of rows, and each has an equal part of each of its parameters.
+    pub groups: Option<u64>,
+    pub stacked: Option<Stacked>,
+}
+
+/// Some files hold all experts' matrices in one tensor of `[experts, places rows, cols]`. The parameter is number `place`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Stacked {
+    pub names: Vec<String>,
+    pub place: u64,
+    pub places: u64,
 }
 
 pub const EXPERT: &str = "{expert}";
@@ -106,12 +117,12 @@ pub fn tensor(family: &Family, model: &Model, parameter: &Parameter) -> Option<T
     let scope =
         parameter.layer.map(|layer| ("layers", layer)).or(parameter.depth.map(|depth| ("mtp", depth)));
     let start = scope.map_or(String::new(), |(scope, index)| prefix(family, model, scope, index));
+    let under = |name: &str| name.strip_prefix('/').map_or_else(|| path(&start, name), String::from);
     let mut names: Vec<_> = match found {
-        Some((_, place, leaf)) => place.names.iter().map(|name| path(&start, &path(name, leaf))).collect(),
-        None if scope.is_some() => vec![path(&start, parameter.local_name())],
+        Some((_, place, leaf)) => place.names.iter().map(|name| under(&path(name, leaf))).collect(),
+        None if scope.is_some() => vec![under(parameter.local_name())],
         None => vec![format!("{}{}", family.trunk, parameter.name)],
     };
-    let bare = names[0].strip_prefix(&family.trunk).filter(|_| !family.trunk.is_empty()).map(String::from);
     let name = names.remove(0);
     let experts = name.contains(EXPERT).then(|| parameter.shape[0]);
     let rows = *parameter.shape.get(experts.iter().len())?;
@@ -119,14 +130,35 @@ pub fn tensor(family: &Family, model: &Model, parameter: &Parameter) -> Option<T
         found.and_then(|(key, place, _)| joined(family, model, parameter, key, place)).unwrap_or((0, rows));
     let transposed = found.is_some_and(|(_, place, _)| place.transposed)
         && parameter.shape.len() == 2 + experts.iter().len();
-    Some(Tensor {
-        name,
-        alternatives: bare.into_iter().chain(names).collect(),
-        transposed,
-        row_offset,
-        total_rows,
-        experts,
-    })
+    let turns =
+        found.and_then(|(_, place, _)| place.turns).zip(parameter.block(model).and_then(Block::heads));
+    let groups =
+        turns.map(|(turns, (heads, key_heads))| if turns == Turns::ByHead { heads } else { key_heads });
+    let divides =
+        |groups: u64| [rows, row_offset, total_rows].iter().all(|count| count.is_multiple_of(groups));
+    groups.is_none_or(divides).then_some(())?;
+    let stacked =
+        found.filter(|&(.., leaf)| experts.is_some() && leaf == "weight").and_then(|(key, place, _)| {
+            let whole = under(place.stacked.as_ref()?);
+            let sharing: Vec<_> =
+                family.places.iter().filter(|(_, other)| other.stacked == place.stacked).collect();
+            let place = sharing.iter().position(|(other, _)| *other == key)? as u64;
+            let names = [whole.clone()].into_iter().chain(respelt(family, &whole)).collect();
+            Some(Stacked { names, place, places: sharing.len() as u64 })
+        });
+    let alternatives = respelt(family, &name).into_iter().chain(names).collect();
+    Some(Tensor { name, alternatives, transposed, row_offset, total_rows, experts, groups, stacked })
+}
+
+/// A name in a file of the trunk alone, and in files that start the trunk's names otherwise.
+fn respelt(family: &Declaration, name: &str) -> Vec<String> {
+    let Some(bare) = name.strip_prefix(&family.trunk).filter(|_| !family.trunk.is_empty()) else {
+        return Vec::new();
+    };
+    [bare.into()]
+        .into_iter()
+        .chain(family.other_trunks.iter().map(|trunk| format!("{trunk}{bare}")))
+        .collect()
 }
 
 /// The modules of a block that have one name are the rows of one tensor, in the order of their entries. This is a

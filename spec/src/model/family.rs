@@ -29,6 +29,11 @@ impl Family {
     pub fn ignored_suffixes(&self) -> &[String] {
         &self.0.ignored
     }
+
+    /// The starts of the names of tensors that its files may hold beside the model's, such as a vision tower's.
+    pub fn others(&self) -> &[String] {
+        &self.0.others
+    }
 }
 
 impl PartialEq for Family {
@@ -65,7 +70,12 @@ pub(crate) struct Declaration {
     pub places: Table<Place>,
     /// The start of the trunk's names, which a file of the trunk alone leaves out.
     pub trunk: String,
+    /// What other files have in its place.
+    pub other_trunks: Vec<String>,
     pub ignored: Vec<String>,
+    pub others: Vec<String>,
+    /// Of a multimodal family: the `model_type` of the config within its own.
+    pub text_model: Option<String>,
 }
 
 /// Names in the order in which they were first set.
@@ -134,6 +144,16 @@ pub(crate) struct Place {
     pub names: Vec<String>,
     /// The file holds a matrix as `[in, out]`.
     pub transposed: bool,
+    /// Modules of one name take turns in the tensor's rows, and do not lie end to end.
+    pub turns: Option<Turns>,
+    /// The whole name of a tensor that some files have in place of one for each expert.
+    pub stacked: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Turns {
+    ByHead,
+    ByKeyHead,
 }
 
 /// As written, and also once it is worked out.

@@ -1,6 +1,6 @@
 //! A layer once its definitions are expanded: primitives, and formulas between them.
 //!
-//! Every value but a parameter has a row for each token. The tokens have no name, so only attention can mix them.
+//! Every value but a parameter has a row for each token. The tokens have no name, so only primitives can mix them.
 
 use shardwright_formula::Formula;
 
@@ -80,6 +80,8 @@ pub enum Node {
     /// Over the last `over` dimensions.
     Norm {
         kind: NormKind,
+        /// It multiplies by 1 + its weight, which starts at 0.
+        offset: bool,
         eps: f64,
         over: usize,
         x: ValueId,
@@ -107,6 +109,14 @@ pub enum Node {
         keys_values: ValueId,
         shared: ValueId,
     },
+    /// Each element by itself, over its token and those before it in the document.
+    Convolve {
+        taps: u64,
+        activation: Formula,
+        x: ValueId,
+    },
+    /// The gated delta rule of queries, keys, values, decays and betas. The values' heads share the key heads.
+    Delta([ValueId; 5]),
     /// The elements from `first` on.
     Take {
         first: u64,
@@ -164,11 +174,13 @@ impl Node {
             Node::Linear { x, .. }
             | Node::Norm { x, .. }
             | Node::Rotate { x, .. }
+            | Node::Convolve { x, .. }
             | Node::Take { x, .. }
             | Node::Dropout { x, .. }
             | Node::Mixture { x, .. } => vec![x],
             Node::Attention { q, k, v, .. } => vec![q, k, v],
             Node::LatentAttention { q, keys_values, shared, .. } => vec![q, keys_values, shared],
+            Node::Delta(operands) => operands.iter_mut().collect(),
             Node::Add(terms) => terms.iter_mut().collect(),
             Node::Formula { inputs, .. } => inputs.iter_mut().collect(),
         }
@@ -177,8 +189,22 @@ impl Node {
     pub fn owns_parameters(&self) -> bool {
         matches!(
             self,
-            Node::Parameter { .. } | Node::Linear { .. } | Node::Norm { .. } | Node::Mixture { .. }
+            Node::Parameter { .. }
+                | Node::Linear { .. }
+                | Node::Norm { .. }
+                | Node::Convolve { .. }
+                | Node::Mixture { .. }
         )
+    }
+
+    /// Of one whose heads ranks divide: an operand with all the heads, and one with the key heads that those share.
+    pub fn headed(&self) -> Option<[ValueId; 2]> {
+        match *self {
+            Node::Attention { q: all, k, .. }
+            | Node::LatentAttention { q: all, keys_values: k, .. }
+            | Node::Delta([_, k, all, ..]) => Some([all, k]),
+            _ => None,
+        }
     }
 }
 
@@ -251,7 +277,12 @@ impl Layer {
                     (mixture.balance, mixture.selection_bias) = (Balance::None, false);
                     (mixture.z_loss, mixture.capacity) = (0.0, 1.0);
                 }
-                Node::Input | Node::Take { .. } | Node::Add(_) | Node::Formula { .. } => {}
+                Node::Input
+                | Node::Convolve { .. }
+                | Node::Delta(_)
+                | Node::Take { .. }
+                | Node::Add(_)
+                | Node::Formula { .. } => {}
             }
             (value.node.owns_parameters().then_some(value.name), value.dims, value.node)
         };

@@ -253,9 +253,11 @@ impl Block {
         self.layer().mixture()
     }
 
-    /// Its query heads and its key heads, if it has attention.
+    /// Its query heads and its key heads, if it has attention. Under the delta rule, the first are those of the values.
     pub fn heads(&self) -> Option<(u64, u64)> {
-        self.layer().attentions().next().map(|attention| (attention.heads, attention.kv_heads))
+        let layer = self.layer();
+        let both = layer.values.iter().find_map(|value| value.node.headed())?;
+        Some(both.map(|id| layer.dim(layer.value(id).dims[0]).size).into())
     }
 }
 

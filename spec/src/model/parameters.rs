@@ -24,6 +24,7 @@ pub enum Owner {
     /// A `linear` of a block.
     Projection,
     Router,
+    Convolution,
     /// Each expert has its own part, which lies with that expert.
     Experts,
     /// Among [`Model::modules`] only: attention's own two products.
@@ -239,11 +240,17 @@ impl List {
                     self.linear(&module, size, layer.size(&layer.value(*x).dims), *bias);
                     (self.parameters[first].init, self.parameters[first].owner) = (*init, projections);
                 }
-                Node::Norm { kind, over, .. } => {
-                    self.norm(&module, layer.size(&value.dims[value.dims.len() - over..]), *kind)
+                Node::Norm { kind, offset, over, .. } => {
+                    self.norm(&module, layer.size(&value.dims[value.dims.len() - over..]), *kind);
+                    self.parameters[first].init = offset.then_some(Init::Constant(0.0));
                 }
                 Node::Mixture { mixture, .. } => self.experts(&module, mixture, size),
+                Node::Convolve { taps, .. } => {
+                    self.push(&module, "weight", vec![size, *taps], ParameterKind::Matrix).owner =
+                        Owner::Convolution
+                }
                 Node::Input
+                | Node::Delta(_)
                 | Node::Rotate { .. }
                 | Node::Attention { .. }
                 | Node::LatentAttention { .. }

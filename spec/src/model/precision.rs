@@ -138,6 +138,7 @@ pub(crate) fn sets(selector: &Selector, compute: Compute, module: &Parameter) ->
             // Casts move whole vectors.
             Owner::Projection => module.shape.iter().all(|side| side.is_multiple_of(8)),
             Owner::Experts => true,
+            Owner::Convolution => false,
             Owner::Other => module.depth.is_some() && name == "merge",
         },
     }

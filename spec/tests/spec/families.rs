@@ -38,6 +38,35 @@ fn published_models_have_their_exact_sizes() {
     }
 }
 
+/// So are these.
+#[test]
+fn published_hybrids_have_their_exact_sizes() {
+    let small = json!({
+        "num_hidden_layers": 24, "hidden_size": 1024, "intermediate_size": 3584, "num_attention_heads": 8,
+        "num_key_value_heads": 2, "linear_num_value_heads": 16,
+    });
+    for (config, total) in [
+        (json!({ "model_type": "qwen3_5", "text_config": small, "tie_word_embeddings": true }), 752_393_024),
+        (
+            json!({ "model_type": "qwen3_5_moe", "text_config": { "mtp_num_hidden_layers": 1 } }),
+            34_660_610_688,
+        ),
+        (json!({ "model_type": "qwen3_next" }), 79_674_391_296),
+    ] {
+        let model = hf::import("m", &config.to_string()).unwrap().spec.model;
+        assert_eq!(model.parameter_count(), Some(total));
+        let again = hf::config_with(&model, &[Head::Lm, Head::Mtp]).unwrap().to_string();
+        assert_eq!(hf::import("m", &again).unwrap().spec.model, model);
+    }
+}
+
+#[test]
+fn minimax_rotates_what_its_config_says() {
+    let model = imported("minimax_m2", json!({ "rotary_dim": 64 })).spec.model;
+    assert_eq!(crate::rope_table(&model, 0).inverse_frequencies.len(), 32);
+    assert_eq!(hf::config(&model).unwrap()["partial_rotary_factor"], 0.5);
+}
+
 #[test]
 fn yarn_scales_the_scores_of_latent_attention() {
     let yarn = json!({ "type": "yarn", "factor": 40, "mscale": 0.707, "mscale_all_dim": 0.707 });
@@ -133,9 +162,10 @@ fn adapters_have_pefts_names() {
 #[test]
 fn what_is_not_built_or_not_the_family_is_refused_by_name() {
     for (family, changes, expected) in [
-        ("qwen3_next", json!({ "linear_conv_kernel_dim": 4 }), "asks for linear attention"),
+        ("qwen3", json!({ "linear_conv_kernel_dim": 4 }), "asks for linear attention"),
         ("gpt_oss", json!({}), "or a family of your own with --family"),
-        ("gemma3", json!({ "vision_config": { "hidden_size": 8 } }), "asks for a vision tower"),
+        ("gemma4", json!({ "text_config": { "query_pre_attn_scalar": 8 } }), "`shardwright library gemma3`"),
+        ("llama", json!({ "vision_config": { "hidden_size": 8 } }), "asks for a vision tower"),
         ("deepseek_v2", json!({ "norm_topk_prob": true }), "`norm_topk_prob` is true"),
         ("deepseek_v3", json!({ "scoring_func": "softmax" }), "deepseek_v3 has only `sigmoid`"),
         ("deepseek_v3", json!({ "attention_bias": true }), "asks for a bias"),

@@ -213,8 +213,12 @@ fn a_key_that_changes_the_maths_is_refused_by_name() {
         ("gpt2", "activation_function", json!({ "activation_function": "relu" })),
         ("gpt2", "n_head", json!({ "n_head": 5 })),
         ("phi3", "rope_scaling", json!({ "rope_scaling": { "type": "longrope" } })),
-        ("gemma3_text", "rope_scaling", json!({ "rope_scaling": { "rope_type": "linear", "factor": 8 } })),
-        ("minimax_m2", "rotary_dim", json!({ "rotary_dim": 64 })),
+        (
+            "gemma3_text",
+            "rope_parameters",
+            json!({ "rope_parameters": { "sliding_attention": { "factor": 8 } } }),
+        ),
+        ("minimax_m2", "rotary_dim", json!({ "rotary_dim": 64, "partial_rotary_factor": 1 })),
         ("exaone4", "sliding_window_pattern", json!({ "sliding_window_pattern": "LLLG" })),
         ("olmoe", "clip_qkv", json!({ "clip_qkv": 8 })),
     ];

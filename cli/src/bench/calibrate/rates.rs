@@ -66,7 +66,7 @@ pub fn profile(mut gpu: Gpu, mut seconds: impl FnMut(Work) -> Result<f64>) -> Re
     gpu.launch_us = rounded(1e6 * seconds(Work::Copy(256))?);
     gpu.plain_attention_tflops = rate(PLAIN_ATTENTION, seconds(Work::PlainAttention)?);
 
-    // Only Hopper has our attention on tensor cores.
+    // These are the rates of Hopper's kernels. Another card's `mma` kernels are sampled like any other.
     if gpu.target().wgmma {
         let mut attention = |head_dim| {
             let [forward, gradient] = [false, true].map(|gradient| Shape::attention(head_dim, gradient));

@@ -11,8 +11,15 @@ use crate::target::shapes::{Shape, roofline};
 
 /// Of the library's rate, for the grouped GEMM of cards other than Hopper.
 const GROUPED_SHARE: f64 = 0.3;
+/// How many times as long these took on an H200, forward and backward: attention's `mma` kernels beside the model of
+/// Hopper's own, and the other two beside a pass over their memory.
+const MMA_ATTENTION: [f64; 2] = [2.5, 3.5];
+const DELTA: [f64; 2] = [5.0, 4.3];
+const CONVOLUTION: [f64; 2] = [1.45, 1.85];
 /// Both kernels of attention's split gradient compute the scores and their gradient.
 const SPLIT_PRODUCTS: f64 = 7.0 / 5.0;
+/// With wide heads there are three, and two of them wait for shared memory.
+const WIDE_SPLIT: f64 = 1.9;
 /// Each also draws dropout's mask. On an H200 with heads of 128, that took this many times as long.
 const MASKED_SPLIT: f64 = 1.5;
 
@@ -31,6 +38,14 @@ impl Prices<'_> {
             {
                 1.0 / GROUPED_SHARE
             }
+            Implementation::Untuned if matches!(op, Op::Attention(_) | Op::AttentionGrad(_)) => {
+                MMA_ATTENTION[usize::from(matches!(op, Op::AttentionGrad(_)))]
+            }
+            _ if let Op::Delta(op) = op => DELTA[usize::from(op.gradients.is_some())],
+            _ if let Op::Convolve(op) = op => CONVOLUTION[usize::from(op.dy.is_some())],
+            Implementation::SplitBackward if matches!(op, Op::AttentionGrad(op) if op.shape.is_wide(op.v.cols)) => {
+                WIDE_SPLIT
+            }
             Implementation::SplitBackward => SPLIT_PRODUCTS,
             _ => 1.0,
         };
@@ -42,7 +57,7 @@ impl Prices<'_> {
         factor * kernel.shape.seconds(self.gpu, kernel.bytes) + wires
     }
 
-    /// None for a collective, and for attention without tensor cores, whose rate the profile gives.
+    /// None for a collective, and for attention or the delta rule without tensor cores, whose rate the profile gives.
     pub fn kernel(&self, op: &Op) -> Option<Kernel> {
         let (Cost { flops, bytes }, mut name) = (cost(op, &self.batch), op.name().to_string());
         let mut tag = |applies: bool, tag: &str| name.extend(["/", tag].into_iter().filter(|_| applies));
@@ -65,7 +80,7 @@ impl Prices<'_> {
             }
             Op::GatedMatmul { x, weight, .. } => gemm(x, x.rows, weight.rows, x.cols),
             Op::GatedMatmulGrad { dy, weight, .. } => gemm(dy, dy.rows, weight.cols, dy.cols),
-            Op::Attention(_) | Op::AttentionGrad(_) | Op::Fp8(Fp8::Attention(_))
+            Op::Attention(_) | Op::AttentionGrad(_) | Op::Fp8(Fp8::Attention(_)) | Op::Delta(_)
                 if matches!(chosen, Implementation::Plain(_)) =>
             {
                 return None;
@@ -114,10 +129,13 @@ impl Prices<'_> {
             | Op::Dropout { .. }
             | Op::Columns { .. }
             | Op::LatentHeads(_)
+            | Op::Convolve(_)
+            | Op::Delta(_)
             | Op::Piece { .. }
             | Op::Shuffle { .. } => Shape::Stream { width },
         };
         tag(fp8, "fp8");
+        tag(chosen == Implementation::Untuned && matches!(shape, Shape::Attention { .. }), "mma");
         match shape {
             Shape::Attention { head_dim, .. } => tag(true, &head_dim.next_multiple_of(64).to_string()),
             Shape::Gemm { element_bytes, .. }

@@ -6,12 +6,12 @@ mod map;
 use std::collections::{BTreeMap, BTreeSet};
 
 use shardwright_plan::op::{
-    AttentionGrad, Collective, CollectiveKind, ExpertGradients, Experts, Head, HeadGradients, LatentHeads,
-    Matmul, NormGrad, RopeGrad, Routing,
+    AttentionGrad, Collective, CollectiveKind, Convolve, Delta, DeltaGradients, ExpertGradients, Experts,
+    Head, HeadGradients, LatentHeads, Matmul, NormGrad, RopeGrad, Routing,
 };
 use shardwright_plan::{Access, BaseRole, Column, Op};
 
-use crate::ir::{Graph, Home, Purpose, ValueId};
+use crate::ir::{Axis, Graph, Home, Purpose, Shape, ValueId};
 use crate::passes::forward::{column, matmul};
 
 pub fn differentiate(graph: &mut Graph, input_gradient: bool) -> Result<(), String> {
@@ -215,6 +215,22 @@ impl Tape<'_> {
                     partial_kv: None,
                 };
                 self.emit(Op::AttentionGrad(gradient));
+            }
+            Op::Convolve(op) => {
+                let room = Shape::new(&[], &[Axis::Scratch.of(0)]);
+                let dweight = self
+                    .accumulator(op.weight)
+                    .map(|sum| [sum, self.graph.source("runs", Home::Temporary, room)]);
+                let (dy, out) = (Some(self.total(op.out)?), self.term(op.x));
+                self.emit(Op::Convolve(Convolve { dy, dweight, out, ..op }));
+            }
+            Op::Delta(op) => {
+                let dy = self.total(op.out)?;
+                let [dqueries, dkeys, out, ddecay, dbeta] =
+                    [op.q, op.k, op.v, op.decay, op.beta].map(|x| self.term(x));
+                let scratch = self.graph.like(op.saved, "states");
+                let gradients = Some(DeltaGradients { dy, dqueries, dkeys, ddecay, dbeta, scratch });
+                self.emit(Op::Delta(Delta { out, gradients, ..op }));
             }
             Op::Map(op) => self.map(op)?,
             // The loss starts the chain, and one op gives both it and its gradients.

@@ -27,6 +27,14 @@ pub(super) fn dims(layer: &Layer, ids: &[DimId]) -> Vec<Dim> {
     ids.iter().flat_map(factors).collect()
 }
 
+fn norm_kind(kind: shardwright_spec::NormKind, offset: bool) -> NormKind {
+    match kind {
+        shardwright_spec::NormKind::Rms if offset => NormKind::OffsetRms,
+        shardwright_spec::NormKind::Rms => NormKind::Rms,
+        shardwright_spec::NormKind::Layer => NormKind::Layer,
+    }
+}
+
 fn count(dims: &[Dim]) -> u64 {
     dims.iter().map(|dim| dim.size).product()
 }
@@ -42,8 +50,9 @@ impl Builder<'_> {
                 Node::Input => x,
                 Node::Parameter { .. } => self.weight(&name, &[], &own),
                 Node::Linear { x, .. } => self.linear(&name, at(x), &own),
-                Node::Norm { kind, eps, over, x } => {
-                    self.norm(&name, at(x), &dims(layer, &value.dims[value.dims.len() - over..]), *kind, *eps)
+                Node::Norm { kind, offset, eps, over, x } => {
+                    let over = dims(layer, &value.dims[value.dims.len() - over..]);
+                    self.norm(&name, at(x), &over, norm_kind(*kind, *offset), *eps)
                 }
                 Node::Rotate { rope, x } => self.rotate(&name, rope, at(x)),
                 Node::Attention { q, k, v, .. } => self.attention(layer, value, [q, k, v].map(at)),
@@ -56,6 +65,8 @@ impl Builder<'_> {
                     );
                     self.attention(layer, value, heads)
                 }
+                Node::Convolve { taps, activation, x } => self.convolve(&name, *taps, activation, at(x)),
+                Node::Delta(operands) => self.delta(&name, operands.each_ref().map(at)),
                 Node::Take { first, x } => {
                     let out = self.per_token(leaf(&name), &own);
                     self.graph.add(
@@ -94,7 +105,13 @@ impl Builder<'_> {
     pub(super) fn model_norm(&mut self, module: &str, x: ValueId) -> ValueId {
         match &self.model.own_norm {
             Some(own) => self.layer(module, &own.layer, x),
-            None => self.norm(module, x, &[self.hidden], self.model.norm.kind, self.model.norm.eps),
+            None => self.norm(
+                module,
+                x,
+                &[self.hidden],
+                norm_kind(self.model.norm.kind, false),
+                self.model.norm.eps,
+            ),
         }
     }
 
@@ -123,20 +140,12 @@ impl Builder<'_> {
 
     /// The tuned kernel takes runs that lie on one rank, in whole vectors, and a bias only over a whole row. Others are formulas, whose sums get their
     /// collectives as any do.
-    fn norm(
-        &mut self,
-        module: &str,
-        x: ValueId,
-        over: &[Dim],
-        kind: shardwright_spec::NormKind,
-        eps: f64,
-    ) -> ValueId {
+    fn norm(&mut self, module: &str, x: ValueId, over: &[Dim], kind: NormKind, eps: f64) -> ValueId {
         let weight = self.weight(&format!("{module}.weight"), &[], over);
         let bias = self.optional_weight(&format!("{module}.bias"), &[], over);
         let (space, eps) = (self.graph.shape(x).cols.clone(), eps as f32);
         let is_divided = self.splits_widths && over.iter().any(|dim| dim.axis.is_split());
         if count(over).is_multiple_of(WIDTH_MULTIPLE) && !is_divided && (bias.is_none() || *over == space) {
-            let kind = if kind == shardwright_spec::NormKind::Rms { NormKind::Rms } else { NormKind::Layer };
             return self.apply(module, |out| Op::Norm(op::Norm { kind, eps, x, weight, bias, out }));
         }
         let (kept, share) = (&space[..space.len() - over.len()], (1.0 / count(over) as f64) as f32);
@@ -172,7 +181,9 @@ impl Builder<'_> {
             let floored = builder.binary(Binary::Add, variance, eps);
             let deviation = builder.unary(Unary::Sqrt, floored);
             let unit = builder.binary(Binary::Divide, x, deviation);
-            let scaled = builder.binary(Binary::Multiply, unit, rest[1]);
+            let offset = builder.constant(f32::from(kind == NormKind::OffsetRms));
+            let weight = builder.binary(Binary::Add, rest[1], offset);
+            let scaled = builder.binary(Binary::Multiply, unit, weight);
             vec![rest.get(2).map_or(scaled, |&bias| builder.binary(Binary::Add, scaled, bias))]
         });
         self.formula(module, normed, inputs, &space, None)

@@ -4,6 +4,7 @@ mod attention;
 mod heads;
 mod layer;
 mod mixture;
+mod recurrent;
 
 use shardwright_plan::op::{Mask, Matmul};
 use shardwright_plan::{BaseRole, Column, Op, Share, Span};

@@ -3,7 +3,7 @@
 //! before them.
 
 use shardwright_plan::formula::Formula;
-use shardwright_plan::op::{Cast, Fp8, Map, Matmul, Norm, Scales, Source};
+use shardwright_plan::op::{Cast, Fp8, Map, Matmul, Norm, NormKind, Scales, Source};
 use shardwright_plan::{DType, Op};
 
 use crate::ir::{Axis, Graph, Home, OpId, Purpose, Shape, Value, ValueId};
@@ -21,10 +21,11 @@ pub fn fuse(graph: &mut Graph, epilogues: bool) {
     graph.sweep();
 }
 
-/// The op, if it is a norm over whole rows.
+/// The op, if it is a norm over whole rows, of a kind that a cast can apply.
 pub fn whole_norm(graph: &Graph, id: OpId) -> Option<Norm<ValueId>> {
     let Op::Norm(norm) = graph.op(id) else { return None };
-    (graph.shape(norm.weight).col_count() == graph.shape(norm.x).col_count()).then_some(norm)
+    let is_whole = graph.shape(norm.weight).col_count() == graph.shape(norm.x).col_count();
+    (is_whole && norm.kind != NormKind::OffsetRms).then_some(norm)
 }
 
 /// The FP8 ops that read a value.

@@ -11,7 +11,7 @@ use crate::layout::heads::{folded_ranks, heads, split};
 pub enum Role {
     /// What is left of `cp` when heads run out: attention's queries stay split by token, and its keys are gathered.
     Folded,
-    /// Splits tokens, but for attention, where it splits this dimension.
+    /// Splits tokens, but for attention and the delta rule, where it splits this dimension.
     Context(Axis),
     /// Splits the weights that have this dimension, and those of the MLP and the vocabulary.
     Tensor(Axis),

@@ -81,12 +81,14 @@ impl Pass<'_> {
         let touches =
             |axis: &Axis| op.operands().iter().any(|(_, _, value)| self.old.shape(**value).has(*axis));
         match factor.role {
-            Role::Context(heads) if matches!(op, Op::Attention(_)) => Some(heads),
+            Role::Context(heads) if matches!(op, Op::Attention(_) | Op::Delta(_)) => Some(heads),
             Role::Tensor(heads)
                 if op.operands().iter().any(|(.., value)| self.old.shape(**value).is_split()) =>
             {
                 [heads, Axis::Width, Axis::Runs, Axis::Vocab].into_iter().find(touches)
             }
+            // These need a document's tokens in order.
+            _ if matches!(op, Op::Convolve(_) | Op::Delta(_)) => None,
             // Or every tensor-parallel rank would send the same tokens to the experts.
             Role::Tensor(_) if [Axis::Routes, Axis::Load, Axis::Choices].iter().any(touches) => {
                 Some(Axis::Tokens)

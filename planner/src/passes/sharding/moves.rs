@@ -3,7 +3,7 @@
 use shardwright_plan::Op;
 use shardwright_plan::op::{Collective, CollectiveKind, Shuffle};
 
-use super::{Layout, On, Pass, Role, span};
+use super::{Factor, Layout, On, Pass, Role, span};
 use crate::ir::{Axis, Home, Purpose, ValueId};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -42,6 +42,16 @@ impl Pass<'_> {
         from: &Layout,
         to: &Layout,
     ) -> Result<ValueId, String> {
+        // Context-parallel ranks come to their heads only by way of their tokens.
+        let takes_heads = |at: usize| matches!((self.factors[at].role, from[at], to[at]), (Role::Context(heads), On::Replicated, On::Split(axis)) if axis == heads);
+        if (0..from.len()).any(takes_heads) {
+            let by_token = |(factor, &on): (&Factor, _)| {
+                if matches!(factor.role, Role::Tensor(_)) { on } else { TOKENS }
+            };
+            let between = self.factors.iter().zip(from).map(by_token).collect();
+            let made = self.change(value, made, from, &between)?;
+            return self.change(value, made, &between, to);
+        }
         // A rank's tokens stay one run if factors give them up from the fastest, and take them from the slowest.
         let (mut order, taking): (Vec<_>, Vec<_>) =
             (0..from.len()).filter(|&at| from[at] != to[at]).partition(|&at| from[at] == TOKENS);

@@ -2,6 +2,8 @@
 //! from the shapes alone, so results are the same bits on any number of threads.
 
 mod attention;
+mod convolve;
+mod delta;
 mod dropout;
 mod elementwise;
 mod experts;
@@ -179,6 +181,8 @@ fn execute(op: &Op<View>, targets: &[u32], rank: u32, link: Option<&Link>) -> Ch
             elementwise::copy(x, out.columns(first as usize..first as usize + x.cols()));
         }
         Op::LatentHeads(ref op) => latent::heads(op)?,
+        Op::Convolve(ref op) => convolve::convolve(op),
+        Op::Delta(ref op) => delta::delta(op),
         Op::Fp8(ref op) => fp8::run(op, rank),
         Op::Routing(ref op) => routing::routing(op)?,
         Op::Piece { ranks, spread, x, out } => {

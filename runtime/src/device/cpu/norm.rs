@@ -17,13 +17,21 @@ struct Normaliser {
 }
 
 impl Normaliser {
+    fn new(kind: NormKind, eps: f32, weight: View) -> Self {
+        let mut weight = Tile::of(weight);
+        if kind == NormKind::OffsetRms {
+            update(&mut weight, |weight| 1.0 + weight);
+        }
+        Normaliser { kind, eps, weight }
+    }
+
     fn of_heads(norm: &HeadNorm<View>) -> Self {
-        Normaliser { kind: NormKind::Rms, eps: norm.eps, weight: Tile::of(norm.weight) }
+        Normaliser::new(NormKind::Rms, norm.eps, norm.weight)
     }
 
     fn centre(&self, x: &mut [f32]) {
         match self.kind {
-            NormKind::Rms => {}
+            NormKind::Rms | NormKind::OffsetRms => {}
             NormKind::Layer => {
                 let mean = sum(x) / x.len() as f32;
                 update(x, move |x| x - mean);
@@ -85,7 +93,7 @@ fn gradient_rows(
 }
 
 pub fn norm(op: &Norm<View>) {
-    let norm = Normaliser { kind: op.kind, eps: op.eps, weight: Tile::of(op.weight) };
+    let norm = Normaliser::new(op.kind, op.eps, op.weight);
     let bias = op.bias.map(Tile::of);
     rows_of(op.x).for_each_init(
         || Tile::row(op.x.cols()),
@@ -101,7 +109,7 @@ pub fn norm(op: &Norm<View>) {
 }
 
 pub fn norm_grad(op: &NormGrad<View>) {
-    let norm = Normaliser { kind: op.kind, eps: op.eps, weight: Tile::of(op.weight) };
+    let norm = Normaliser::new(op.kind, op.eps, op.weight);
     gradient_rows(op.dx, op.weight.cols(), op.partials, |row, [x, dy, addend], dweight| {
         op.x.load(row, 0, x);
         op.dy.load(row, 0, dy);

@@ -1,6 +1,6 @@
 //! Where a run's weights came from. A LoRA checkpoint leaves the frozen ones there, and finds them again by this record.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::path::{Path, PathBuf};
 
@@ -36,6 +36,12 @@ pub(crate) struct Origin {
     pub(crate) inherited: BTreeMap<String, Vec<usize>>,
     /// The longest rows of the earlier plans that trained these weights.
     pub(crate) longest_seq: u64,
+    /// The tensors that the base model holds in FP32 among narrower ones, as an export then does.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub(crate) wide: BTreeSet<String>,
+    /// Those of `HfMapping::others` that the base model has.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) others: Vec<String>,
 }
 
 impl Origin {
@@ -47,6 +53,15 @@ impl Origin {
         let unchanged = frozen.filter(|parameter| !is_changed(&parameter.name));
         self.inherited =
             unchanged.filter_map(|parameter| self.inherited.remove_entry(&parameter.name)).collect();
+    }
+
+    /// The base model's files, if an export copies tensors from them. `place` is the checkpoint's folder, or the export's.
+    pub(crate) fn open_others(&self, place: &Path, given: Option<&Path>) -> Result<TensorFiles> {
+        let Some((base, first)) = self.base.as_ref().zip(self.others.first()) else {
+            return Ok(TensorFiles::default());
+        };
+        let why = format!("an export copies the tensors that were not trained, such as `{first}*`");
+        Ok(base.open(place, given, &why)?.1)
     }
 
     /// Refuses an output that is the base model's folder, holds it or lies inside it.
@@ -81,7 +96,12 @@ impl BaseModel {
 
     /// Opens the base model of `checkpoint`: the one `given`, or else the first recorded place that has the same
     /// fingerprint. Returns the record with the place where it was found.
-    pub(super) fn open(&self, checkpoint: &Path, given: Option<&Path>) -> Result<(Self, TensorFiles)> {
+    pub(super) fn open(
+        &self,
+        checkpoint: &Path,
+        given: Option<&Path>,
+        why: &str,
+    ) -> Result<(Self, TensorFiles)> {
         let beside = self.relative.as_ref().map(|path| checkpoint.join(path));
         let folders = self.path.iter().map(PathBuf::from).chain(beside).filter(|path| path.is_dir());
         let on_hub = self.id.iter().zip(&self.commit).map(|(id, commit)| format!("{id}@{commit}").into());
@@ -110,7 +130,7 @@ impl BaseModel {
         }
         let fault = first_fault.unwrap_or("that folder is gone".into());
         let cause = format!(
-            "this checkpoint holds only what LoRA changed, and needs the base model {self} ({fault}); \
+            "{why}, and needs the base model {self} ({fault}); \
              name the place that has it now with --base-model"
         );
         Err(Error::file(checkpoint, cause))

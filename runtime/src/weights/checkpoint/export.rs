@@ -22,7 +22,7 @@ impl Checkpoint {
         saved.verify(wholes.iter().map(|(name, range)| (name.as_str(), range.clone())))?;
         let origin = match (options.peft, &options.base_model) {
             (true, _) => manifest.origin.clone(),
-            (false, Some(_)) if !self.needs_base_model() => {
+            (false, Some(_)) if !self.needs_base_model() && manifest.origin.others.is_empty() => {
                 return Err(Error::file(
                     &self.path,
                     "this checkpoint holds all its weights, and needs no base model",
@@ -38,6 +38,7 @@ impl Checkpoint {
             shapes: names.iter().filter_map(shape).collect(),
             names,
             origin: &origin,
+            base: options.open_base(&origin, &self.path)?,
             layout: &manifest.envelope.layout,
             companions: ModelFolder::open(&self.path)?.companions()?,
         };

@@ -61,7 +61,7 @@ impl<'a> Saved<'a> {
     pub(super) fn open_base(&mut self, given: Option<&Path>) -> Result<Origin> {
         let (path, mut origin) = (&self.checkpoint.path, self.checkpoint.manifest.origin.clone());
         if let Some(base) = origin.base.as_mut().filter(|_| !self.inherited.is_empty()) {
-            (*base, self.base) = base.open(path, given)?;
+            (*base, self.base) = base.open(path, given, "this checkpoint holds only what LoRA changed")?;
         }
         Ok(origin)
     }

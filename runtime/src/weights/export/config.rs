@@ -7,6 +7,9 @@ use crate::Notice;
 use crate::files::names::TOKENIZER_CONFIG;
 use crate::weights::companions::{Companions, object};
 
+/// Where a multimodal config has its language model's.
+pub(super) const TEXT: &str = "text_config";
+
 /// `seq` is the longest row that the model trained on.
 pub(super) fn complete(config: &mut Map<String, Value>, dtype: Dtype, seq: u64) {
     let name = match dtype {
@@ -21,7 +24,15 @@ pub(super) fn complete(config: &mut Map<String, Value>, dtype: Dtype, seq: u64) 
     // Without it, transformers takes a large tokenizer for a faulty one of Mistral's, and advises a harmful repair.
     config.entry("transformers_version").or_insert("5.0.0".into());
     // vLLM refuses longer requests. Learned positions are a table, which no row can pass.
-    if !config.contains_key("n_positions") {
+    if let Some(Value::Object(text)) = config.get_mut(TEXT) {
+        for (key, value) in text {
+            match key.as_str() {
+                "torch_dtype" | "dtype" => *value = name.into(),
+                "max_position_embeddings" => *value = value.as_u64().unwrap_or(0).max(seq).into(),
+                _ => {}
+            }
+        }
+    } else if !config.contains_key("n_positions") {
         let most = config.entry("max_position_embeddings").or_insert(seq.into());
         *most = most.as_u64().unwrap_or(0).max(seq).into();
     }

@@ -19,6 +19,8 @@ pub(crate) use self::rounding::round_unbiased;
 pub(crate) use self::staging::Staging;
 use crate::files::disk;
 use crate::files::names::CONFIG;
+use crate::files::scaled::Weight;
+use crate::files::tensors::TensorFiles;
 use crate::weights::checkpoint::Origin;
 use crate::weights::companions::Companions;
 use crate::weights::hf_tensors::{Assembled, assemble};
@@ -86,10 +88,18 @@ impl ExportOptions {
         Self { shard_bytes, ..self }
     }
 
-    /// The hub id or folder of a LoRA run's base model, in place of the run's own record: where to read it for merging,
-    /// or what to call it for PEFT.
+    /// The hub id or folder of the base model, in place of the run's own record: where to read what the run did not
+    /// train, or what to call it for PEFT.
     pub fn base_model(self, place: impl Into<PathBuf>) -> Self {
         Self { base_model: Some(place.into()), ..self }
+    }
+
+    pub(crate) fn open_base(&self, origin: &Origin, place: &Path) -> Result<TensorFiles> {
+        if self.peft {
+            Ok(TensorFiles::default())
+        } else {
+            origin.open_others(place, self.base_model.as_deref())
+        }
     }
 }
 
@@ -101,6 +111,8 @@ pub(crate) struct Trained<'a> {
     /// Of each parameter. One that the base model holds has no type of its own.
     pub(crate) shapes: BTreeMap<&'a str, (Vec<usize>, Option<Dtype>)>,
     pub(crate) origin: &'a Origin,
+    /// The files that hold the origin's `others`.
+    pub(crate) base: TensorFiles,
     pub(crate) layout: &'a Layout,
     pub(crate) companions: Companions,
 }
@@ -115,6 +127,8 @@ pub(crate) struct Tensor {
 enum Source {
     Parameter(String),
     Assembled(Assembled),
+    /// The base model's tensor of the same name.
+    Base,
 }
 
 /// An export that has been checked, and has yet to be written.
@@ -156,11 +170,12 @@ impl<'a> Export<'a> {
             shard_bytes: options.shard_bytes,
             notices: Vec::new(),
         };
-        let listed = if options.peft { export.list_adapter(options) } else { export.list_model() };
+        let listed =
+            if options.peft { export.list_adapter(options) } else { export.list_model(asked.is_none()) };
         listed.map(|()| export).map_err(|cause| refuse(&cause))
     }
 
-    fn list_model(&mut self) -> Result<(), String> {
+    fn list_model(&mut self, keeps_types: bool) -> Result<(), String> {
         let (run, mapping) = (&self.run, self.mapping);
         mapping.config.as_ref()?;
         let shape = |name: &str| run.shapes.get(name).map(|(shape, _)| shape.clone());
@@ -174,8 +189,9 @@ impl<'a> Export<'a> {
         let assembled = assemble(mapping, run.names.iter().map(|&name| (name, shape(name))));
         let tensor = |tensor: Assembled| {
             // Small differences in it choose the experts, so transformers keeps it in FP32 too.
-            let dtype =
-                if is_balance(run.names[tensor.parts[0].parameter]) { Dtype::F32 } else { self.dtype };
+            let is_wide = is_balance(run.names[tensor.parts[0].parameter])
+                || (keeps_types && run.origin.wide.contains(&tensor.name));
+            let dtype = if is_wide { Dtype::F32 } else { self.dtype };
             Tensor {
                 name: tensor.name.clone(),
                 shape: tensor.shape(),
@@ -185,6 +201,28 @@ impl<'a> Export<'a> {
         };
         self.tensors = assembled.map_err(|name| disagrees(&name))?.into_iter().map(tensor).collect();
         self.notices = config::vllm_departures(&run.companions.config);
+        self.list_others(keeps_types)
+    }
+
+    /// The base model's tensors that are no part of what trained. Those in FP8 become numbers, as the model's own did.
+    fn list_others(&mut self, keeps_types: bool) -> Result<(), String> {
+        let Trained { origin, base, companions, .. } = &self.run;
+        let is_own = |start: &&String| self.tensors.iter().any(|tensor| tensor.name.starts_with(*start));
+        let starts: Vec<_> = origin.others.iter().filter(|start| !is_own(start)).collect();
+        let is_other = |name: &&str| starts.iter().any(|start| name.starts_with(*start));
+        let found = base.names().filter(is_other).filter_map(|name| Some((name, Weight::find(base, name)?)));
+        let found: Vec<_> = found.collect();
+        let scales: Vec<_> = found.iter().flat_map(|(name, weight)| weight.names(name).skip(1)).collect();
+        for (name, weight) in found.into_iter().filter(|(name, _)| scales.iter().all(|scale| scale != name)) {
+            let (shape, dtype) = (weight.stored.shape.to_vec(), weight.stored.dtype);
+            weight.fault(name, &shape).map_or(Ok(()), Err)?;
+            let dtype = if keeps_types && dtype != Dtype::F8_E4M3 { dtype } else { self.dtype };
+            self.tensors.push(Tensor { name: name.into(), shape, dtype, source: Source::Base });
+        }
+        if origin.others.is_empty() && companions.config.contains_key(config::TEXT) {
+            let text = "the export has no vision tower, since the run did not start from a model with one";
+            self.notices.push(Notice::Export(text.into()));
+        }
         Ok(())
     }
 
@@ -197,6 +235,11 @@ impl<'a> Export<'a> {
         let elements = |name: &str| self.run.shapes[name].0.iter().product::<usize>() as u64;
         match &tensor.source {
             Source::Parameter(name) => read(name, 0..elements(name)),
+            Source::Base => {
+                let mut values = vec![0.0; tensor.shape.iter().product()];
+                Weight::find(&self.run.base, &tensor.name).expect("it was listed").read(0, &mut values);
+                Ok(values)
+            }
             Source::Assembled(parts) => {
                 let Trained { names, origin, layout, .. } = &self.run;
                 let mut values = parts.values(self.mapping, names, elements, read)?;

@@ -57,7 +57,8 @@ fn sweep(row: usize, col: usize) -> f64 {
 
 #[test]
 fn each_function_and_its_gradient() {
-    let functions: [(Unary, fn(f64) -> f64); 7] = [
+    type Exact = fn(f64) -> f64;
+    let functions: [(Unary, Exact); 7] = [
         (Unary::Tanh, f64::tanh),
         (Unary::Sigmoid, |x| 1.0 / (1.0 + (-x).exp())),
         (Unary::NormalCdf, |x| 0.5 * (1.0 + libm::erf(x / 2f64.sqrt()))),

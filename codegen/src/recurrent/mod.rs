@@ -1,0 +1,153 @@
+//! The causal convolution, and the gated delta rule in chunks.
+
+use serde_json::{Value, json};
+use shardwright_plan::cuda::{Arg, Lowering};
+use shardwright_plan::op::{Convolve, Delta};
+use shardwright_plan::{Access, DType, Op, Tensor};
+
+use crate::Error;
+use crate::base::formula::function;
+use crate::base::kernels::{
+    Kernels, Setting, Source, blocks, float, lowering, pointer, require_vectorised, unsupported,
+    vector_width, view,
+};
+use crate::elementwise::sums::column_sum;
+
+/// The tokens of one thread of the convolution's forward pass, which reads a few more.
+const FORWARD_RUN: u64 = 32;
+/// A block of a scan takes the documents that start within so many tokens.
+const SPAN: u64 = 1024;
+/// A scan takes narrower slices of the values where wide ones would leave fewer blocks than this at work.
+const ENOUGH_BLOCKS: u64 = 96;
+
+/// Every kernel of an op takes all its operands, under their names, and knows their views.
+fn operands(op: &Op) -> (Value, Vec<Arg>) {
+    let (mut constants, mut parameters) = (json!({}), Vec::new());
+    for (name, access, tensor) in op.operands() {
+        constants[name] = view(tensor);
+        let (read, dtype) = (if access == Access::Read { "const " } else { "" }, &constants[name]["type"]);
+        parameters.push(format!("{read}{}* __restrict__ {name}", dtype.as_str().unwrap_or_default()));
+    }
+    constants["parameters"] = parameters.join(", ").into();
+    (constants, op.operands().into_iter().map(|(.., tensor)| pointer(tensor)).collect())
+}
+
+pub fn convolve(op: &Convolve, kernels: &mut Kernels) -> Result<Lowering, Error> {
+    let whole = Op::Convolve(op.clone());
+    let ((constants, args), x) = (operands(&whole), &op.x);
+    // With four channels and not eight, twice as many threads have loads in flight.
+    let width = vector_width([x, &op.out].into_iter().chain(&op.dy)).min(4);
+    let run = if op.dy.is_some() { Convolve::RUN } else { FORWARD_RUN };
+    let source = Source::new("convolve", constants).named(whole.name()).threads(128).with(json!({
+        "width": width, "run": run, "gradient": op.dy.is_some(), "trains": op.dweight.is_some(),
+        "activation": function("activation", &op.activation, x.dtype),
+    }));
+    let mut launches =
+        vec![kernels.launch(source, blocks(x.rows.div_ceil(run) * (x.cols / width), 128)?, args)?];
+    if let Some([dweight, scratch]) = op.dweight {
+        let cols = dweight.elements();
+        let rows_of = |all: Tensor| Tensor { rows: all.elements() / cols, cols, stride: cols, ..all };
+        launches.push(column_sum(&rows_of(scratch), &rows_of(dweight), false, kernels)?);
+    }
+    Ok(lowering("generated kernel", launches))
+}
+
+/// The sizes in bytes of what the kernels hold in shared memory. Each template asserts its own.
+struct Room {
+    element: u64,
+    /// The width of keys, padded.
+    key: u64,
+    most: u64,
+}
+
+impl Room {
+    const FACTORS: u64 = 32 * Delta::CHUNK;
+
+    fn tile(&self, rows: u64, cols: u64) -> u64 {
+        rows * (cols * self.element + 16)
+    }
+
+    fn chunk(&self, cols: u64) -> u64 {
+        self.tile(Delta::CHUNK, cols)
+    }
+
+    fn prepare(&self) -> u64 {
+        2 * self.chunk(self.key) + 4 * Delta::CHUNK * (Delta::CHUNK + 4) + Self::FACTORS
+    }
+
+    fn scan(&self, slice: u64, stages: u64) -> u64 {
+        let stage =
+            2 * self.chunk(self.key) + self.chunk(slice) + 2 * self.chunk(Delta::CHUNK) + Self::FACTORS;
+        stages * stage + self.tile(self.key, slice) + 3 * self.chunk(slice)
+    }
+
+    fn gradient(&self, slice: u64, stages: u64) -> u64 {
+        let stage = 3 * self.chunk(slice) + 2 * self.tile(self.key, slice);
+        let sums = 4 * (16 * Delta::CHUNK + 8);
+        2 * self.chunk(self.key) + (stages * stage).max(2 * self.chunk(Delta::CHUNK)) + Self::FACTORS + sums
+    }
+
+    /// The first slice of values and count of stages that fit, as constants, and the bytes that they take.
+    fn first(&self, slices: &[u64], bytes: impl Fn(u64, u64) -> u64) -> Result<(u64, u64, u64), Error> {
+        let all = [2, 1].into_iter().flat_map(|stages| slices.iter().map(move |&slice| (slice, stages)));
+        match all
+            .map(|(slice, stages)| (slice, stages, bytes(slice, stages)))
+            .find(|found| found.2 <= self.most)
+        {
+            Some(found) => Ok(found),
+            None => unsupported("its keys are too wide for this card's shared memory in FP32; train in BF16"),
+        }
+    }
+}
+
+pub fn delta(op: &Delta, setting: Setting, kernels: &mut Kernels) -> Result<Lowering, Error> {
+    let of_gradients = op.gradients.iter().flat_map(|own| [&own.dy, &own.dqueries, &own.dkeys]);
+    require_vectorised([&op.q, &op.k, &op.v, &op.out].into_iter().chain(of_gradients))?;
+    let (tokens, heads, value_dim) = (op.v.rows, op.heads(), op.value_dim());
+    if !op.key_dim.is_multiple_of(8) || !value_dim.is_multiple_of(8) {
+        return unsupported("the widths of keys and values must be multiples of 8");
+    }
+    let room = Room {
+        element: op.v.dtype.bytes(),
+        key: op.key_dim.next_multiple_of(64),
+        most: setting.target.shared_bytes.into(),
+    };
+    let seq = if tokens.is_multiple_of(setting.seq) { setting.seq } else { tokens };
+    let (constants, args) = operands(&Op::Delta(op.clone()));
+    let mut launch = |template, entry: &str, (slice, stages, bytes): (u64, u64, u64), grid: u64| {
+        let source = Source::new(template, constants.clone()).named(entry).shared_bytes(bytes as u32).with(json!({
+            "heads": heads, "key_dim": op.key_dim, "padded_key": room.key, "offsets": op.memory(), "seq": seq,
+            "span": SPAN, "eps": float(Delta::EPS), "scale": float(1.0 / (op.key_dim as f32).sqrt()),
+            "gradient": op.gradients.is_some(), "slice": slice, "stages": stages, "shared_bytes": bytes,
+        }));
+        kernels.launch(source, blocks(grid, 1)?, args.clone())
+    };
+    let is_wide = value_dim > 32 && tokens / seq * heads * value_dim.div_ceil(64) >= ENOUGH_BLOCKS;
+    let scan =
+        room.first(if is_wide { &[64, 32] } else { &[32] }, |slice, stages| room.scan(slice, stages))?;
+    let (windows, scans) = (
+        tokens.div_ceil(Delta::CHUNK),
+        tokens / seq * seq.div_ceil(SPAN) * heads * value_dim.div_ceil(scan.0),
+    );
+    let mut launches = if op.gradients.is_some() {
+        let tiling = room.first(&[32], |slice, stages| room.gradient(slice, stages))?;
+        vec![
+            launch("delta_scan", "delta_states", scan, scans)?,
+            launch("delta_scan", "delta_backward", scan, scans)?,
+            launch("delta_gradients", "delta_gradients", tiling, windows * op.key_heads())?,
+        ]
+    } else {
+        vec![
+            launch(
+                "delta_prepare",
+                "delta_prepare",
+                room.first(&[32], |_, _| room.prepare())?,
+                windows * heads,
+            )?,
+            launch("delta_scan", "delta_forward", scan, scans)?,
+        ]
+    };
+    launches.push(launch("delta_alone", "delta_alone", (32, 1, 0), tokens.div_ceil(8))?);
+    let cores = if op.v.dtype == DType::Bf16 { "on tensor cores (mma)" } else { "without tensor cores" };
+    Ok(lowering(&format!("in chunks of {} tokens, {cores}", Delta::CHUNK), launches))
+}

@@ -1,0 +1,43 @@
+//! The contracts of the convolution and of the delta rule.
+
+use super::maps::formula;
+use super::shapes::{F32, FLOAT, I32, alike, dense, is};
+use super::{Checked, ensure};
+use crate::DType;
+use crate::ops::op::{Convolve, Delta};
+
+pub fn convolve(op: &Convolve) -> Checked {
+    let (x, taps) = (&op.x, op.weight.cols);
+    ensure!(taps <= Convolve::MAX_TAPS, "it has {taps} taps");
+    formula("activation", &op.activation, 1, 2)?;
+    alike(("x", x), &[("out", Some(&op.out)), ("dy", op.dy.as_ref())])?;
+    dense("positions", &op.positions, I32, x.rows, 1)?;
+    dense("weight", &op.weight, &[x.dtype], x.cols, taps)?;
+    let Some([dweight, scratch]) = &op.dweight else { return Ok(()) };
+    ensure!(op.dy.is_some(), "`dweight` needs `dy`");
+    dense("dweight", dweight, FLOAT, x.cols, taps)?;
+    dense("scratch", scratch, F32, 1, op.scratch_elements())
+}
+
+pub fn delta(op: &Delta) -> Checked {
+    let (tokens, heads, gradients) = (op.v.rows, op.heads(), op.gradients.as_ref());
+    let fits = (1..=Delta::MAX_KEY_DIM).contains(&op.key_dim) && op.k.cols.is_multiple_of(op.key_dim);
+    ensure!(
+        fits && heads.is_multiple_of(op.key_heads()) && op.v.cols.is_multiple_of(heads),
+        "its heads do not fit"
+    );
+    alike(("v", &op.v), &[("out", Some(&op.out)), ("dy", gradients.map(|own| &own.dy))])?;
+    is("k", &op.k, &[op.v.dtype], tokens, op.k.cols)?;
+    let [dqueries, dkeys] = [gradients.map(|own| &own.dqueries), gradients.map(|own| &own.dkeys)];
+    alike(("k", &op.k), &[("q", Some(&op.q)), ("dqueries", dqueries), ("dkeys", dkeys)])?;
+    let of_gates = gradients.into_iter().flat_map(|own| [("ddecay", &own.ddecay), ("dbeta", &own.dbeta)]);
+    for (name, gate) in [("decay", &op.decay), ("beta", &op.beta)].into_iter().chain(of_gates) {
+        is(name, gate, FLOAT, tokens, heads)?;
+    }
+    dense("positions", &op.positions, I32, tokens, 1)?;
+    dense("remaining", &op.remaining, I32, tokens, 1)?;
+    let [saved, scratch] =
+        [op.memory().saved_bytes, op.memory().scratch_bytes].map(|bytes| bytes / DType::F32.bytes());
+    dense("saved", &op.saved, F32, 1, saved)?;
+    gradients.map_or(Ok(()), |own| dense("scratch", &own.scratch, F32, 1, scratch))
+}
