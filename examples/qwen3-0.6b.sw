@@ -19,5 +19,5 @@ train {
   micro_batch = 4
   global_batch = 16
   optimizer = adamw(lr = 1e-5)
-  head_scratch = 1280 MiB  # room for chunks of 4,096 targets
+  head_scratch = 1280 MiB # room for chunks of 4,096 targets
 }

@@ -130,6 +130,11 @@ pub fn tensor(family: &Family, model: &Model, parameter: &Parameter) -> Option<T
         found.and_then(|(key, place, _)| joined(family, model, parameter, key, place)).unwrap_or((0, rows));
     let transposed = found.is_some_and(|(_, place, _)| place.transposed)
         && parameter.shape.len() == 2 + experts.iter().len();
+    // Modules that disagree about the order of their one tensor would read each other's rows.
+    let agrees = |own: &Place| {
+        family.places.iter().all(|(_, other)| other.names[0] != own.names[0] || other.turns == own.turns)
+    };
+    found.is_none_or(|(_, place, _)| agrees(place)).then_some(())?;
     let turns =
         found.and_then(|(_, place, _)| place.turns).zip(parameter.block(model).and_then(Block::heads));
     let groups =

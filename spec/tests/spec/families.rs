@@ -61,6 +61,18 @@ fn published_hybrids_have_their_exact_sizes() {
 }
 
 #[test]
+fn modules_of_one_tensor_must_agree_about_its_order() {
+    let model = imported("qwen3_next", json!({})).spec.model;
+    let gate =
+        model.parameters().into_iter().find(|one| one.name == "layers.3.attention.gate.weight").unwrap();
+    assert_eq!(hf::tensor(&hf::naming(&model), &model, &gate).unwrap().groups, Some(4));
+    let odd = "family odd : qwen3_next {\n architectures { lm = \"Odd\" }\n weights { layers.attention.q = \"self_attn.q_proj\" }\n}\n";
+    let spec = imported("qwen3_next", json!({})).spec;
+    let model = parse(&format!("{odd}{}", print(&spec).replace("family = qwen3_next", "family = odd"))).model;
+    assert_eq!(hf::tensor(&hf::naming(&model), &model, &gate), None);
+}
+
+#[test]
 fn minimax_rotates_what_its_config_says() {
     let model = imported("minimax_m2", json!({ "rotary_dim": 64 })).spec.model;
     assert_eq!(crate::rope_table(&model, 0).inverse_frequencies.len(), 32);
