@@ -4,10 +4,11 @@
 use std::collections::BTreeMap;
 
 use shardwright_plan::{Channel, Group, Lane, Layout, Mesh, Span};
-use shardwright_spec::{Head, Model};
+use shardwright_spec::Model;
 
 use crate::cost::time::{Reach, reach};
 use crate::ir::Axis;
+use crate::layout::heads::blocks;
 use crate::passes::sharding::factors::{self, Role};
 
 /// The CUDA context, the libraries' code, and graphs.
@@ -54,7 +55,7 @@ fn channels(model: &Model, layout: &Layout, mesh: Mesh, shards: bool) -> BTreeMa
         let (copies, pieces) = whole.factor(if shards { (whole.size / layout.replicas).max(1) } else { 1 });
         [copies, pieces].into_iter().for_each(|span| add(&[span], &[Communication], false));
     }
-    for block in model.blocks_with(&Head::ALL) {
+    for block in blocks(model) {
         let mut by_heads = Vec::new();
         for factor in factors::of(model, Some(block), mesh) {
             by_heads.extend(matches!(factor.role, Role::Context(_)).then_some(factor.ranks));

@@ -239,12 +239,15 @@ impl Graph {
     }
 
     pub fn op(&self, id: OpId) -> Op<ValueId> {
-        let mut position = 0;
-        self.step(id).op.map(|_, _, _| {
-            let operand = self.edges(id.0).find(|(edge, _)| *edge == Edge::Operand(position));
-            position += 1;
-            ValueId(operand.expect("each operand has its edge").1)
-        })
+        let mut operands = Vec::with_capacity(16);
+        for (edge, node) in self.edges(id.0) {
+            if let Edge::Operand(position) = edge {
+                operands.resize(operands.len().max(position + 1), node);
+                operands[position] = node;
+            }
+        }
+        let mut operands = operands.into_iter();
+        self.step(id).op.map(|_, _, _| ValueId(operands.next().expect("each operand has its edge")))
     }
 
     /// The op over dense tensors of its operands' sizes and types.

@@ -1,9 +1,18 @@
 //! How ranks divide attention's heads, which are `kv_heads x group`.
 
-use shardwright_spec::{Block, Head, Model};
+use std::collections::BTreeSet;
+
+use shardwright_spec::{Block, Model};
 
 /// Heads as `(kv_heads, group)`.
 type Heads = (u64, u64);
+
+/// Those that its layers and its MTP head use, each once.
+pub fn blocks(model: &Model) -> impl Iterator<Item = &Block> {
+    let runs = model.layers.chunk_by(PartialEq::eq).map(|run| run[0]);
+    let used: BTreeSet<_> = runs.chain(model.mtp.map(|mtp| mtp.block)).collect();
+    used.into_iter().map(|id| model.block(id))
+}
 
 pub fn heads(block: &Block) -> Option<Heads> {
     block.heads().map(|(heads, kv_heads)| (kv_heads, heads / kv_heads))
@@ -28,9 +37,7 @@ pub fn splits_heads(block: &Block, ranks: u32) -> bool {
 /// The least factor of `cp` that leaves a number over which the heads of every layer can be split. It is one for the
 /// model, since it decides which tokens a rank has.
 pub fn folded_ranks(model: &Model, tp: u32, cp: u32) -> u32 {
-    let mut all: Vec<_> = model.blocks_with(&Head::ALL).filter_map(heads).collect();
-    all.sort_unstable();
-    all.dedup();
+    let all: Vec<_> = blocks(model).filter_map(heads).collect();
     let takes =
         |ranks| all.iter().all(|&heads| split(heads, tp).and_then(|(_, left)| split(left, ranks)).is_some());
     (1..cp).find(|&folded| cp.is_multiple_of(folded) && takes(cp / folded)).unwrap_or(cp)

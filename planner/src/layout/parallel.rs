@@ -5,7 +5,7 @@ use shardwright_spec::{Head, Mixture, Model};
 
 use super::require;
 use crate::Error;
-use crate::layout::heads::{folded_ranks, splits_heads};
+use crate::layout::heads::{blocks, folded_ranks, splits_heads};
 
 pub fn check(model: &Model, layout: &Layout) -> Result<(), Error> {
     let &Layout { gpus, tp, pp, vpp, cp, ep, etp, dp, zero, replicas, .. } = layout;
@@ -124,11 +124,7 @@ fn check_experts(model: &Model, layout: &Layout) -> Result<(), Error> {
 }
 
 fn check_heads(model: &Model, tp: u32) -> Result<(), Error> {
-    let mut blocks = model.layers.clone();
-    blocks.extend(model.mtp.map(|mtp| mtp.block));
-    blocks.sort_unstable();
-    blocks.dedup();
-    let unsplit = |tp| blocks.iter().map(|&block| model.block(block)).find(|block| !splits_heads(block, tp));
+    let unsplit = |tp| blocks(model).find(|block| !splits_heads(block, tp));
     let Some(block) = unsplit(tp) else { return Ok(()) };
     let (name, (heads, kv_heads)) = (&block.name, block.heads().unwrap_or((1, 1)));
     let why = match heads.is_multiple_of(tp.into()) {

@@ -46,6 +46,8 @@ impl View {
 
 pub struct Memory {
     pub views: BTreeMap<ValueId, View>,
+    /// Where the last value of each role ends.
+    ends: BTreeMap<BaseRole, u64>,
 }
 
 /// A dense matrix, and the column at which each of its values starts.
@@ -88,7 +90,7 @@ pub fn place(graph: &Graph, timeline: &Timeline, delayed: bool) -> Memory {
     // A cast cannot work in place, so in FP8 the backward pass takes over the saved values' room as they die.
     let casts = timeline.0.iter().any(|&(_, id)| matches!(graph.op(id), Op::Fp8(_)));
     let mut taken: Vec<(BaseRole, Life, Range<u64>)> = Vec::new();
-    let mut views = BTreeMap::new();
+    let (mut views, mut ends) = (BTreeMap::new(), BTreeMap::<_, u64>::new());
     for (life, buffer) in buffers {
         let gap = |role| {
             let mut start = 0u64;
@@ -102,12 +104,13 @@ pub fn place(graph: &Graph, timeline: &Timeline, delayed: bool) -> Memory {
         let saved = taken.iter().filter(|other| other.0 == BaseRole::Saved).map(|other| other.2.end).max();
         let reused = (casts && sections(life).0 >= Section::InputGradient).then(|| gap(BaseRole::Saved));
         let (role, start, end) = reused.filter(|gap| Some(gap.2) <= saved).unwrap_or_else(|| gap(role(life)));
+        ends.entry(role).and_modify(|last| *last = end.max(*last)).or_insert(end);
         let stride = buffer.cols;
         taken.insert(taken.partition_point(|other| other.2.start < start), (role, life, start..end));
         let view = |(value, column)| (value, View { role, start, end, column, stride });
         views.extend(buffer.values.into_iter().map(view));
     }
-    Memory { views }
+    Memory { views, ends }
 }
 
 impl<'a> Analysis<'a> {
@@ -204,7 +207,7 @@ impl<'a> Analysis<'a> {
 impl Memory {
     /// The size of a base that lasts from one phase to another.
     pub fn bytes(&self, role: BaseRole) -> u64 {
-        self.views.values().filter(|view| view.role == role).map(|view| view.end).max().unwrap_or(0)
+        self.ends.get(&role).copied().unwrap_or(0)
     }
 
     /// No two values that are live together share a byte, unless one op hands it from one to the other.
