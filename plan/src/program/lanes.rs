@@ -31,7 +31,8 @@ impl Lane {
         }
     }
 
-    fn spared(self, runs: bool) -> u32 {
+    /// The multiprocessors that others leave to it.
+    pub fn spared(self, runs: bool) -> u32 {
         self.blocks().filter(|_| runs).unwrap_or(0)
     }
 }

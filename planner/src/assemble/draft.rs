@@ -74,8 +74,9 @@ impl CompileCache {
         }
         let (chain, prices) = (self.plain.cut(context, &[]), context.prices());
         let kinds = self.kinds(context, &chain, None)?;
+        let seconds = kinds.iter().map(|kind| pipeline::seconds(&prices, kind));
         let seconds: Vec<_> =
-            kinds.iter().map(|kind| pipeline::seconds(&prices, kind).iter().sum()).collect();
+            seconds.map(|[forward, input, weights]| pipeline::total([forward, input + weights])).collect();
         Ok(pipeline::balance(chain.per_unit(&seconds).into_iter().copied(), context.parts()))
     }
 

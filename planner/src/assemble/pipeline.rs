@@ -1,15 +1,20 @@
 //! Cuts the layers into the pipeline's parts, so that the costliest part is as cheap as it can be. The embedding and the
 //! head count towards the first and the last, which may have no layer at all.
 
-use crate::cost::time::Prices;
+use crate::cost::time::{Prices, Spent};
 use crate::passes::Compiled;
 use crate::passes::schedule::Section;
 
-/// Of a kind of unit: forward, and backward.
-pub fn seconds(prices: &Prices, kind: &Compiled) -> [f64; 2] {
-    let of =
-        |section| kind.routines.get(&section).map_or(0.0, |unbound| prices.ops(&unbound.routine.ops).total());
-    [of(Section::Forward), of(Section::InputGradient) + of(Section::WeightGradient)]
+/// Of a kind of unit: forward, its input's gradient, and its weights'.
+pub fn seconds(prices: &Prices, kind: &Compiled) -> [Spent; 3] {
+    [Section::Forward, Section::InputGradient, Section::WeightGradient].map(|section| {
+        kind.routines.get(&section).map_or(Spent::default(), |unbound| prices.ops(&unbound.routine.ops))
+    })
+}
+
+/// The sum that `balance` takes.
+pub fn total([forward, backward]: [Spent; 2]) -> f64 {
+    forward.total() + backward.total()
 }
 
 /// The layers of each part, from the seconds of each unit.

@@ -242,12 +242,12 @@ impl Graph {
         let mut operands = Vec::with_capacity(16);
         for (edge, node) in self.edges(id.0) {
             if let Edge::Operand(position) = edge {
-                operands.resize(operands.len().max(position + 1), node);
-                operands[position] = node;
+                operands.resize(operands.len().max(position + 1), None);
+                operands[position] = Some(node);
             }
         }
         let mut operands = operands.into_iter();
-        self.step(id).op.map(|_, _, _| ValueId(operands.next().expect("each operand has its edge")))
+        self.step(id).op.map(|_, _, _| ValueId(operands.next().flatten().expect("each operand has its edge")))
     }
 
     /// The op over dense tensors of its operands' sizes and types.

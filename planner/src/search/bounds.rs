@@ -5,10 +5,12 @@ use std::ops::Range;
 use shardwright_plan::Recompute;
 
 use super::figures::{Figures, Table, Variant};
-use super::shards::{Sharded, beside};
+use super::overlap::Overlap;
+use super::shards::Sharded;
 use super::space::{Point, Space};
 use crate::assemble::arena::buffer_turn;
 use crate::assemble::pipeline;
+use crate::cost::time::Spent;
 use crate::model::units::Chain;
 use crate::report::micro_batches;
 use crate::{Context, Error};
@@ -111,11 +113,13 @@ impl<'a> Bounds<'a> {
         let count = micro_batches(&context.batch(), layout.dp) as f64;
         let counting = f64::from(given.iter().any(|one| one.counts));
         let reserve = crate::cost::reserve::reserve_bytes(&context.spec.model, layout) as f64;
+        let overlap = Overlap::of(&context.prices());
         let least = |(point, sharded): &(Point, Vec<Sharded>)| {
             let passes = [0, 1].map(|pass| {
-                beside(mean(&|sort| given[sort].seconds[pass]), mean(&|sort| sharded[sort].exchanges(pass)))
+                let work = given.iter().zip(&shares).map(|(one, &share)| one.seconds[pass] * share).sum();
+                overlap.of_sums(work, mean(&|sort| sharded[sort].exchanges(pass)))
             });
-            let work = most(&|sort| given[sort].seconds.iter().sum()).max(passes.iter().sum());
+            let work = most(&|sort| pipeline::total(given[sort].seconds)).max(passes.iter().sum());
             let state = mean(&|sort| sharded[sort].state)
                 .max(most(&|sort| sharded[sort].state + sharded[sort].buffers));
             Least {
@@ -139,7 +143,7 @@ impl<'a> Bounds<'a> {
         let given = [self.given(context, false)?, self.given(context, layout.zero_bubble)?];
         let layers = match layout.stage_layers.is_empty() && context.parts() > 1 {
             true => {
-                let units = sorts.iter().map(|&sort| given[0][sort].seconds.iter().sum());
+                let units = sorts.iter().map(|&sort| pipeline::total(given[0][sort].seconds));
                 pipeline::balance(units, context.parts())
             }
             false => layout.stage_layers.clone(),
@@ -151,6 +155,7 @@ impl<'a> Bounds<'a> {
         let count = micro_batches(&context.batch(), layout.dp) as f64;
         let counting = f64::from(given[0].iter().any(|one| one.counts));
         let (shardings, mut all) = (std::mem::take(&mut self.shardings), Vec::new());
+        let (overlap, mut turns) = (Overlap::of(&context.prices()), Vec::new());
         for (point, sharded) in &shardings {
             let [mut seconds, mut update, mut bytes, mut wait, mut tail, mut counted] = [0.0f64; 6];
             for stage in 0..layout.pp {
@@ -173,7 +178,12 @@ impl<'a> Bounds<'a> {
                     let held: f64 = sorts[units.clone()].iter().map(|&sort| given[sort].held).sum();
                     let (freed, repeated) = self.recompute(context, units, delayed, held - room)?;
                     bytes = bytes.max(fixed + slots * (held - freed));
-                    let passes = chunk_seconds(&sorts[units.clone()], given, sharded, repeated);
+                    let turn = |&sort: &usize| (&given[sort], &sharded[sort], self.sorts.each[sort].1);
+                    turns.clear();
+                    turns.extend(sorts[units.clone()].iter().map(turn));
+                    let forward = overlap.of_turns(0, &turns, Spent::default(), true);
+                    turns.reverse();
+                    let passes = [forward, overlap.of_turns(1, &turns, repeated, !delayed)];
                     (work, forwards) = (work + passes[0] + passes[1], forwards + passes[0]);
                     first.get_or_insert((passes, units.clone()));
                 }
@@ -201,13 +211,13 @@ impl<'a> Bounds<'a> {
         units: &Range<usize>,
         delayed: bool,
         excess: f64,
-    ) -> Result<(f64, f64), Error> {
+    ) -> Result<(f64, Spent), Error> {
         if excess <= 0.0 {
-            return Ok((0.0, 0.0));
+            return Ok(Default::default());
         }
         let sorts = self.sorts;
         let layers = sorts.of_units[units.clone()].iter().copied().filter(|&sort| sorts.each[sort].1);
-        let mut climb = |(mut freed, mut seconds): (f64, f64), from, to| {
+        let mut climb = |(mut freed, mut seconds): (f64, Spent), from, to| {
             for sort in layers.clone() {
                 if freed >= excess {
                     break;
@@ -216,28 +226,17 @@ impl<'a> Bounds<'a> {
                     self.figures(context, sort, delayed, recompute).map(|one| (one.held, one.seconds[1]))
                 };
                 let (before, after) = (of(from)?, of(to)?);
-                (freed, seconds) = (freed + before.0 - after.0, seconds + after.1 - before.1);
+                (freed, seconds) = (freed + before.0 - after.0, seconds + after.1 + before.1 * -1.0);
             }
             Ok::<_, Error>((freed, seconds))
         };
-        let selective = climb((0.0, 0.0), Recompute::None, Recompute::Selective)?;
+        let selective = climb(Default::default(), Recompute::None, Recompute::Selective)?;
         if !context.megatron {
             return climb(selective, Recompute::Selective, Recompute::Full);
         }
         // Megatron-LM's full recompute takes the place of its selective.
-        let full = climb((0.0, 0.0), Recompute::None, Recompute::Full)?;
-        Ok(if selective.0 >= excess { (selective.0, selective.1.min(full.1)) } else { full })
+        let full = climb(Default::default(), Recompute::None, Recompute::Full)?;
+        let cheaper = if selective.1.total() < full.1.total() { selective.1 } else { full.1 };
+        Ok(if selective.0 >= excess { (selective.0, cheaper) } else { full })
     }
-}
-
-/// Forward and backward. Nothing hides a pass's first gather, or its last gradients.
-fn chunk_seconds(sorts: &[usize], given: &[Figures], sharded: &[Sharded], repeated: f64) -> [f64; 2] {
-    let (first, last) = (&sharded[sorts[0]], &sharded[sorts[sorts.len() - 1]]);
-    [(0, first.gathers[0], 0.0), (1, last.gathers[1] + first.scatter, repeated)].map(
-        |(pass, exposed, more)| {
-            let work: f64 = sorts.iter().map(|&sort| given[sort].seconds[pass]).sum();
-            let exchanges: f64 = sorts.iter().map(|&sort| sharded[sort].exchanges(pass)).sum();
-            exposed + beside(work + more, exchanges - exposed)
-        },
-    )
 }

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use shardwright_plan::{BaseRole, Layout, Op, Recompute};
 
 use crate::assemble::pipeline;
+use crate::cost::time::Spent;
 use crate::model::units::{Chain, Kind, UnitContent};
 use crate::passes::lower::Key;
 use crate::passes::schedule::Section;
@@ -14,11 +15,13 @@ use crate::{Context, Error};
 
 const PASSES: [&[Section]; 2] = [&[Section::Forward], &[Section::InputGradient, Section::WeightGradient]];
 
-/// Without ZeRO. All but `seconds` are bytes.
+/// Without ZeRO. All but `seconds` and `opening` are bytes.
 #[derive(Clone, Copy, Default)]
 pub struct Figures {
     /// Forward and backward.
-    pub seconds: [f64; 2],
+    pub seconds: [Spent; 2],
+    /// In the collectives of each pass's first routine.
+    pub opening: [f64; 2],
     /// In a slot.
     pub held: f64,
     pub scratch: f64,
@@ -112,8 +115,10 @@ impl Figures {
     fn of(context: &Context, part: UnitContent, compiled: &Compiled) -> Self {
         let own = |sections: &[Section], role| compiled.bytes(sections, &Key::Own(role)) as f64;
         let scratch = PASSES.map(|pass| own(pass, BaseRole::Scratch) + own(pass, BaseRole::Deferred));
+        let [forward, input, weights] = pipeline::seconds(&context.prices(), compiled);
         let mut figures = Figures {
-            seconds: pipeline::seconds(&context.prices(), compiled),
+            seconds: [forward, input + weights],
+            opening: [forward.communication, input.communication],
             held: own(PASSES[1], BaseRole::Saved) + own(PASSES[1], BaseRole::Input),
             scratch: scratch[0].max(scratch[1]),
             quantized: own(&[Section::Prepare], BaseRole::Quantized),
@@ -147,10 +152,12 @@ impl Figures {
     fn of_experts(context: &Context, compiled: &Compiled) -> Self {
         let (prices, mut figures) = (context.prices(), Figures::default());
         for (pass, sections) in PASSES.into_iter().enumerate() {
-            for unbound in sections.iter().filter_map(|section| compiled.routines.get(section)) {
+            for (section, unbound) in compiled.routines.iter().filter(|(one, _)| sections.contains(one)) {
                 for op in &unbound.routine.ops {
                     let Op::Experts(experts) = op else { continue };
-                    figures.seconds[pass] += prices.op(op).total();
+                    let spent = prices.op(op);
+                    figures.seconds[pass] = figures.seconds[pass] + spent;
+                    figures.opening[pass] += spent.communication * f64::from(*section == sections[0]);
                     if pass == 0
                         && unbound.keys[usize::from(experts.saved.base.0)] == Key::Own(BaseRole::Saved)
                     {
@@ -164,7 +171,8 @@ impl Figures {
 
     /// With `times` another's seconds and held bytes.
     fn with(self, other: &Figures, times: f64) -> Self {
-        let seconds = [0, 1].map(|pass| self.seconds[pass] + times * other.seconds[pass]);
-        Figures { seconds, held: self.held + times * other.held, ..self }
+        let seconds = [0, 1].map(|pass| self.seconds[pass] + other.seconds[pass] * times);
+        let opening = [0, 1].map(|pass| self.opening[pass] + other.opening[pass] * times);
+        Figures { seconds, opening, held: self.held + times * other.held, ..self }
     }
 }

@@ -4,6 +4,7 @@
 mod best;
 mod bounds;
 mod figures;
+mod overlap;
 mod reasons;
 mod remedies;
 mod shards;

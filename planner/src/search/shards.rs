@@ -1,12 +1,11 @@
 //! What ZeRO leaves of a unit's state on a rank, and what its exchanges take at least.
 
 use shardwright_plan::op::{Collective, CollectiveKind};
-use shardwright_plan::{BaseId, DType, Span, Tensor};
+use shardwright_plan::{BaseId, DType, Lane, Span, Tensor};
 
 use super::figures::Figures;
 use super::space::Point;
 use crate::Context;
-use crate::cost::time::OVERLAP_SLOWDOWN;
 
 /// Bytes, and then seconds.
 #[derive(Clone, Copy, Default)]
@@ -18,6 +17,8 @@ pub struct Sharded {
     pub gathers: [f64; 2],
     /// In each backward pass.
     pub scatter: f64,
+    /// No one call of each pass's gathers takes longer, nor one of the scatter.
+    pub longest: [f64; 3],
     /// After the last one.
     pub sums: f64,
     /// In the update.
@@ -32,7 +33,7 @@ impl Sharded {
                 return 0.0;
             }
             let out = Tensor::dense(BaseId(0), 0, DType::F32, 1, bytes as u64 / 4);
-            prices.collective(&Collective { kind, group: group.into(), x: None, out })
+            prices.collective_on(&Collective { kind, group: group.into(), x: None, out }, Lane::Communication)
         };
         let mut all = Sharded { state: figures.quantized * f64::from(point.zero < 3), ..Sharded::default() };
         // Weights that are gathered in FP8 are sharded from the first stage on, and travel among a routine's ops.
@@ -52,10 +53,11 @@ impl Sharded {
                 all.state += if stage <= zero { bytes / f64::from(count) } else { bytes };
             }
             all.buffers += gradients * f64::from(zero >= 2) + weights * f64::from(exchanged && zero == 3);
-            for (gather, bytes) in all.gathers.iter_mut().zip(buckets.read) {
-                *gather += ring(exchanged && zero == 3, bytes);
-            }
-            all.scatter += ring(zero >= 2, gradients);
+            let [forward, backward] = buckets.read.map(|bytes| ring(exchanged && zero == 3, bytes));
+            let calls = [forward, backward, ring(zero >= 2, gradients)];
+            all.gathers = [0, 1].map(|pass| all.gathers[pass] + calls[pass]);
+            all.scatter += calls[2];
+            all.longest = [0, 1, 2].map(|at| all.longest[at].max(calls[at]));
             all.publish += ring(exchanged && matches!(zero, 1 | 2), buckets.trained);
             if summed {
                 let piece = gradients / f64::from(count);
@@ -69,9 +71,4 @@ impl Sharded {
     pub fn exchanges(&self, pass: usize) -> f64 {
         self.gathers[pass] + if pass == 1 { self.scatter } else { 0.0 }
     }
-}
-
-/// A collective is either exposed, or slows the kernels beside it.
-pub fn beside(work: f64, exchanges: f64) -> f64 {
-    exchanges.max(work + exchanges * OVERLAP_SLOWDOWN / (1.0 + OVERLAP_SLOWDOWN))
 }

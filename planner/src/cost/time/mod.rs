@@ -55,12 +55,12 @@ impl<'a> Prices<'a> {
     }
 
     /// Whether NCCL starts the kernels of all communicators in the order of their calls.
-    fn keeps_order(&self) -> bool {
+    pub fn keeps_order(&self) -> bool {
         !(self.library_kernels || self.gpu.unordered_launches)
     }
 
     /// How much longer kernels take, as a share of their time, when they leave so many multiprocessors to NCCL.
-    fn narrowing(&self, spared: u32) -> f64 {
+    pub fn narrowing(&self, spared: u32) -> f64 {
         let all = self.gpu.multiprocessors;
         let spared = if self.library_kernels { 0 } else { spared.min(all / 2) };
         f64::from(spared) / f64::from(all - spared)

@@ -1,0 +1,67 @@
+//! The least that a chunk's passes take beside ZeRO's exchanges, which `assemble::link` orders and `cost::time` plays.
+
+use shardwright_plan::Lane;
+
+use super::figures::Figures;
+use super::shards::Sharded;
+use crate::cost::time::{OVERLAP_SLOWDOWN, Prices, Spent};
+
+/// Less is what rounding leaves of a difference of figures.
+const LEAST_COLLECTIVE_SECONDS: f64 = 1e-9;
+
+/// A collective is either exposed, or slows the kernels beside it.
+fn beside(work: f64, exchanges: f64) -> f64 {
+    exchanges.max(work + exchanges * OVERLAP_SLOWDOWN / (1.0 + OVERLAP_SLOWDOWN))
+}
+
+/// A unit in a pass, and whether it may be recomputed.
+pub type Turn<'a> = (&'a Figures, &'a Sharded, bool);
+
+pub struct Overlap {
+    /// What kernels lose by the room that they leave: by themselves, and beside an exchange.
+    narrowing: [f64; 2],
+    keeps_order: bool,
+}
+
+impl Overlap {
+    pub fn of(prices: &Prices) -> Self {
+        let pipeline = Lane::Pipeline.spared(prices.mesh.pp > 1);
+        let narrowing =
+            [false, true].map(|runs| prices.narrowing(pipeline + Lane::Communication.spared(runs)));
+        Overlap { narrowing, keeps_order: prices.keeps_order() }
+    }
+
+    /// In any order.
+    pub fn of_sums(&self, work: Spent, exchanges: f64) -> f64 {
+        beside(work.total(), exchanges).max(work.total() + work.compute * self.narrowing[0])
+    }
+
+    /// Of `turns` in the order in which they run, with `repeated` for recompute. Nothing hides the first gather or the
+    /// last gradients. A pass that is not `whole` has its weight gradients and their exchanges in a program of their own.
+    pub fn of_turns(&self, pass: usize, turns: &[Turn], repeated: Spent, whole: bool) -> f64 {
+        let scatter = |at: usize| if pass == 1 { turns[at].1.scatter } else { 0.0 };
+        let ends = turns[0].1.gathers[pass] + scatter(turns.len() - 1);
+        let work = turns.iter().map(|turn| turn.0.seconds[pass]).sum::<Spent>() + repeated;
+        let exchanges: f64 = turns.iter().map(|turn| turn.1.exchanges(pass)).sum();
+        let loose = self.of_sums(work, exchanges - ends);
+        if !whole {
+            return ends + loose;
+        }
+        let talks = |at: usize| self.keeps_order && turns[at].0.opening[pass] > LEAST_COLLECTIVE_SECONDS;
+        let (mut seconds, mut of_repeated) = (work.total(), self.narrowing[1]);
+        for (at, (figures, _, may_repeat)) in turns.iter().enumerate() {
+            // The next unit's weights and then the last one's gradients are called just before this one.
+            let next =
+                turns.get(at + 1).map_or((0.0, 0.0), |next| (next.1.gathers[pass], next.1.longest[pass]));
+            let leaving = at.checked_sub(1).map_or(0.0, scatter);
+            let narrowing = self.narrowing[usize::from(next.0 + leaving > 0.0)];
+            seconds += figures.seconds[pass].compute * narrowing;
+            of_repeated = if *may_repeat { of_repeated.min(narrowing) } else { of_repeated };
+            // Between the collectives of two units, only the last of those calls runs beside anything.
+            if talks(at) && (at == 0 || talks(at - 1)) {
+                seconds += next.0 + leaving - if leaving > 0.0 { turns[at - 1].1.longest[2] } else { next.1 };
+            }
+        }
+        ends + loose.max(seconds + repeated.compute * of_repeated)
+    }
+}
