@@ -20,10 +20,9 @@ use crate::generate::{Case, Random};
 const QUICK: u64 = 60;
 /// Seeds with elements whose first gradient cancels to rounding; see `Steps`.
 const CANCELLING: [u64; 3] = [192, 549, 784];
-/// Seeds of `layers` that found a fault: a formula that is cut in two, and then reads its first half by two ways.
-const ONCE_FAILED: [u64; 1] = [1592];
-/// Adam turns rounding into whole steps, so later gradients are taken at slightly different weights. At this rate that
-/// stays below the tolerance, and a weight that missed its update is still far above it.
+/// Seeds of `layers`: one whose loss is sensitive to those elements, and a formula that is cut in two and then reads
+/// its first half by two ways.
+const DELICATE: [u64; 2] = [463, 1592];
 const LR: f64 = 1e-4;
 /// Relative L2 errors. The weights' change is far smaller than the weights that round it, and has a bound of its own.
 const TOLERANCE: f64 = 1e-4;
@@ -151,6 +150,16 @@ impl Steps {
         }
     }
 
+    /// Gives `one` the weights of `many`, so that both take the next gradient at one point. `many` is never touched:
+    /// a copy of a weight that missed its update must show there.
+    fn follow(&mut self, name: &str, one: &mut Trainer, many: &mut Trainer) -> Result<(), Failed> {
+        let (own, given) = (one.parameter(name)?, many.parameter(name)?);
+        for ((change, own), &given) in self.change.iter_mut().zip(own).zip(&given) {
+            *change += f64::from(given) - f64::from(own);
+        }
+        Ok(one.set_parameter(name, &given)?)
+    }
+
     fn taken_back(&self, weights: Vec<f32>) -> Vec<f32> {
         weights
             .into_iter()
@@ -160,21 +169,30 @@ impl Steps {
     }
 }
 
-/// How far one device's gradient moves when every weight starts a last bit away: the most of eight tries.
+/// How far one device's gradient moves when every weight is a last bit away from `weights`: the most of eight tries.
 ///
 /// Some sums nearly cancel, such as a gain's before a norm. FP32 does not fix those to `TOLERANCE` even on one device.
-fn own_rounding(case: &Case, seed: u64, step: usize, name: &str, expected: &[f32]) -> Result<f64, Failed> {
+fn own_rounding(
+    case: &Case,
+    seed: u64,
+    (step, weights): (usize, &[Vec<f32>]),
+    name: &str,
+    expected: &[f32],
+) -> Result<f64, Failed> {
     let (mut random, mut most) = (Random::new(seed), 0f64);
     for _ in 0..8 {
         let mut one = trainer(&case.source, &case.single, seed, Device::Cpu)?;
-        for ParameterInfo { name, .. } in Vec::from_iter(one.plan().parameters()) {
-            let nudged = |value: f32| value * (1.0 + random.pick(&[-f32::EPSILON, f32::EPSILON]));
-            let values: Vec<_> = one.parameter(&name)?.into_iter().map(nudged).collect();
-            one.set_parameter(&name, &values)?;
-        }
-        for examples in &case.steps[..=step] {
+        // Dropout follows the count of steps.
+        for examples in &case.steps[..step] {
             take_step(&mut one, examples, seed, false)?;
         }
+        for (ParameterInfo { name, .. }, values) in
+            Vec::from_iter(one.plan().parameters()).iter().zip(weights)
+        {
+            let nudged = |value: &f32| value * (1.0 + random.pick(&[-f32::EPSILON, f32::EPSILON]));
+            one.set_parameter(name, &values.iter().map(nudged).collect::<Vec<_>>())?;
+        }
+        take_step(&mut one, &case.steps[step], seed, false)?;
         most = most.max(distance(&one.gradient(name)?, expected));
     }
     Ok(most)
@@ -186,8 +204,9 @@ fn compare(case: &Case, seed: u64, device: Device) -> Result<Errors, Failed> {
         trainer(&case.source, &case.parallel, seed, device)?,
     );
     let parameters: Vec<_> = one.plan().parameters().collect();
-    let start =
-        parameters.iter().map(|parameter| one.parameter(&parameter.name)).collect::<Result<Vec<_>, _>>()?;
+    let weights =
+        |of: &mut Trainer| parameters.iter().map(|p| of.parameter(&p.name)).collect::<Result<Vec<_>, _>>();
+    let start = weights(&mut one)?;
     let mut errors = Errors::default();
     let none =
         |values: &Vec<f32>| Steps { moments: vec![[0.0; 2]; values.len()], change: vec![0.0; values.len()] };
@@ -203,6 +222,12 @@ fn compare(case: &Case, seed: u64, device: Device) -> Result<Errors, Failed> {
     }
 
     for (step, examples) in case.steps.iter().enumerate().filter(|_| !case.source.contains("loss = none")) {
+        for (ParameterInfo { name, .. }, steps) in
+            parameters.iter().zip(&mut steps).filter(|(p, _)| p.trainable && step > 0)
+        {
+            steps[0].follow(name, &mut one, &mut many)?;
+        }
+        let before = weights(&mut one)?;
         let expected = take_step(&mut one, examples, seed, false)?;
         let Stepped { pass, update } =
             take_step(&mut many, examples, seed, (seed + step as u64).is_multiple_of(3))?;
@@ -224,7 +249,7 @@ fn compare(case: &Case, seed: u64, device: Device) -> Result<Errors, Failed> {
             steps[1].take(&got, &many, &update);
             let (difference, size) = (distance(&got, &expected), if vanishes { whole } else { own });
             if difference > TOLERANCE * size
-                && difference <= 2.0 * own_rounding(case, seed, step, name, &expected)?
+                && difference <= 2.0 * own_rounding(case, seed, (step, &before), name, &expected)?
             {
                 errors.cancelling += 1;
                 continue;
@@ -277,7 +302,7 @@ fn main() {
     }
     let beyond = |seeds: &'static [u64]| seeds.iter().copied().filter(|&seed| seed >= count);
     trials.extend(beyond(&CANCELLING).map(|seed| trial("seed", Random::new, seed, Device::Cpu)));
-    trials.extend(beyond(&ONCE_FAILED).map(|seed| trial("layers", Random::with_layers, seed, Device::Cpu)));
+    trials.extend(beyond(&DELICATE).map(|seed| trial("layers", Random::with_layers, seed, Device::Cpu)));
     trials.extend((0..20).map(moves).chain((0..40).map(calls)));
     libtest_mimic::run(&arguments, trials).exit();
 }
