@@ -54,10 +54,12 @@ pub fn lower(op: &Op, setting: Setting, kernels: &mut Kernels) -> Result<Lowerin
             generated(optimizer::clip_scale(partials, max_norm, out, kernels))
         }
         Op::AdamW(op) => generated(optimizer::adamw(op, kernels)),
-        &Op::Columns { first, spread: false, x, out } => {
+        &Op::Columns { first, spread: false, heads, x, out } => {
+            let [x, out] = [x, out].map(|one| one.by_heads(heads));
             generated(elementwise::map(&Op::Copy { x: x.columns(first, out.cols), out }, kernels))
         }
-        &Op::Columns { first, spread: true, x, out } => {
+        &Op::Columns { first, spread: true, heads, x, out } => {
+            let [x, out] = [x, out].map(|one| one.by_heads(heads));
             let copy = elementwise::map(&Op::Copy { x, out: out.columns(first, x.cols) }, kernels)?;
             Ok(lowering("memset, then a generated kernel", vec![Launch::Zero(out), copy]))
         }

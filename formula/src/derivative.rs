@@ -18,9 +18,9 @@ impl Formula {
             let at = |term: Term| moves[term.index()];
             moves.push(match node {
                 Node::Input(own) => own as usize == input,
-                Node::Constant(_) | Node::Unary(Detach, _) | Node::Binary(Below | AtMost | Equal, ..) => {
-                    false
-                }
+                Node::Constant(_)
+                | Node::Unary(Floor | Detach, _)
+                | Node::Binary(Below | AtMost | Equal, ..) => false,
                 Node::Unary(_, x) => at(x),
                 Node::Binary(_, a, b) | Node::Select(_, a, b) => at(a) || at(b),
             });
@@ -72,7 +72,7 @@ impl Builder {
     fn unary_slope(&mut self, op: Unary, x: Term, y: Term, dx: Term) -> Option<Term> {
         let one = self.constant(1.0);
         let (factor, divides) = match op {
-            Detach => return None,
+            Floor | Detach => return None,
             Negate => return Some(self.unary(Negate, dx)),
             Abs => {
                 let zero = self.constant(0.0);

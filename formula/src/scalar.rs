@@ -18,6 +18,7 @@ pub enum Unary {
     NormalCdf,
     Sin,
     Cos,
+    Floor,
     /// The same number, through which no gradient passes.
     Detach,
 }
@@ -40,9 +41,9 @@ pub enum Binary {
 
 impl Unary {
     /// Those that a spec calls by name.
-    pub const FUNCTIONS: [Unary; 12] = {
+    pub const FUNCTIONS: [Unary; 13] = {
         use Unary::*;
-        [Abs, Exp, Expm1, Log, Log1p, Sqrt, Tanh, Sigmoid, NormalCdf, Sin, Cos, Detach]
+        [Abs, Exp, Expm1, Log, Log1p, Sqrt, Tanh, Sigmoid, NormalCdf, Sin, Cos, Floor, Detach]
     };
 
     pub fn name(self) -> &'static str {
@@ -59,6 +60,7 @@ impl Unary {
             Unary::NormalCdf => "normal_cdf",
             Unary::Sin => "sin",
             Unary::Cos => "cos",
+            Unary::Floor => "floor",
             Unary::Detach => "detach",
         }
     }
@@ -78,6 +80,7 @@ impl Unary {
             Unary::NormalCdf => 0.5 * libm::erfc(-x * std::f64::consts::FRAC_1_SQRT_2),
             Unary::Sin => libm::sin(x),
             Unary::Cos => libm::cos(x),
+            Unary::Floor => x.floor(),
             Unary::Detach => x,
         }
     }

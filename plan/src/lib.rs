@@ -8,7 +8,7 @@ mod ops;
 mod program;
 mod verify;
 
-pub use base::batch::{Batch, Column, Share};
+pub use base::batch::{Batch, Column, Counting, Share};
 pub use base::mesh::{Group, MAX_RANKS, Mesh, Span};
 pub use base::slice::{Extent, Run, Slice};
 pub use base::tensor::{ALIGNMENT, BaseId, DType, Tensor};
@@ -29,8 +29,7 @@ pub use program::overlap::overlaps;
 pub use program::schedule::{Action, Flow, Schedule, Work};
 pub use program::state::{
     Adapters, BUCKET_MULTIPLE, Bucket, BucketTraining, Decay, HYPER_WIDTH, HfMapping, HfTensor, Home, Hyper,
-    Init, Optimizer, Parameter, Peft, Place, RateSchedule, Stacked, State, Training, is_adapter,
-    rounding_noise,
+    Init, Optimizer, Parameter, Peft, Place, RateSchedule, State, Training, is_adapter, rounding_noise,
 };
 pub use shardwright_formula as formula;
 pub use verify::{MAX_EXPERTS, MAX_INDEX, MAX_ROUTED_TOKENS, VIEW_ALIGNMENT, VerifyError, check_op, verify};

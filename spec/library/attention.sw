@@ -3,6 +3,7 @@
 layer gqa(
   heads, kv_heads, head_dim = hidden / heads,
   qk_norm = false, qkv_bias = false, output_bias = false, window = none, scale = none,
+  cap = none, interleaved = false,
 ) {
   dim h = split(heads)
   dim kv = split(kv_heads)
@@ -12,9 +13,9 @@ layer gqa(
   let v = linear(x, [kv, d], qkv_bias)
   let q_norm = if(qk_norm, rms(q, over = [d]), q)
   let k_norm = if(qk_norm, rms(k, over = [d]), k)
-  let q_rope = rotate(q_norm)
-  let k_rope = rotate(k_norm)
-  let o = linear(attend(q_rope, k_rope, v, window, scale), [hidden], output_bias)
+  let q_rope = rotate(q_norm, interleaved = interleaved)
+  let k_rope = rotate(k_norm, interleaved = interleaved)
+  let o = linear(attend(q_rope, k_rope, v, window, scale, cap), [hidden], output_bias)
   out = o
 }
 
@@ -86,7 +87,7 @@ layer gated_gqa(heads, kv_heads, head_dim = hidden / heads, eps = 1e-6, bias = f
 # Without RoPE, in a model whose other layers have it.
 layer nope_gqa(
   heads, kv_heads, head_dim = hidden / heads,
-  qk_norm = false, qkv_bias = false, output_bias = false, window = none,
+  qk_norm = false, qkv_bias = false, output_bias = false, window = none, scale = none,
 ) {
   dim h = split(heads)
   dim kv = split(kv_heads)
@@ -96,7 +97,80 @@ layer nope_gqa(
   let v = linear(x, [kv, d], qkv_bias)
   let q_norm = if(qk_norm, rms(q, over = [d]), q)
   let k_norm = if(qk_norm, rms(k, over = [d]), k)
-  let o = linear(attend(q_norm, k_norm, v, window), [hidden], output_bias)
+  let o = linear(attend(q_norm, k_norm, v, window, scale), [hidden], output_bias)
+  out = o
+}
+
+# Each head has a trained score that takes a part of the softmax, and has no value.
+layer sink_gqa(heads, kv_heads, head_dim = hidden / heads, bias = false, window = none) {
+  dim h = split(heads)
+  dim kv = split(kv_heads)
+  dim d = head_dim
+  let q = linear(x, [h, d], bias)
+  let k = linear(x, [kv, d], bias)
+  let v = linear(x, [kv, d], bias)
+  let q_rope = rotate(q)
+  let k_rope = rotate(k)
+  param sinks = tensor([h], init = normal(0.02))
+  let o = linear(attend(q_rope, k_rope, v, window, sinks = sinks), [hidden], bias)
+  out = o
+}
+
+# Q is multiplied by 1 + `growth` ln(1 + the whole periods so far), where the first token counts as `first`.
+layer tempered_gqa(
+  heads, kv_heads, head_dim = hidden / heads,
+  growth, period, first = 0, rope = true, bias = false, window = none,
+) {
+  period >= 1
+  first >= 0
+  dim h = split(heads)
+  dim kv = split(kv_heads)
+  dim d = head_dim
+  let q = linear(x, [h, d], bias)
+  let k = linear(x, [kv, d], bias)
+  let v = linear(x, [kv, d], bias)
+  let q_rope = if(rope, rotate(q), q)
+  let k_rope = if(rope, rotate(k), k)
+  # The half keeps a rounded quotient on the right side of a whole number.
+  let periods = floor((position(x) + first + 0.5) / period)
+  let tempered = if(growth == 0, q_rope, q_rope * (1 + growth * log1p(periods)))
+  let o = linear(attend(tempered, k_rope, v, window), [hidden], bias)
+  out = o
+}
+
+# A token sees only its own run of `chunk` tokens. RoPE pairs neighbours, and the norms come after it.
+layer chunked_gqa(heads, kv_heads, head_dim = hidden / heads, chunk = none, qk_norm = false, eps = 1e-5, bias = false) {
+  dim h = split(heads)
+  dim kv = split(kv_heads)
+  dim d = head_dim
+  let q = linear(x, [h, d], bias)
+  let k = linear(x, [kv, d], bias)
+  let v = linear(x, [kv, d], bias)
+  let q_rope = rotate(q, interleaved = true)
+  let k_rope = rotate(k, interleaved = true)
+  let q_norm = if(qk_norm, unit_rms(q_rope, eps, over = d), q_rope)
+  let k_norm = if(qk_norm, unit_rms(k_rope, eps, over = d), k_rope)
+  let o = linear(attend(q_norm, k_norm, v, chunk = chunk), [hidden], bias)
+  out = o
+}
+
+# Each head of Q, K and V is normed, V's without a weight, and the scores are not scaled.
+layer value_norm_gqa(
+  heads, kv_heads, head_dim = hidden / heads,
+  keys_as_values = false, eps = 1e-6, bias = false, theta = none, scaled = true, window = none,
+) {
+  dim h = split(heads)
+  dim kv = split(kv_heads)
+  dim d = head_dim
+  let q = linear(x, [h, d], bias)
+  let k = linear(x, [kv, d], bias)
+  let v = if(keys_as_values, k, linear(x, [kv, d], bias))
+  let q_norm = rms(q, over = [d], eps = eps)
+  let k_norm = rms(k, over = [d], eps = eps)
+  let v_norm = unit_rms(v, eps, over = d)
+  let q_rope = rotate(q_norm, theta, scaled)
+  let k_rope = rotate(k_norm, theta, scaled)
+  let o = linear(attend(q_rope, k_rope, v_norm, window, scale = 1), [hidden], bias)
   out = o
 }
 

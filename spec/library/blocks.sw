@@ -40,6 +40,35 @@ layer side_by_side(attention, mlp) {
   out = dropout(mlp(attention_norm)) + h
 }
 
+# As `sandwich_norm`, times a stored number. `sparse` reads the residual stream, and its result joins the MLP's.
+layer scaled_sandwich(attention, mlp, sparse = none) {
+  let attention_norm = norm(x)
+  let attention_out_norm = norm(attention(attention_norm))
+  let h = dropout(attention_out_norm) + x
+  let mlp_norm = norm(h)
+  let dense_out_norm = if(sparse == none, none, norm(mlp(mlp_norm)))
+  let sparse_out_norm = if(sparse == none, none, norm(sparse(h)))
+  let mlp_out_norm = norm(if(sparse == none, mlp(mlp_norm), dense_out_norm + sparse_out_norm))
+  param gain = tensor([], init = 1, trains = false)
+  out = gain * (dropout(mlp_out_norm) + h)
+}
+
+layer attention_only(attention) {
+  let attention_norm = norm(x)
+  out = dropout(attention(attention_norm)) + x
+}
+
+layer mlp_only(mlp) {
+  let mlp_norm = norm(x)
+  out = dropout(mlp(mlp_norm)) + x
+}
+
+# RMSNorm without a weight.
+layer unit_rms(eps = 1e-6, over = hidden) {
+  eps > 0
+  out = x / sqrt(mean(x ^ 2, [over]) + eps)
+}
+
 # For the model's `norm`: RMSNorm that multiplies by 1 + its weight.
 layer offset_rms(eps = 1e-6, over = hidden) {
   eps > 0

@@ -15,3 +15,6 @@ fn gelu_tanh(x) = x * sigmoid(x * (1.5957691216 + 0.0713548163 * x ^ 2))
 # Gated activations, for `glu` and `moe`.
 fn silu_gate(gate, up) = silu(gate) * up
 fn gelu_gate(gate, up, tanh = false) = if(tanh, gelu_tanh(gate), gelu_exact(gate)) * up
+
+# gpt-oss's. The gate has no lower limit.
+fn clamped_gate(gate, up, limit = 7) = min(gate, limit) * sigmoid(1.702 * min(gate, limit)) * (clamp(up, -limit, limit) + 1)

@@ -34,15 +34,30 @@ layer moe(
   experts, top_k, ffn, activation = silu_gate, bias = false,
   router = softmax, router_bias = false, groups = none, top_groups = none, group_score = none,
   normalize = false, scale = 1, shared_ffn = none, shared_gate = false,
-  selection_bias = none, balance = none, z_loss = 0, capacity = 2,
+  selection_bias = none, balance = none, z_loss = 0, capacity = 2, gated = true, weighs_input = false,
 ) {
   let experts = mixture(
     x, experts, top_k, ffn, activation, bias, router, router_bias, groups, top_groups, group_score,
-    normalize, scale, selection_bias, balance, z_loss, capacity,
+    normalize, scale, selection_bias, balance, z_loss, capacity, gated, weighs_input = weighs_input,
   )
-  let shared = if(shared_ffn == none, none, glu(x, shared_ffn, activation = activation, bias = bias))
+  let shared = if(
+    shared_ffn == none,
+    none,
+    if(gated, glu(x, shared_ffn, activation = activation, bias = bias), ungated(x, shared_ffn, activation = activation)),
+  )
   let shared_gate = if(shared == none, none, if(shared_gate, linear(x, []), none))
   let gated = if(shared_gate == none, shared, shared * sigmoid(shared_gate))
   let mixed = if(shared == none, experts, gated + experts)
   out = mixed
+}
+
+# Gemma 4's. The experts and the router each have a norm of their own, and each expert has a trained factor.
+layer normed_moe(experts, top_k, ffn, tanh = true, balance = none, z_loss = 0, capacity = 2) {
+  let input_norm = norm(x)
+  let router_norm = norm(x)
+  let experts = mixture(
+    input_norm, experts, top_k, ffn, gelu_gate(tanh = tanh), normalize = true, expert_scales = true,
+    route_by = router_norm / hidden ^ 0.5, balance = balance, z_loss = z_loss, capacity = capacity,
+  )
+  out = experts
 }

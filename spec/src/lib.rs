@@ -28,7 +28,7 @@ pub use model::lora::Lora;
 pub use model::parameters::{Init, Owner, Parameter, ParameterKind};
 pub use model::precision::*;
 pub use model::role::*;
-pub use model::rope::{Rope, RopeScaling, RopeTable, Rotary, Yarn};
+pub use model::rope::{LongRope, Rope, RopeScaling, RopeTable, Rotary, Yarn};
 pub use model::select::{Layers, Selector};
 pub use model::train::*;
 pub use model::{

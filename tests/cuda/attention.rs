@@ -25,13 +25,18 @@ const SHAPES: [Shape; 12] = [
     ("shares_of_two_heads", Bf16, 48, 12, 128, None, 3, &[512, 300, 212, 100, 412]),
 ];
 
-fn case(
+fn case(probe: &mut Probe, shape: Shape, value_dim: u64) -> Case {
+    capped(probe, shape, value_dim, None)
+}
+
+fn capped(
     probe: &mut Probe,
     (_, dtype, heads, kv_heads, head_dim, window, rows, lengths): Shape,
     value_dim: u64,
+    cap: Option<f32>,
 ) -> Case {
     let scale = (head_dim as f32).powf(-0.5);
-    let shape = AttentionShape { heads, kv_heads, head_dim, scale, window, folded: Span::ONE };
+    let shape = AttentionShape { heads, kv_heads, head_dim, scale, window, cap, folded: Span::ONE };
     let seq = u64::from(lengths.iter().sum::<u32>()) / rows;
     Case { rows, seq, ..Case::new(dtype, probe.attention_with_values(dtype, shape, value_dim, lengths, 1.3)) }
 }
@@ -55,6 +60,20 @@ pub fn add(cases: &mut Cases) {
             case
         });
     }
+    for (at, capability, cap, sinks) in [
+        (1, 90, Some(1.5), false),
+        (4, 90, None, true),
+        (7, 90, Some(2.0), true),
+        (5, 80, Some(1.5), true),
+        (10, 90, Some(1.5), true),
+    ] {
+        let shape @ (name, _, _, _, head_dim, ..) = SHAPES[at];
+        cases.add(format!("attention::cap_or_sinks_sm{capability}_{name}"), move |probe| {
+            *probe = Probe::for_capability(capability);
+            probe.sinks = sinks;
+            capped(probe, shape, head_dim, cap)
+        });
+    }
     // The kernels that every card has, in the shared memory of an A100 and of an RTX 4090.
     for (shape @ (name, _, _, _, head_dim, ..), capability) in
         [(1, 80), (2, 89), (5, 80), (6, 89), (7, 89), (7, 80), (9, 80)].map(|(at, card)| (SHAPES[at], card))
@@ -70,6 +89,8 @@ pub fn add(cases: &mut Cases) {
         (("widest_window", Bf16, 2, 1, 200, Some(150), 1, &[3, 500, 70]), 136),
         (("latent", Bf16, 12, 12, 192, None, 3, &[512, 300, 212, 100, 412][..]), 128),
         (("ragged_latent", Bf16, 4, 2, 96, Some(150), 1, &[3, 500, 70]), 64),
+        (("global", Bf16, 4, 1, 512, None, 1, &[300, 1, 141]), 512),
+        (("fp32_global", F32, 2, 1, 320, None, 1, &[40, 31]), 320),
         (("fp32_latent", F32, 3, 3, 192, None, 1, &[70, 80]), 128),
     ] {
         cases.add(format!("attention::{}", shape.0), move |probe| case(probe, shape, value_dim));

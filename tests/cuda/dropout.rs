@@ -40,7 +40,8 @@ pub fn add(cases: &mut Cases) {
         let count = ranks[0].size * ranks[1].size * folded.size;
         cases.add_ranks(format!("dropout::attention_{name}"), count, move |probe, _| {
             let scale = (head_dim as f32).powf(-0.5);
-            let shape = AttentionShape { heads: 6, kv_heads: 2, head_dim, scale, window: None, folded };
+            let shape =
+                AttentionShape { heads: 6, kv_heads: 2, head_dim, scale, window: None, cap: None, folded };
             let mut ops = probe.attention_with_values(dtype, shape, value_dim, lengths, 1.3);
             let dropout = Some(mask(probe, lengths.iter().sum::<u32>().into(), key, ranks));
             let [Op::Attention(forward), Op::AttentionGrad(gradient)] = &mut ops else {

@@ -49,7 +49,7 @@ pub fn add(cases: &mut Cases) {
     ] {
         let (scale, folded) =
             ((head_dim as f32).powf(-0.5), if ranks == 1 { Span::ONE } else { Span::new(1, ranks) });
-        let shape = AttentionShape { heads, kv_heads, head_dim, scale, window, folded };
+        let shape = AttentionShape { heads, kv_heads, head_dim, scale, window, cap: None, folded };
         cases.add_ranks(format!("fp8::attention_{name}"), ranks, move |probe, _| {
             case(probe, shape, value_dim, lengths)
         });

@@ -43,9 +43,10 @@ fn experts(probe: &mut Probe, mut ops: Vec<Op>, recipe: InnerCasts) -> Case {
     let (Some(Op::Experts(backward)), Some(Op::Experts(forward))) = (ops.pop(), ops.pop()) else {
         unreachable!()
     };
-    let all =
-        [forward.gate, forward.up, forward.down].map(|x| weight(probe, &mut ops, x, recipe.scalings[1]));
+    let all = [forward.gate.expect("it has a gate"), forward.up, forward.down]
+        .map(|x| weight(probe, &mut ops, x, recipe.scalings[1]));
     let [gate, up, down] = all.map(|[plain, _]| plain.values);
+    let gate = Some(gate);
     let (factors, transposed) = (all.map(|[plain, _]| plain.factors), Some(all.map(|[_, turned]| turned)));
     let mut fp8 = Box::new(ExpertsFp8 { recipe, factors, transposed });
     let mut backward = Experts { gate, up, down, fp8: Some(fp8.clone()), ..backward };

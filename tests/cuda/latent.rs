@@ -34,7 +34,7 @@ pub fn add(cases: &mut Cases) {
     }
     cases.add("latent::columns_and_scale", |probe| {
         let [x, spread, part, scaled] = [40, 40, 16, 16].map(|cols| probe.normal(Bf16, TOKENS, cols, 1.0));
-        let columns = |spread, x, out| Op::Columns { first: 16, spread, x, out };
+        let columns = |spread, x, out| Op::Columns { first: 16, spread, heads: None, x, out };
         Case::new(
             Bf16,
             [

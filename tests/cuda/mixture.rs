@@ -3,8 +3,8 @@
 use shardwright_cli::probe::Probe;
 use shardwright_plan::DType::{self, Bf16, F32};
 use shardwright_plan::op::{
-    Dispatch, ExpertGradients, ExpertGroups, Experts, RouterRule, Routing, choice_cols, expert_cols,
-    statistics_cols,
+    Dispatch, ExpertAdapters, ExpertGradients, ExpertGroups, Experts, RouterRule, Routing, choice_cols,
+    expert_cols, statistics_cols,
 };
 use shardwright_plan::rounds::Rounds;
 use shardwright_plan::{Op, Span, Tensor};
@@ -93,7 +93,8 @@ pub fn experts(
         x,
         choices,
         weights,
-        gate,
+        gate: Some(gate),
+        adapters: None,
         up,
         down,
         saved: x,
@@ -102,11 +103,54 @@ pub fn experts(
         gradients,
         fp8: None,
     };
-    let rounds = Rounds::of(&backward);
-    [backward.saved, backward.scratch] =
-        [rounds.saved_bytes, rounds.scratch_bytes].map(|bytes| probe.blank(F32, 1, bytes / 4));
+    make_room(probe, &mut backward);
     let forward = Experts { activation, out, gradients: None, ..backward.clone() };
     vec![Op::Routing(route), Op::Experts(forward), Op::Experts(backward)]
+}
+
+fn make_room(probe: &mut Probe, backward: &mut Experts) {
+    let rounds = Rounds::of(backward);
+    [backward.saved, backward.scratch] =
+        [rounds.saved_bytes, rounds.scratch_bytes].map(|bytes| probe.blank(F32, 1, bytes / 4));
+}
+
+/// Takes the gate from `experts`, or freezes them under adapters of a rank, or both.
+fn vary(probe: &mut Probe, ops: &mut [Op], is_gated: bool, rank: Option<u64>) {
+    let [_, Op::Experts(forward), Op::Experts(backward)] = ops else {
+        unreachable!("they follow the router")
+    };
+    let gradients = backward.gradients.as_mut().expect("it is the backward pass");
+    if !is_gated {
+        forward.activation = single("max(a, 0) ^ 2");
+        (backward.activation, backward.gate, gradients.dgate) =
+            (forward.activation.gradient(&[0]), None, None);
+    }
+    if let Some(rank) = rank {
+        let (local, up, down) = (backward.dispatch.local(), backward.up, backward.down);
+        let shapes = [
+            (local * rank, up.cols),
+            (up.rows, rank),
+            (up.rows, rank),
+            (local * rank, down.cols),
+            (down.rows, rank),
+        ];
+        let [matrices, sums] = [(up.dtype, 0.1), (F32, 1.0)].map(|(dtype, std)| {
+            std::array::from_fn(|at| {
+                (is_gated || at != 1).then(|| probe.normal(dtype, shapes[at].0, shapes[at].1, std))
+            })
+        });
+        (gradients.dgate, gradients.dup, gradients.ddown) = (None, None, None);
+        backward.adapters = Some(ExpertAdapters { scale: 1.5, matrices, gradients: sums });
+    }
+    make_room(probe, backward);
+    let adapters = backward.adapters.clone().map(|own| ExpertAdapters { gradients: [None; 5], ..own });
+    *forward = Experts {
+        activation: forward.activation.clone(),
+        out: forward.out,
+        adapters,
+        gradients: None,
+        ..backward.clone()
+    };
 }
 
 pub fn add(cases: &mut Cases) {
@@ -136,6 +180,21 @@ pub fn add(cases: &mut Cases) {
         let dispatch = Dispatch { experts: 12, top_k: 3, ranks: Span::new(1, ranks), sharing, capacity };
         cases.add_ranks(format!("mixture::experts_{name}"), ranks, move |probe, rank| {
             Case::new(types[0], experts(probe, types, sizes, dispatch, rank))
+        });
+    }
+    for (name, dtype, ranks, is_gated, lora) in [
+        ("ungated", Bf16, 1, false, None),
+        ("adapted", Bf16, 1, true, Some(16)),
+        ("adapted_rounds", Bf16, 2, true, Some(8)),
+        ("adapted_ungated", Bf16, 1, false, Some(72)),
+        ("fp32_adapted", F32, 1, true, Some(8)),
+    ] {
+        let capacity = if ranks == 1 { 3 * TOKENS } else { 900 };
+        let dispatch = Dispatch { experts: 12, top_k: 3, ranks: Span::new(1, ranks), sharing: 1, capacity };
+        cases.add_ranks(format!("mixture::experts_{name}"), ranks, move |probe, rank| {
+            let mut ops = experts(probe, [dtype, F32], [200, 136], dispatch, rank);
+            vary(probe, &mut ops, is_gated, lora);
+            Case::new(dtype, ops)
         });
     }
 }

@@ -18,8 +18,15 @@ pub fn add(cases: &mut Cases) {
         ("window", Bf16, Some(150), whole),
     ] {
         cases.add_ranks(format!("ranks::folded_attention_{name}"), 3, move |probe, _| {
-            let shape =
-                AttentionShape { heads: 4, kv_heads: 2, head_dim: 64, scale: 0.125, window, folded: ranks };
+            let shape = AttentionShape {
+                heads: 4,
+                kv_heads: 2,
+                head_dim: 64,
+                scale: 0.125,
+                window,
+                cap: None,
+                folded: ranks,
+            };
             Case::new(dtype, probe.attention(dtype, shape, lengths, 1.3))
         });
     }

@@ -1,9 +1,7 @@
 //! The convolution and the delta rule, over documents that start and end anywhere in a chunk.
 
-use shardwright_cli::probe::Probe;
+use shardwright_cli::probe::{DeltaShape, Probe};
 use shardwright_plan::DType::{self, Bf16, F32};
-use shardwright_plan::Op;
-use shardwright_plan::op::{Convolve, Delta, DeltaGradients};
 
 use crate::formulas::single;
 use crate::{Case, Cases};
@@ -12,48 +10,29 @@ use crate::{Case, Cases};
 const RAGGED: &[u32] = &[128, 1, 1, 65, 2, 64, 63, 3, 900, 1, 130];
 const SHORT: &[u32] = &[131, 1, 2, 66];
 
-fn convolve(probe: &mut Probe, dtype: DType, cols: u64, taps: u64) -> Case {
-    let (positions, _) = probe.documents(RAGGED);
-    let (tokens, activation) = (positions.rows, single("a * sigmoid(a)").with_slopes(1));
-    let x = probe.normal(dtype, tokens, cols + 16, 1.0).columns(8, cols);
-    let (weight, [out, dx]) =
-        (probe.normal(dtype, cols, taps, 0.6), [(); 2].map(|()| probe.blank(dtype, tokens, cols)));
-    let forward = Convolve { activation, positions, x, weight, out, dy: None, dweight: None };
-    let dweight = [probe.normal(F32, cols, taps, 1.0), probe.blank(F32, 1, forward.scratch_elements())];
-    let dy = Some(probe.normal(dtype, tokens, cols, 1.0));
-    let backward = Convolve { out: dx, dy, dweight: Some(dweight), ..forward.clone() };
-    Case::new(dtype, [forward, backward].map(Op::Convolve))
-}
-
-/// The sizes are the key heads, the value heads, and the width of each. `rates` are the heads' mean decays, in turn.
-fn delta(probe: &mut Probe, dtype: DType, sizes: [u64; 4], lengths: &[u32], rates: &[f32]) -> Case {
-    let ([key_heads, heads, key_dim, value_dim], (positions, remaining)) = (sizes, probe.documents(lengths));
-    let (tokens, keys, values) = (positions.rows, key_heads * key_dim, heads * value_dim);
-    let both = probe.normal(dtype, tokens, 2 * keys, 1.0);
-    let [v, dy] = [(); 2].map(|()| probe.normal(dtype, tokens, values, 1.0));
-    let of_heads = (0..heads as usize).map(|head| rates[head % rates.len()]).cycle();
-    let decays = probe.noise(0.7).zip(of_heads).map(|(noise, rate)| -rate * noise.exp());
-    let betas = probe.noise(1.5).map(|noise| 1.0 / (1.0 + noise.exp()));
-    let (decay, beta) = (probe.floats(F32, tokens, heads, decays), probe.floats(dtype, tokens, heads, betas));
-    let [out, dv, dqueries, dkeys, ddecay, dbeta] =
-        [values, values, keys, keys, heads, heads].map(|cols| probe.blank(dtype, tokens, cols));
-    let [q, k] = [0, keys].map(|first| both.columns(first, keys));
-    let mut forward =
-        Delta { key_dim, positions, remaining, q, k, v, decay, beta, out, saved: v, gradients: None };
-    let [saved, scratch] = [forward.memory().saved_bytes, forward.memory().scratch_bytes]
-        .map(|bytes| probe.blank(F32, 1, bytes / 4));
-    forward.saved = saved;
-    let gradients = Some(DeltaGradients { dy, dqueries, dkeys, ddecay, dbeta, scratch });
-    let ops = [forward.clone(), Delta { out: dv, gradients, ..forward }].map(Op::Delta);
-    let case = Case::new(dtype, ops);
+/// The sizes are the key heads, the value heads, and the width of each.
+fn delta(
+    probe: &mut Probe,
+    dtype: DType,
+    sizes: [u64; 4],
+    corrects: bool,
+    lengths: &[u32],
+    rates: &[f32],
+) -> Case {
+    let [key_heads, heads, key_dim, value_dim] = sizes;
+    let shape = DeltaShape { key_heads, heads, key_dim, value_dim, corrects };
+    let case = Case::new(dtype, probe.delta(dtype, shape, lengths, rates));
     // In BF16, a result passes through up to five matrices that are rounded for the tensor cores.
     Case { tolerance: if dtype == Bf16 { 8e-3 } else { case.tolerance }, ..case }
 }
 
 pub fn add(cases: &mut Cases) {
-    for (dtype, cols, taps) in [(Bf16, 264, 4), (Bf16, 3, 7), (F32, 24, 3)] {
-        cases
-            .add(format!("convolve::{dtype}_{cols}x{taps}"), move |probe| convolve(probe, dtype, cols, taps));
+    for (dtype, cols, taps, has_bias) in
+        [(Bf16, 264, 4, false), (Bf16, 256, 4, true), (Bf16, 3, 7, true), (F32, 24, 3, false)]
+    {
+        cases.add(format!("convolve::{dtype}_{cols}x{taps}"), move |probe| {
+            Case::new(dtype, probe.convolve(dtype, [cols, taps], has_bias, &single("a * sigmoid(a)"), RAGGED))
+        });
     }
     let mixed: &[f32] = &[0.01, 0.3];
     for (name, dtype, sizes, lengths, rates) in [
@@ -65,10 +44,17 @@ pub fn add(cases: &mut Cases) {
         ("fp32", F32, [1, 2, 128, 128], RAGGED, mixed),
         ("fp32_narrow", F32, [3, 3, 8, 24], SHORT, mixed),
     ] {
-        cases.add(format!("delta::{name}"), move |probe| delta(probe, dtype, sizes, lengths, rates));
+        cases.add(format!("delta::{name}"), move |probe| delta(probe, dtype, sizes, true, lengths, rates));
+    }
+    for (name, dtype, sizes, lengths) in [
+        ("groups", Bf16, [2, 8, 128, 64], RAGGED),
+        ("one_group", Bf16, [1, 24, 64, 72], SHORT),
+        ("fp32", F32, [1, 3, 8, 24], SHORT),
+    ] {
+        cases.add(format!("scan::{name}"), move |probe| delta(probe, dtype, sizes, false, lengths, mixed));
     }
     cases.add("delta::sm89", move |probe| {
         *probe = Probe::for_capability(89);
-        delta(probe, Bf16, [1, 2, 128, 128], SHORT, mixed)
+        delta(probe, Bf16, [1, 2, 128, 128], true, SHORT, mixed)
     });
 }

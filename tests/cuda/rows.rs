@@ -25,18 +25,30 @@ pub fn add(cases: &mut Cases) {
             let (dy, addend) =
                 (probe.normal(dtype, n, cols, 1.0), (runs == 1).then(|| probe.normal(dtype, n, cols, 1.0)));
             let (eps, partials) = (1e-3, probe.blank(F32, partial_rows(n), width));
-            let forward = Norm { kind, eps, x, weight, bias, out: probe.blank(dtype, n, cols) };
+            let forward = Norm {
+                kind,
+                eps,
+                x,
+                weight,
+                bias,
+                addend: addend.filter(|_| width % 16 == 0),
+                out: probe.blank(dtype, n, cols),
+            };
             let gradient = NormGrad { kind, eps, x, weight, dy, addend, dx: dy, partials: Some(partials) };
             let sum = Op::ColumnSum { x: partials, out: probe.normal(dtype, 1, width, 1.0) };
             Case::new(dtype, [Op::Norm(forward), Op::NormGrad(gradient), sum])
         });
     }
-    for (dtype, head_dim, rotary, normed) in [
-        (Bf16, 128, 128, true),
-        (Bf16, 64, 64, false),
-        (Bf16, 80, 32, true),
-        (F32, 72, 18, true),
-        (F32, 16, 16, false),
+    for (dtype, head_dim, rotary, normed, interleaved) in [
+        (Bf16, 128, 128, true, false),
+        (Bf16, 64, 64, false, false),
+        (Bf16, 80, 32, true, false),
+        (Bf16, 256, 64, true, false),
+        (Bf16, 512, 512, true, false),
+        (Bf16, 128, 64, false, true),
+        (Bf16, 12, 6, true, true),
+        (F32, 72, 18, true, false),
+        (F32, 16, 16, false, true),
     ] {
         cases.add(format!("rope::{dtype}_{rotary}_of_{head_dim}"), move |probe| {
             let (positions, _) = probe.documents(&[700, 1, 300]);
@@ -45,15 +57,28 @@ pub fn add(cases: &mut Cases) {
                 if rotary == head_dim { 10 } else { 11 } * head_dim,
                 probe.normal(F32, 700, rotary, 0.7),
             );
-            let norm = normed.then(|| HeadNorm { eps: 1e-3, weight: probe.normal(dtype, 1, head_dim, 1.0) });
+            let norm = normed.then(|| HeadNorm {
+                eps: 1e-3,
+                offset: head_dim == 256,
+                weight: probe.normal(dtype, 1, head_dim, 1.0),
+            });
             let x = probe.normal(dtype, n, cols + 8, 2.0).columns(0, cols);
             let out = if normed { probe.blank(dtype, n, cols) } else { x };
             let (dy, dx) =
                 (probe.normal(F32, n, cols, 1.0), probe.blank(dtype, n, cols + 8).columns(8, cols));
             let partials = normed.then(|| probe.blank(F32, partial_rows(n), head_dim));
-            let forward = Rope { head_dim, norm: norm.clone(), positions, table, x, out };
-            let gradient =
-                RopeGrad { head_dim, norm, positions, table, x: normed.then_some(x), dy, dx, partials };
+            let forward = Rope { head_dim, interleaved, norm: norm.clone(), positions, table, x, out };
+            let gradient = RopeGrad {
+                head_dim,
+                interleaved,
+                norm,
+                positions,
+                table,
+                x: normed.then_some(x),
+                dy,
+                dx,
+                partials,
+            };
             Case::new(dtype, [Op::Rope(forward), Op::RopeGrad(gradient)])
         });
     }

@@ -14,7 +14,7 @@ pub struct Random {
     has_layers: bool,
     /// Whether their loss is a smooth function of the weights, whose slope is the gradient.
     pub is_smooth: bool,
-    /// Whether it has delta layers and convolutions.
+    /// Whether it has the mixers and experts of today's families.
     is_hybrid: bool,
     /// Whether its experts' widths may be padded, which needs an activation that keeps zeros.
     pads_experts: bool,
@@ -168,11 +168,8 @@ impl Random {
         // Key heads that the ranks divide, or that several of them share.
         let kv_heads = self.pick(&[tp, 2 * tp, 3 * tp, 1, if tp.is_multiple_of(2) { tp / 2 } else { tp }]);
         let heads = kv_heads.max(tp) * self.pick(&[1, 2, 3]);
-        if self.is_hybrid && self.below(4) > 0 {
-            let (value_dim, taps) = (self.pick(&[8, 16]), self.pick(&[2, 4]));
-            return format!(
-                "gated_delta(key_heads = {kv_heads}, value_heads = {heads}, key_dim = 8, value_dim = {value_dim}, taps = {taps}, eps = 0.01)"
-            );
+        if self.is_hybrid {
+            return self.mixer(heads, kv_heads);
         }
         if self.own() {
             return format!("own_attention(heads = {heads}, kv_heads = {kv_heads})");
@@ -184,6 +181,32 @@ impl Random {
             self.flag(),
             self.pick(&["none", "none", "5"]),
         )
+    }
+
+    /// One of those that today's families have.
+    fn mixer(&mut self, heads: u32, kv_heads: u32) -> String {
+        let (value_dim, taps, flag) = (self.pick(&[8, 16]), self.pick(&[2, 4]), self.flag());
+        let (sizes, window) = (
+            format!("{heads}, {kv_heads}, head_dim = {}", self.pick(&[8, 8, 6, 12])),
+            self.pick(&["none", "5"]),
+        );
+        match self.below(11) {
+            0..3 => format!(
+                "gated_delta(key_heads = {kv_heads}, value_heads = {heads}, key_dim = 8, value_dim = {value_dim}, taps = {taps}, eps = 0.01)"
+            ),
+            3..5 => format!(
+                "mamba2({heads}, head_dim = {value_dim}, groups = {kv_heads}, state = 8, taps = {taps}, bias = {}, norm_by_group = {flag}, eps = 0.01)",
+                self.flag()
+            ),
+            5 => format!("short_conv({taps}, bias = {flag})"),
+            6 => format!("sink_gqa({sizes}, bias = {flag}, window = {window})"),
+            7 => format!("gqa({sizes}, window = {window}, cap = 0.5, interleaved = {flag})"),
+            8 => {
+                format!("chunked_gqa({sizes}, chunk = {}, qk_norm = {flag}, eps = 0.01)", self.pick(&[3, 5]))
+            }
+            9 => format!("tempered_gqa({sizes}, growth = 0.5, period = 3, window = {window})"),
+            _ => format!("value_norm_gqa({sizes}, keys_as_values = {flag}, eps = 0.3, window = {window})"),
+        }
     }
 
     /// A mixture if `ep` is given.
@@ -210,6 +233,16 @@ impl Random {
         ]
         .map(|own| if self.own() { own } else { "" })
         .concat();
+        if self.is_hybrid && self.below(4) == 0 {
+            return format!("normed_moe({experts}, top_k = {}, ffn = {ffn})", top_k + 1);
+        }
+        let kinds = [
+            "",
+            ", gated = false, activation = relu_squared",
+            ", bias = true",
+            ["", ", weighs_input = true"][usize::from(top_k == 1)],
+        ];
+        let own = own + if self.is_hybrid { self.pick(&kinds) } else { "" };
         let groups = if !self.is_smooth && experts.is_multiple_of(2) && experts >= 6 && self.flag() {
             ", groups = 2, top_groups = 1, group_score = top_two"
         } else {
@@ -307,6 +340,13 @@ impl Random {
             self.flag(),
             if self.own() { ", logits = own_logit" } else { self.pick(&["", "", ", soft_cap = 2"]) },
         );
+        // Adapters on routed experts need each expert whole.
+        if self.is_hybrid && ep.is_some() && !self.pads_experts && self.flag() {
+            return format!(
+                "{model}lora {{ rank = {}, alpha = 6, targets = [attention, mlp.experts] }}",
+                self.pick(&[3, 8])
+            );
+        }
         if self.below(5) == 0 {
             let targets =
                 self.pick(&["attention", if self.is_hybrid { "attention" } else { "attention.o" }, "layers"]);

@@ -95,23 +95,31 @@ impl Fixture {
                 continue;
             }
             let place = hf::tensor(&family, model, &parameter).context("no Hugging Face name")?;
-            if let Some(experts) = place.experts {
-                let name = |expert: usize| {
-                    format!("gradient/{}", place.name.replace(hf::EXPERT, &expert.to_string()))
-                };
-                let matrices = values.chunks(values.len() / experts as usize).enumerate();
-                gradients.extend(matrices.map(|(expert, matrix)| (name(expert), matrix.to_vec())));
-                continue;
-            }
-            let (rows, columns) = (place.total_rows as usize, values.len() / parameter.shape[0] as usize);
-            let whole = gradients.entry(format!("gradient/{}", place.name)).or_default();
-            whole.resize(rows * columns, f32::NAN);
-            let groups = place.groups.unwrap_or(1) as usize;
-            let each = parameter.shape[0] as usize / groups;
-            for (index, value) in values.into_iter().enumerate() {
-                let (row, column) = (index / columns, index % columns);
-                let row = row / each * (rows / groups) + place.row_offset as usize / groups + row % each;
-                whole[if place.transposed { column * rows + row } else { row * columns + column }] = value;
+            // PyTorch's name for it in memory may be any of those that files have.
+            let key = |name: &String, expert: usize| {
+                format!("gradient/{}", name.replace(hf::EXPERT, &expert.to_string()))
+            };
+            let name = place
+                .alternatives
+                .iter()
+                .find(|name| self.expected.contains_key(&key(name, 0)))
+                .unwrap_or(&place.name);
+            let (experts, own_rows) =
+                (place.experts.unwrap_or(1) as usize, parameter.shape[place.experts.iter().len()] as usize);
+            let (rows, columns) = (place.total_rows as usize, values.len() / experts / own_rows);
+            let (groups, stacked) =
+                (place.groups.unwrap_or(1) as usize, if place.is_stack { experts } else { 1 });
+            let each = own_rows / groups;
+            for (expert, matrix) in values.chunks(own_rows * columns).enumerate() {
+                let whole = gradients.entry(key(name, expert)).or_default();
+                whole.resize(stacked * rows * columns, f32::NAN);
+                let whole = &mut whole[expert % stacked * rows * columns..];
+                for (index, &value) in matrix.iter().enumerate() {
+                    let (row, column) = (index / columns, index % columns);
+                    let row = row / each * (rows / groups) + place.row_offset as usize / groups + row % each;
+                    whole[if place.transposed { column * rows + row } else { row * columns + column }] =
+                        value;
+                }
             }
         }
         Ok(gradients)

@@ -28,13 +28,19 @@ pub struct AttentionArgs {
     /// The width of a head of values [default: --head-dim]
     #[arg(long, value_parser = size())]
     value_dim: Option<u64>,
+    /// The most keys that a query sees
+    #[arg(long, value_parser = size())]
+    window: Option<u64>,
+    /// Cap the scores softly at this
+    #[arg(long)]
+    cap: Option<f32>,
     /// Use the kernels of a deterministic plan
     #[arg(long)]
     deterministic: bool,
 }
 
 pub fn run(args: &AttentionArgs, repeats: u32) -> Result<(Value, Table)> {
-    let &AttentionArgs { rows, seq, heads, kv_heads, head_dim, value_dim, deterministic } = args;
+    let &AttentionArgs { rows, seq, heads, kv_heads, head_dim, value_dim, window, cap, deterministic } = args;
     let value_dim = value_dim.unwrap_or(head_dim);
     let device =
         super::gpu_that_holds(&[rows, seq, heads + 2 * kv_heads, head_dim.max(value_dim), F32.bytes()])?;
@@ -45,7 +51,8 @@ pub fn run(args: &AttentionArgs, repeats: u32) -> Result<(Value, Table)> {
         kv_heads,
         head_dim,
         scale: (head_dim as f32).powf(-0.5),
-        window: None,
+        window,
+        cap,
         folded: Default::default(),
     };
     let ops: Vec<Op> =

@@ -1,9 +1,10 @@
-//! `shardwright bench`: the fused head, attention or a whole step on the GPU, each with a table of its kernels; or a save.
+//! `shardwright bench`: one op or a whole step on the GPU, each with a table of its kernels; or a save.
 
 mod attention;
 pub mod calibrate;
 mod head;
 mod kernels;
+mod recurrent;
 mod save;
 mod step;
 
@@ -33,6 +34,10 @@ enum What {
     Head(head::HeadArgs),
     /// Causal attention, forward and backward, in BF16
     Attention(attention::AttentionArgs),
+    /// The gated delta rule, forward and backward, in BF16
+    Delta(recurrent::DeltaArgs),
+    /// The causal convolution with SiLU, forward and backward, in BF16
+    Convolve(recurrent::ConvolveArgs),
     /// A plan's whole training step, on random weights and tokens
     Step(step::StepArgs),
     /// The time that a save in the background takes from training
@@ -44,6 +49,8 @@ pub fn run(args: &BenchArgs) -> Result<()> {
     match &args.what {
         What::Head(head) => report(head::run(head, args.repeats)?),
         What::Attention(attention) => report(attention::run(attention, args.repeats)?),
+        What::Delta(delta) => report(recurrent::delta(delta, args.repeats)?),
+        What::Convolve(convolve) => report(recurrent::convolve(convolve, args.repeats)?),
         What::Step(step) => step::run(step, args.repeats, report),
         What::Save(save) => print(save::run(save, args.repeats)?, None, args.json),
     }

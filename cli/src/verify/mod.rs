@@ -135,6 +135,7 @@ pub fn run(args: Args) -> Result<()> {
 fn reference(Envelope { spec, layout }: &Envelope) -> Result<Plan> {
     let layout = Layout {
         fp8: false,
+        mtp_recompute: None,
         role: layout.role.clone(),
         gpu: layout.gpu.clone(),
         gpu_profile: layout.gpu_profile.clone(),

@@ -1,5 +1,5 @@
-//! Attention in BF16 on the tensor cores that every card has: for other cards than Hopper, and for folded queries that
-//! fill no whole tiles.
+//! Attention in BF16 on the tensor cores that every card has: for other cards than Hopper, for heads above 256,
+//! and for folded queries that fill no whole tiles.
 
 use serde_json::{Value, json};
 use shardwright_plan::Tensor;
@@ -13,7 +13,8 @@ use crate::base::kernels::{Kernels, Setting, Source, blocks, pointer, unsupporte
 pub const SUMMARY: &str = "fused attention on tensor cores (mma)";
 
 /// A block's own rows, its partners' rows at a time, and how many tiles of those it holds; the fastest first.
-const TILINGS: [[u64; 3]; 5] = [[128, 64, 2], [128, 32, 2], [64, 32, 2], [64, 32, 1], [64, 16, 1]];
+const TILINGS: [[u64; 3]; 6] =
+    [[128, 64, 2], [128, 32, 2], [64, 32, 2], [64, 32, 1], [64, 16, 1], [32, 16, 1]];
 /// The most columns of results that a thread has the registers for.
 const SUMMED_COLS: u64 = 256;
 
@@ -26,19 +27,20 @@ struct Shared<'a> {
     inputs: [&'a Tensor; 4],
     stats: &'a Tensor,
     deltas: Option<Tensor>,
+    sinks: Option<Tensor>,
     shares: u64,
     setting: Setting,
 }
 
 impl Shared<'_> {
     /// `results` are the sums by the scores' gradients, and by the probabilities.
-    fn launch(
+    fn launches(
         &self,
         role: &str,
         limits: &Tensor,
         results: [Option<Tensor>; 2],
         kernels: &mut Kernels,
-    ) -> Result<Launch, Error> {
+    ) -> Result<Vec<Launch>, Error> {
         let (shape, [q, k, v, dy]) = (self.shape, self.inputs);
         let [first, second] =
             [shape.head_dim, value_dim(shape, v)].map(|width| 2 * (width.next_multiple_of(16) + 8));
@@ -55,21 +57,30 @@ impl Shared<'_> {
         };
         let segments = if seq.is_multiple_of(own) && rows.is_multiple_of(seq) { rows / seq } else { 1 };
         let [by_slope, by_probability] = results.map(|result| view(&result.unwrap_or(*q)));
-        let source = Source::new("attention_mma", self.constants.clone())
-            .named(&format!("attention_mma_{role}"))
-            .threads(2 * own as u32)
-            .shared_bytes(bytes(tiling) as u32)
-            .with(json!({
-                "role": role, "own": own, "other": other, "stages": stages, "shared_bytes": bytes(tiling),
-                "segments": segments, "shares": self.shares, "dy": view(dy),
-                "by_slopes": results[0].is_some(), "by_slope": by_slope,
-                "by_probabilities": results[1].is_some(), "by_probability": by_probability,
-            }));
         let mut args = self.inputs.map(pointer).to_vec();
         args.extend(results.map(Arg::Pointer));
         args.extend([pointer(limits), pointer(self.stats), Arg::Pointer(self.deltas)]);
-        args.extend(last_arguments(shape, self.dropout));
-        kernels.launch(source, blocks(rows.div_ceil(own) * heads, 1)?, args)
+        args.extend(self.sinks.iter().map(pointer).chain(last_arguments(shape, self.dropout)));
+        let widths = [shape.head_dim, value_dim(shape, v)];
+        let widest =
+            widths.into_iter().zip(results).filter_map(|(width, result)| result.and(Some(width))).max();
+        let launch = |left: u64| {
+            let [slope_cols, probability_cols] =
+                widths.map(|width| width.saturating_sub(left).min(SUMMED_COLS));
+            let source = Source::new("attention_mma", self.constants.clone())
+                .named(&format!("attention_mma_{role}"))
+                .threads(2 * own as u32)
+                .shared_bytes(bytes(tiling) as u32)
+                .with(json!({
+                    "role": role, "own": own, "other": other, "stages": stages, "shared_bytes": bytes(tiling),
+                    "segments": segments, "shares": self.shares, "dy": view(dy),
+                    "by_slopes": results[0].is_some(), "by_slope": by_slope,
+                    "by_probabilities": results[1].is_some(), "by_probability": by_probability,
+                    "left": left, "slope_cols": slope_cols, "probability_cols": probability_cols,
+                }));
+            kernels.launch(source, blocks(rows.div_ceil(own) * heads, 1)?, args.clone())
+        };
+        (0..widest.unwrap_or(0)).step_by(SUMMED_COLS as usize).map(launch).collect()
     }
 }
 
@@ -78,11 +89,20 @@ pub fn forward(
     constants: &Value,
     setting: Setting,
     kernels: &mut Kernels,
-) -> Result<Launch, Error> {
-    let Attention { shape, dropout, positions, q, k, v, out, stats } = op;
-    let shared =
-        Shared { constants, shape, dropout, inputs: [q, k, v, out], stats, deltas: None, shares: 1, setting };
-    shared.launch("forward", positions, [None, Some(*out)], kernels)
+) -> Result<Vec<Launch>, Error> {
+    let Attention { shape, dropout, positions, q, k, v, sinks, out, stats } = op;
+    let shared = Shared {
+        constants,
+        shape,
+        dropout,
+        inputs: [q, k, v, out],
+        stats,
+        deltas: None,
+        sinks: *sinks,
+        shares: 1,
+        setting,
+    };
+    shared.launches("forward", positions, [None, Some(*out)], kernels)
 }
 
 /// `dk` and `dv` have a head for each share of a key head's queries.
@@ -95,14 +115,24 @@ pub fn gradient(
 ) -> Result<Vec<Launch>, Error> {
     let AttentionGrad { shape, dropout, q, k, v, dy, stats, .. } = op;
     let (deltas, shares) = (Some(op.scratch), op.shares());
-    let shared = Shared { constants, shape, dropout, inputs: [q, k, v, dy], stats, deltas, shares, setting };
+    let shared = Shared {
+        constants,
+        shape,
+        dropout,
+        inputs: [q, k, v, dy],
+        stats,
+        deltas,
+        sinks: None,
+        shares,
+        setting,
+    };
     let of_keys = match shape.head_dim + value_dim(shape, v) <= SUMMED_COLS {
         true => vec![[Some(dk), Some(dv)]],
         false => vec![[Some(dk), None], [None, Some(dv)]],
     };
-    let mut launches = vec![shared.launch("queries", &op.positions, [Some(op.dq), None], kernels)?];
+    let mut launches = shared.launches("queries", &op.positions, [Some(op.dq), None], kernels)?;
     for results in of_keys {
-        launches.push(shared.launch("keys", &op.remaining, results, kernels)?);
+        launches.extend(shared.launches("keys", &op.remaining, results, kernels)?);
     }
     Ok(launches)
 }

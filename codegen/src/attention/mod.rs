@@ -60,6 +60,7 @@ pub fn constants(
         "padded_dim": padded(shape.head_dim), "padded_value": padded(value_dim(shape, v)),
         "window": shape.window.map_or(k.rows, |window| window.min(k.rows)), "folds": shape.folded.size,
         "q": view(q), "k": view(k), "v": view(v), "out": view(out), "dropout": dropout::constants(dropout),
+        "cap": float(shape.cap.unwrap_or(0.0)),
     }))
 }
 
@@ -101,19 +102,21 @@ pub fn forward(
     setting @ Setting { seq, .. }: Setting,
     kernels: &mut Kernels,
 ) -> Result<Lowering, Error> {
-    let Attention { shape, dropout, positions, q, k, v, out, stats } = op;
-    let constants = constants(shape, dropout.as_ref(), [q, k, v, out, stats])?;
+    let Attention { shape, dropout, positions, q, k, v, sinks, out, stats } = op;
+    let mut constants = constants(shape, dropout.as_ref(), [q, k, v, out, stats])?;
+    constants["sinks"] = json!(sinks.as_ref().map(view));
     if let Some(summary) = plain(chosen) {
         let source = Source::new("attention_plain", constants).with(json!({ "gradient": false }));
         let args = [q, k, v, out, positions, stats]
-            .map(pointer)
             .into_iter()
+            .chain(sinks)
+            .map(pointer)
             .chain(last_arguments(shape, dropout))
             .collect();
         return Ok(lowering(&summary, vec![kernels.launch(source, blocks(q.rows * shape.heads, 8)?, args)?]));
     }
     if chosen == Implementation::Untuned {
-        return Ok(lowering(mma::SUMMARY, vec![mma::forward(op, &constants, setting, kernels)?]));
+        return Ok(lowering(mma::SUMMARY, mma::forward(op, &constants, setting, kernels)?));
     }
     let (value, group) = (value_dim(shape, v), shape.heads / shape.kv_heads);
     let widths = padded(shape.head_dim) + padded(value);
@@ -129,7 +132,9 @@ pub fn forward(
     let mut args =
         vec![tensor_map(q, shape.head_dim, rows, 64), tensor_map(k, shape.head_dim, block_keys, 64)];
     args.extend([tensor_map(v, value, block_keys, 64), tensor_map(out, value, 16, 64)]);
-    args.extend([positions, stats].map(pointer).into_iter().chain(last_arguments(shape, dropout)));
+    args.extend(
+        [positions, stats].into_iter().chain(sinks).map(pointer).chain(last_arguments(shape, dropout)),
+    );
     Ok(lowering(HOPPER, vec![kernels.launch(source, Blocks::Persistent, args)?]))
 }
 
@@ -153,6 +158,7 @@ pub fn gradient(
         dq,
         dk,
         dv,
+        sinks,
         scratch,
         partial_kv,
     } = op;
@@ -167,9 +173,12 @@ pub fn gradient(
 
     let team = (value / 8).next_power_of_two();
     let deltas = kernels.launch(
-        source("attention_delta").with(json!({ "team": team, "clears": at_once })),
+        source("attention_delta").with(json!({
+            "team": team, "clears": at_once, "sinks": sinks.map(|both| both.each_ref().map(view)),
+            "in_base_two": at_once || chosen == Implementation::SplitBackward,
+        })),
         blocks(stats.elements(), 256 / team)?,
-        [out, dy, scratch, dq].map(pointer).into(),
+        [out, dy, scratch, dq, stats].into_iter().chain(sinks.iter().flatten()).map(pointer).collect(),
     )?;
     if let Some(summary) = plain {
         let source =

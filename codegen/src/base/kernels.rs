@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use serde_json::{Value, json};
 use shardwright_plan::cuda::{Arg, Blocks, Kernel, KernelId, Launch, Lowering, TensorMap};
-use shardwright_plan::{DType, Span, Target, Tensor};
+use shardwright_plan::{Access, DType, Op, Span, Target, Tensor};
 use tera::{Context, Tera};
 
 pub const PRELUDE: &str = include_str!("prelude.cuh");
@@ -128,6 +128,19 @@ pub fn view(tensor: &Tensor) -> Value {
         DType::E4m3 | DType::E5m2 => "unsigned char",
     };
     json!({ "type": name, "rows": tensor.rows, "cols": tensor.cols, "stride": tensor.stride })
+}
+
+/// For a kernel that takes all of an op's operands: each one's view under its name, their declarations as `parameters`,
+/// and the arguments.
+pub fn operands(op: &Op) -> (Value, Vec<Arg>) {
+    let (mut constants, mut parameters) = (json!({}), Vec::new());
+    for (name, access, tensor) in op.operands() {
+        constants[name] = view(tensor);
+        let (read, dtype) = (if access == Access::Read { "const " } else { "" }, &constants[name]["type"]);
+        parameters.push(format!("{read}{}* __restrict__ {name}", dtype.as_str().unwrap_or_default()));
+    }
+    constants["parameters"] = parameters.join(", ").into();
+    (constants, op.operands().into_iter().map(|(.., tensor)| pointer(tensor)).collect())
 }
 
 /// A C++ literal of exactly this value.

@@ -49,6 +49,7 @@ struct Exact {
   static DEVICE float normal_cdf(float x) { return 0.5f * erfcf(-0.7071067811865476f * x); }
   static DEVICE float sin(float x) { return sinf(x); }
   static DEVICE float cos(float x) { return cosf(x); }
+  static DEVICE float floor(float x) { return floorf(x); }
 };
 struct Fast : Exact {
   static DEVICE float inverse(float x) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }

@@ -20,14 +20,14 @@ pub fn launch(
     let [Grouped { form, starts, a, b, bias, out }, rest @ ..] = steps else { return Ok(None) };
     require_vectorised([a, b, out])?;
     let constants = json!({ "local": local, "a": view(a), "out": view(out), "formula": activation });
-    let rows = |name: &str, terms: u32, second: [&Tensor; 2], gated: &[&Tensor]| {
+    let rows = |name: &str, terms: u32, second: [&Tensor; 2], more: [Option<Tensor>; 4]| {
         let source = tiled("experts_rows", 1).named(&format!("experts_{name}")).with(constants.clone());
         let maps =
             |[a, b]: [&Tensor; 2]| [operand(a, 128), operand(b, if *form == Forward { 96 } else { 32 })];
         let mut args = [maps([a, b]), maps(second), [starts, out].map(pointer)].concat();
-        args.extend((0..4).map(|at| Arg::Pointer(gated.get(at).map(|&one| *one))));
+        args.extend(more.map(Arg::Pointer));
         (
-            source.with(json!({ "form": name, "inner": a.cols, "terms": terms, "biased": gated.len() > 2 })),
+            source.with(json!({ "form": name, "inner": a.cols, "terms": terms, "biased": bias.is_some() })),
             args,
         )
     };
@@ -35,18 +35,12 @@ pub fn launch(
         (
             Forward,
             [Grouped { form: Forward, b: up, bias: second, .. }, Activate { weights, out, .. }, ..],
-        ) => {
-            let gated: Vec<_> = [out, weights].into_iter().chain(bias).chain(second).collect();
-            (rows("gated", 1, [a, up], &gated), 3)
-        }
-        (Forward, _) if bias.is_some() => {
-            return unsupported("only the gate's and up's products have biases");
-        }
-        (Forward, _) => (rows("forward", 1, [a, b], &[]), 1),
+        ) => (rows("gated", 1, [a, up], [Some(*out), Some(*weights), *bias, *second]), 3),
+        (Forward, _) => (rows("forward", 1, [a, b], [None, None, *bias, None]), 1),
         (Input { add: false }, [Grouped { form: Input { add: true }, a, b, .. }, ..]) => {
-            (rows("input", 2, [a, b], &[]), 2)
+            (rows("input", 2, [a, b], [None; 4]), 2)
         }
-        (Input { add: false }, _) => (rows("input", 1, [a, b], &[]), 1),
+        (Input { add: false }, _) => (rows("input", 1, [a, b], [None; 4]), 1),
         (Input { add: true }, _) => return unsupported("an expert's product is added to no other"),
         (Weight, _) => {
             let sums = tensor_map(out, out.cols, if out.dtype == DType::Bf16 { 16 } else { 8 }, 32);

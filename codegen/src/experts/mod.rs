@@ -7,27 +7,21 @@ use serde_json::json;
 use shardwright_plan::cuda::{Arg, Launch, Lowering};
 use shardwright_plan::op::{Dispatch, Experts, Routing, choice_cols, expert_cols};
 use shardwright_plan::rounds::{Grouped, RoundStep, Rounds};
-use shardwright_plan::{Access, DType, Op, Tensor};
+use shardwright_plan::{DType, Op, Tensor};
 
 use crate::Error;
 use crate::base::formula::function;
 use crate::base::kernels::lowering;
-use crate::base::kernels::{Kernels, Source, blocks, float, pointer, require_vectorised, vector_width, view};
+use crate::base::kernels::{
+    Kernels, Source, blocks, float, operands, pointer, require_vectorised, vector_width, view,
+};
 use shardwright_plan::Implementation;
 
 /// The kernel's parameters, and the views that its template knows, have the operands' names.
 pub fn routing(op: &Routing, kernels: &mut Kernels) -> Result<Launch, Error> {
     let whole = Op::Routing(op.clone());
-    let operands = whole.operands();
-    let tokens = operands[0].2.rows;
-    let mut constants = json!({ "kind": op.name(), "tokens": tokens });
-    let mut parameters = Vec::new();
-    for &(name, access, tensor) in &operands {
-        constants[name] = view(tensor);
-        let (read, dtype) = (if access == Access::Read { "const " } else { "" }, &constants[name]["type"]);
-        parameters.push(format!("{read}{}* {name}", dtype.as_str().unwrap_or_default()));
-    }
-    constants["parameters"] = parameters.join(", ").into();
+    let ((mut constants, args), tokens) = (operands(&whole), whole.operands()[0].2.rows);
+    (constants["kind"], constants["tokens"]) = (op.name().into(), tokens.into());
     let rule = op.rule();
     let rule = json!({
         "rule": rule, "expert_cols": expert_cols(rule.experts), "choice_cols": choice_cols(rule.top_k),
@@ -36,11 +30,7 @@ pub fn routing(op: &Routing, kernels: &mut Kernels) -> Result<Launch, Error> {
     });
     let per_block = if matches!(op, Routing::DocumentLoad { .. }) { 1 } else { 4 };
     let source = Source::new("routing", constants).with(rule).named(op.name()).threads(128);
-    kernels.launch(
-        source,
-        blocks(tokens, per_block)?,
-        operands.iter().map(|operand| pointer(operand.2)).collect(),
-    )
+    kernels.launch(source, blocks(tokens, per_block)?, args)
 }
 
 pub fn experts(op: &Experts, chosen: Implementation, kernels: &mut Kernels) -> Result<Lowering, Error> {
@@ -114,11 +104,28 @@ fn step(
         });
         (source, blocks(index.rows * x.cols, 256 * width), [index, x, out].map(pointer).to_vec())
     };
-    let activate = |out: &Tensor, gradient: bool| {
+    let activate = |gate_up: &Tensor, out: &Tensor, gradient: bool| {
+        let gated = gate_up.cols > out.cols;
         Source::new(
             "experts_activate",
-            json!({ "out": view(out), "local": local, "gradient": gradient, "formula": activation }),
+            json!({ "out": view(out), "local": local, "gated": gated, "gradient": gradient, "formula": activation }),
         )
+    };
+    let product = |form: Grouped, add: bool, factor: f32, [starts, a, b, out]: [&Tensor; 4], bias| {
+        require_vectorised([a, b, out])?;
+        let weight = form == Grouped::Weight;
+        let constants = json!({
+            "a": view(a), "b": view(b), "out": view(out), "local": local,
+            "weight": weight, "b_down": form != Grouped::Forward, "add": add, "factor": float(factor),
+        });
+        // Each expert's last tile may be short.
+        let row_tiles = if weight { local * a.cols.div_ceil(128) } else { a.rows / 128 + local };
+        let args = [starts, a, b, out].map(pointer).into_iter().chain([Arg::Pointer(bias)]).collect();
+        Ok::<_, Error>((
+            Source::new("experts_gemm", constants),
+            blocks(row_tiles * out.cols.div_ceil(128), 1),
+            args,
+        ))
     };
     let (source, grid, args) = match step {
         RoundStep::Fp8(_) => unreachable!("it may take several launches"),
@@ -136,20 +143,11 @@ fn step(
         RoundStep::Scatter { index, copies, x, out } => moved([index, x, out], *copies, true, false),
         RoundStep::Collect { index, copies, add, x, out } => moved([index, x, out], *copies, false, *add),
         RoundStep::Grouped { form, starts, a, b, bias, out } => {
-            require_vectorised([a, b])?;
-            let (weight, add) =
-                (*form == Grouped::Weight, matches!(form, Grouped::Weight | Grouped::Input { add: true }));
-            let constants = json!({
-                "a": view(a), "b": view(b), "out": view(out), "local": local,
-                "weight": weight, "b_down": *form != Grouped::Forward, "add": add,
-            });
-            // Each expert's last tile may be short.
-            let row_tiles = if weight { local * a.cols.div_ceil(128) } else { a.rows / 128 + local };
-            (
-                Source::new("experts_gemm", constants),
-                blocks(row_tiles * out.cols.div_ceil(128), 1),
-                [starts, a, b, out].map(pointer).into_iter().chain([Arg::Pointer(*bias)]).collect(),
-            )
+            let add = matches!(form, Grouped::Weight | Grouped::Input { add: true });
+            product(*form, add, 1.0, [starts, a, b, out], *bias)?
+        }
+        RoundStep::Adapt { form, add, factor, starts, a, b, out } => {
+            product(*form, *add, *factor, [starts, a, b, out], None)?
         }
         RoundStep::Bias { gradient, starts, bias, rows } => {
             require_vectorised([bias, rows])?;
@@ -164,12 +162,14 @@ fn step(
                 [starts, bias, rows].map(pointer).into(),
             )
         }
-        RoundStep::Activate { starts, gate_up, weights, out } => {
-            (activate(out, false), blocks(out.rows, 8), [starts, gate_up, weights, out].map(pointer).into())
-        }
+        RoundStep::Activate { starts, gate_up, weights, out } => (
+            activate(gate_up, out, false),
+            blocks(out.rows, 8),
+            [starts, gate_up, weights, out].map(pointer).into(),
+        ),
         RoundStep::ActivateGrad { starts, gate_up, weights, dy, dgate_up, dweights } => {
             let args = [starts, gate_up, weights, dy, dgate_up, dweights].map(pointer).into();
-            (activate(dy, true).named("experts_activate_grad"), blocks(dy.rows, 8), args)
+            (activate(gate_up, dy, true).named("experts_activate_grad"), blocks(dy.rows, 8), args)
         }
     };
     kernels.launch(source, grid?, args)

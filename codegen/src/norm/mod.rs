@@ -6,7 +6,7 @@ use shardwright_plan::cuda::{Arg, Launch};
 use shardwright_plan::op::{HeadNorm, Norm, NormGrad, NormKind, Rope, RopeGrad, partial_rows};
 
 use crate::Error;
-use crate::base::kernels::{Kernels, Source, blocks, float, pointer, require_vectorised, view};
+use crate::base::kernels::{Kernels, Source, blocks, float, pointer, require_vectorised, vector_width, view};
 
 const THREADS: u64 = 256;
 
@@ -17,8 +17,9 @@ fn team(width: u64, vectors: u64) -> u64 {
 }
 
 pub fn norm(op: &Norm, kernels: &mut Kernels) -> Result<Launch, Error> {
-    require_vectorised([&op.out])?;
-    let results = (json!({ "out": view(&op.out) }), vec![pointer(&op.out)]);
+    require_vectorised([&op.out].into_iter().chain(&op.addend))?;
+    let constants = json!({ "out": view(&op.out), "addend": op.addend.as_ref().map(view) });
+    let results = (constants, vec![pointer(&op.out), Arg::Pointer(op.addend)]);
     forward(op, team(op.weight.cols, 2), "normalise", results, kernels)
 }
 
@@ -69,27 +70,29 @@ pub fn norm_grad(op: &NormGrad, kernels: &mut Kernels) -> Result<Launch, Error> 
 }
 
 /// The source that both directions share, and how many heads a block takes.
-fn rope_source(
-    head_dim: u64,
-    norm: Option<&HeadNorm>,
+fn rope_source<'a>(
+    (head_dim, interleaved): (u64, bool),
+    norm: Option<&'a HeadNorm>,
     table: &Tensor,
-    x: Option<&Tensor>,
-    result: &Tensor,
+    [x, dy]: [Option<&'a Tensor>; 2],
+    result: &'a Tensor,
 ) -> (Source, u64) {
     let (half, rest) = (table.cols / 2, (head_dim - table.cols) / 2);
-    let width = if half.is_multiple_of(8) && rest.is_multiple_of(8) { 8 } else { 1 };
+    let all = [x, dy, Some(result), norm.map(|norm| &norm.weight)].into_iter().flatten();
+    let width = if half.is_multiple_of(8) && rest.is_multiple_of(8) { vector_width(all) } else { 1 };
     let team = (head_dim / 2 / width).next_power_of_two();
     let constants = json!({
         "head_dim": head_dim, "width": width, "team": team, "eps": float(norm.map_or(0.0, |norm| norm.eps)),
         "weight": norm.map(|norm| view(&norm.weight)), "table": view(table), "x": x.map(view), "result": view(result),
+        "dy": dy.map(view), "interleaved": interleaved, "offset": norm.is_some_and(|norm| norm.offset),
     });
     (Source::new("rope", constants), THREADS / team)
 }
 
 pub fn rope(op: &Rope, kernels: &mut Kernels) -> Result<Launch, Error> {
     let weight = op.norm.as_ref().map(|norm| norm.weight);
-    require_vectorised([&op.x, &op.out].into_iter().chain(&weight))?;
-    let (source, per_block) = rope_source(op.head_dim, op.norm.as_ref(), &op.table, Some(&op.x), &op.out);
+    let (source, per_block) =
+        rope_source((op.head_dim, op.interleaved), op.norm.as_ref(), &op.table, [Some(&op.x), None], &op.out);
     let args = [Some(op.positions), Some(op.table), weight, Some(op.x), Some(op.out)].map(Arg::Pointer);
     let each = if op.out.cols.is_multiple_of(2 * op.head_dim) { 2 } else { 1 };
     let grid = blocks(op.out.elements() / op.head_dim, each * per_block)?;
@@ -98,10 +101,15 @@ pub fn rope(op: &Rope, kernels: &mut Kernels) -> Result<Launch, Error> {
 
 pub fn rope_grad(op: &RopeGrad, kernels: &mut Kernels) -> Result<Launch, Error> {
     let weight = op.norm.as_ref().map(|norm| norm.weight);
-    require_vectorised([&op.dy, &op.dx].into_iter().chain(&op.x).chain(&weight).chain(&op.partials))?;
-    let (source, per_block) = rope_source(op.head_dim, op.norm.as_ref(), &op.table, op.x.as_ref(), &op.dx);
-    let source =
-        source.with(json!({ "gradient": true, "dy": view(&op.dy), "partials": op.partials.is_some() }));
+    require_vectorised(&op.partials)?;
+    let (source, per_block) = rope_source(
+        (op.head_dim, op.interleaved),
+        op.norm.as_ref(),
+        &op.table,
+        [op.x.as_ref(), Some(&op.dy)],
+        &op.dx,
+    );
+    let source = source.with(json!({ "gradient": true, "partials": op.partials.is_some() }));
     let grid = match op.partials {
         Some(partials) => blocks(partials.rows, 1)?,
         None => blocks(op.dx.elements() / op.head_dim, per_block)?,

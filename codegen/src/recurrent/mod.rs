@@ -1,15 +1,15 @@
 //! The causal convolution, and the gated delta rule in chunks.
 
-use serde_json::{Value, json};
-use shardwright_plan::cuda::{Arg, Lowering};
+use serde_json::json;
+use shardwright_plan::cuda::Lowering;
 use shardwright_plan::op::{Convolve, Delta};
-use shardwright_plan::{Access, DType, Op, Tensor};
+use shardwright_plan::{DType, Op, Tensor};
 
 use crate::Error;
 use crate::base::formula::function;
 use crate::base::kernels::{
-    Kernels, Setting, Source, blocks, float, lowering, pointer, require_vectorised, unsupported,
-    vector_width, view,
+    Kernels, Setting, Source, blocks, float, lowering, operands, require_vectorised, unsupported,
+    vector_width,
 };
 use crate::elementwise::sums::column_sum;
 
@@ -20,18 +20,6 @@ const SPAN: u64 = 1024;
 /// A scan takes narrower slices of the values where wide ones would leave fewer blocks than this at work.
 const ENOUGH_BLOCKS: u64 = 96;
 
-/// Every kernel of an op takes all its operands, under their names, and knows their views.
-fn operands(op: &Op) -> (Value, Vec<Arg>) {
-    let (mut constants, mut parameters) = (json!({}), Vec::new());
-    for (name, access, tensor) in op.operands() {
-        constants[name] = view(tensor);
-        let (read, dtype) = (if access == Access::Read { "const " } else { "" }, &constants[name]["type"]);
-        parameters.push(format!("{read}{}* __restrict__ {name}", dtype.as_str().unwrap_or_default()));
-    }
-    constants["parameters"] = parameters.join(", ").into();
-    (constants, op.operands().into_iter().map(|(.., tensor)| pointer(tensor)).collect())
-}
-
 pub fn convolve(op: &Convolve, kernels: &mut Kernels) -> Result<Lowering, Error> {
     let whole = Op::Convolve(op.clone());
     let ((constants, args), x) = (operands(&whole), &op.x);
@@ -39,15 +27,18 @@ pub fn convolve(op: &Convolve, kernels: &mut Kernels) -> Result<Lowering, Error>
     let width = vector_width([x, &op.out].into_iter().chain(&op.dy)).min(4);
     let run = if op.dy.is_some() { Convolve::RUN } else { FORWARD_RUN };
     let source = Source::new("convolve", constants).named(whole.name()).threads(128).with(json!({
-        "width": width, "run": run, "gradient": op.dy.is_some(), "trains": op.dweight.is_some(),
+        "width": width, "run": run, "gradient": op.dy.is_some(),
         "activation": function("activation", &op.activation, x.dtype),
     }));
     let mut launches =
         vec![kernels.launch(source, blocks(x.rows.div_ceil(run) * (x.cols / width), 128)?, args)?];
-    if let Some([dweight, scratch]) = op.dweight {
-        let cols = dweight.elements();
-        let rows_of = |all: Tensor| Tensor { rows: all.elements() / cols, cols, stride: cols, ..all };
-        launches.push(column_sum(&rows_of(scratch), &rows_of(dweight), false, kernels)?);
+    // Each run's terms of the weight's gradient, and then each run's terms of the bias's.
+    let (runs, mut taken) = (x.rows.div_ceil(run), 0);
+    for (sum, scratch) in op.dweight.into_iter().chain(op.dbias).zip(op.scratch.into_iter().cycle()) {
+        let cols = sum.elements();
+        let terms = Tensor { rows: runs, cols, stride: cols, ..scratch.columns(taken, runs * cols) };
+        launches.push(column_sum(&terms, &Tensor { rows: 1, cols, stride: cols, ..sum }, false, kernels)?);
+        taken += runs * cols;
     }
     Ok(lowering("generated kernel", launches))
 }
@@ -118,7 +109,7 @@ pub fn delta(op: &Delta, setting: Setting, kernels: &mut Kernels) -> Result<Lowe
         let source = Source::new(template, constants.clone()).named(entry).shared_bytes(bytes as u32).with(json!({
             "heads": heads, "key_dim": op.key_dim, "padded_key": room.key, "offsets": op.memory(), "seq": seq,
             "span": SPAN, "eps": float(Delta::EPS), "scale": float(1.0 / (op.key_dim as f32).sqrt()),
-            "gradient": op.gradients.is_some(), "slice": slice, "stages": stages, "shared_bytes": bytes,
+            "corrects": op.corrects, "gradient": op.gradients.is_some(), "slice": slice, "stages": stages, "shared_bytes": bytes,
         }));
         kernels.launch(source, blocks(grid, 1)?, args.clone())
     };

@@ -33,6 +33,8 @@ pub enum Column {
     Position,
     /// How many come after it.
     Remaining,
+    /// The token's position in its document, for formulas.
+    RealPosition,
     /// One over the step's count of places that examples fill; 0 in the others.
     Live,
     /// Random bits for dropout, which follow from the example's number in its step and the token's index in it.
@@ -74,7 +76,7 @@ impl Column {
             Token | Position | Remaining | TokenOrder | PositionOrder | TargetPlace | Target | TeacherIds
             | TopIds | Replay | Noise => DType::I32,
             Live | TargetWeight | LogProb | Loss | Correct | Inputs | TeacherMass | TopLogProbs | Entropy
-            | Divergence | EntropyWeight => DType::F32,
+            | Divergence | EntropyWeight | RealPosition => DType::F32,
         }
     }
 
@@ -95,10 +97,45 @@ pub struct Share {
     /// first `depth` tokens.
     #[serde(default)]
     pub depth: u32,
+    #[serde(default, skip_serializing_if = "Counting::is_plain")]
+    pub counting: Counting,
+}
+
+/// What `Position` and `Remaining` count within.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Counting {
+    #[default]
+    Documents,
+    /// Each run of this many of a document's places counts as a document.
+    Chunks(u64),
+    /// The positions of a document of more places than this start at `Batch::seq`, in the second half of a RoPE table.
+    Beyond(u64),
+}
+
+impl Counting {
+    pub fn is_plain(&self) -> bool {
+        *self == Counting::Documents
+    }
+
+    /// `Position` and `Remaining`, from those within the document.
+    pub fn apply(self, position: u32, remaining: u32, seq: u64) -> (u32, u32) {
+        match self {
+            Counting::Chunks(size) => {
+                let within = u64::from(position) % size;
+                (within as u32, (size - 1 - within).min(remaining.into()) as u32)
+            }
+            Counting::Beyond(most) if u64::from(position + remaining) >= most => {
+                (position + seq as u32, remaining)
+            }
+            Counting::Beyond(_) | Counting::Documents => (position, remaining),
+        }
+    }
 }
 
 impl Share {
-    pub const ALL: Share = Share { folded: Span::ONE, parts: Span::ONE, depth: 0 };
+    pub const ALL: Share =
+        Share { folded: Span::ONE, parts: Span::ONE, depth: 0, counting: Counting::Documents };
 
     pub fn count(&self, tokens: u64) -> u64 {
         tokens / u64::from(self.folded.size) / u64::from(self.parts.size)
@@ -128,7 +165,7 @@ mod tests {
         check(Share::ALL, 3, &[&[0, 1, 2]]);
         check(Share { parts: Span::new(1, 3), ..Share::ALL }, 3, &[&[0], &[1], &[2]]);
         check(Share { folded: Span::new(1, 2), ..Share::ALL }, 8, &[&[0, 1, 6, 7], &[2, 3, 4, 5]]);
-        let both = Share { folded: Span::new(3, 2), parts: Span::new(1, 3), depth: 0 };
+        let both = Share { folded: Span::new(3, 2), parts: Span::new(1, 3), ..Share::ALL };
         check(both, 12, &[&[0, 1], &[2, 9], &[10, 11], &[3, 4], &[5, 6], &[7, 8]]);
     }
 }

@@ -85,6 +85,19 @@ impl Tensor {
         Tensor { offset: self.offset + start * self.dtype.bytes(), cols, ..*self }
     }
 
+    /// A dense matrix with a row for each head of each of its rows.
+    pub fn by_heads(&self, heads: Option<u64>) -> Self {
+        heads.map_or(*self, |heads| {
+            Self::dense(
+                self.base,
+                self.offset,
+                self.dtype,
+                self.rows.saturating_mul(heads),
+                self.cols / heads,
+            )
+        })
+    }
+
     pub fn row_range(&self, start: u64, rows: u64) -> Self {
         Tensor { offset: self.offset + start * self.stride * self.dtype.bytes(), rows, ..*self }
     }

@@ -43,6 +43,9 @@ pub struct Layout {
     pub open_batch: bool,
     /// One for each layer.
     pub recompute: Vec<Recompute>,
+    /// Of the MTP head's blocks.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mtp_recompute: Option<Recompute>,
     pub precision: Precision,
     /// Whether the spec's FP8 modules are FP8; if it names none, all that can be, under tensorwise scaling.
     #[serde(default)]

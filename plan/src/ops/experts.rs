@@ -39,7 +39,8 @@ impl Dispatch {
 }
 
 /// `out[t] = Σ_j down_e(weights[t, j] activation(gate_e x[t], up_e x[t]))` with `e = choices[t, j]`, as `Routing::Route` wrote them.
-/// `gate` and `up` are `[local * width, hidden]`, and `down` is `[local * hidden, width]`.
+/// `gate` and `up` are `[local * width, hidden]`, and `down` is `[local * hidden, width]`. Without `gate`, the
+/// activation takes `up_e x[t]` alone.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Experts<T = Tensor> {
     pub dispatch: Dispatch,
@@ -48,11 +49,12 @@ pub struct Experts<T = Tensor> {
     pub x: T,
     pub choices: T,
     pub weights: T,
-    pub gate: T,
+    pub gate: Option<T>,
     pub up: T,
     pub down: T,
     /// Of gate and of up, each `[local, width]`.
     pub biases: Option<[T; 2]>,
+    pub adapters: Option<ExpertAdapters<T>>,
     /// Dense F32, from the forward op to its gradient.
     pub saved: T,
     pub scratch: T,
@@ -60,6 +62,32 @@ pub struct Experts<T = Tensor> {
     pub out: T,
     pub gradients: Option<ExpertGradients<T>>,
     pub fp8: Option<Box<ExpertsFp8<T>>>,
+}
+
+/// Each matrix acts as itself plus `scale B_e A_e`, where a product with `A_e` is scaled and then rounded. Gate and up share
+/// their `A`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ExpertAdapters<T = Tensor> {
+    pub scale: f32,
+    /// In the order of `ADAPTERS`, and as the experts' own matrices, one after another. Gate's comes exactly with `gate`.
+    pub matrices: [Option<T>; 5],
+    /// Added to.
+    pub gradients: [Option<T>; 5],
+}
+
+/// The names of `ExpertAdapters::matrices`, and of their gradients.
+pub const ADAPTERS: [[&str; 2]; 5] = [
+    ["up_a", "dup_a"],
+    ["gate_b", "dgate_b"],
+    ["up_b", "dup_b"],
+    ["down_a", "ddown_a"],
+    ["down_b", "ddown_b"],
+];
+
+impl ExpertAdapters {
+    pub fn rank(&self) -> u64 {
+        self.matrices[4].map_or(0, |down_b| down_b.cols)
+    }
 }
 
 /// The parameters' gradients are added to. They cannot be put off, since only the first round's operands are kept.
@@ -73,6 +101,13 @@ pub struct ExpertGradients<T = Tensor> {
     pub dbiases: [Option<T>; 2],
 }
 
+impl<T: Copy> Experts<T> {
+    /// Any gate, up and down.
+    pub fn matrices(&self) -> Vec<T> {
+        self.gate.into_iter().chain([self.up, self.down]).collect()
+    }
+}
+
 impl<T> Experts<T> {
     pub(crate) fn map<'a, U>(&'a self, mut f: impl FnMut(&'static str, Access, &'a T) -> U) -> Experts<U> {
         use Access::*;
@@ -82,13 +117,20 @@ impl<T> Experts<T> {
             x: f("x", Read, &self.x),
             choices: f("choices", Read, &self.choices),
             weights: f("weights", Read, &self.weights),
-            gate: f("gate", Read, &self.gate),
+            gate: self.gate.as_ref().map(|t| f("gate", Read, t)),
             up: f("up", Read, &self.up),
             down: f("down", Read, &self.down),
             biases: self
                 .biases
                 .as_ref()
                 .map(|[gate, up]| [f("gate_bias", Read, gate), f("up_bias", Read, up)]),
+            adapters: self.adapters.as_ref().map(|own| {
+                let [matrices, gradients] =
+                    [(0, &own.matrices, Read), (1, &own.gradients, Update)].map(|(side, all, access)| {
+                        std::array::from_fn(|at| all[at].as_ref().map(|t| f(ADAPTERS[at][side], access, t)))
+                    });
+                ExpertAdapters { scale: own.scale, matrices, gradients }
+            }),
             out: f("out", Write, &self.out),
             saved: f("saved", if self.gradients.is_some() { Read } else { Write }, &self.saved),
             scratch: f("scratch", Scratch, &self.scratch),

@@ -56,6 +56,9 @@ pub enum Op<T = Tensor> {
     Columns {
         first: u64,
         spread: bool,
+        /// Both are dense, and each of their rows counts as this many.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        heads: Option<u64>,
         x: T,
         out: T,
     },
@@ -239,7 +242,7 @@ pub enum NormKind {
     Layer,
 }
 
-/// Normalises each run of `weight.cols` columns: a whole row, or one head of it. Saves no statistics.
+/// Normalises each run of `weight.cols` columns: a whole row, or one head of it; and adds `addend`. Saves no statistics.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Norm<T = Tensor> {
     pub kind: NormKind,
@@ -247,6 +250,7 @@ pub struct Norm<T = Tensor> {
     pub x: T,
     pub weight: T,
     pub bias: Option<T>,
+    pub addend: Option<T>,
     pub out: T,
 }
 
@@ -275,14 +279,18 @@ pub fn partial_rows(tokens: u64) -> u64 {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct HeadNorm<T = Tensor> {
     pub eps: f32,
+    /// As in `NormKind::OffsetRms`.
+    pub offset: bool,
     pub weight: T,
 }
 
-/// Rotates the first `r = table.cols` elements of each head, pairing `j` with `j + r/2`; the rest pass through.
+/// Rotates the first `r = table.cols` elements of each head, pairing `j` with `j + r/2`, or if `interleaved`, `2 j`
+/// with `2 j + 1`; the rest pass through.
 /// Row `p` of `table` (F32) holds the `r/2` cosines of position `p`, then the sines.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rope<T = Tensor> {
     pub head_dim: u64,
+    pub interleaved: bool,
     pub norm: Option<HeadNorm<T>>,
     pub positions: T,
     pub table: T,
@@ -295,6 +303,7 @@ pub struct Rope<T = Tensor> {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RopeGrad<T = Tensor> {
     pub head_dim: u64,
+    pub interleaved: bool,
     pub norm: Option<HeadNorm<T>>,
     pub positions: T,
     pub table: T,
@@ -310,6 +319,9 @@ pub struct AttentionShape {
     pub kv_heads: u64,
     pub head_dim: u64,
     pub scale: f32,
+    /// A scaled score `s` becomes `cap tanh(s / cap)`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cap: Option<f32>,
     /// How many keys a query sees at most, its own included.
     pub window: Option<u64>,
     /// The queries are the rank's share of a fold over these ranks (see `Share`); keys and values are always whole.
@@ -350,6 +362,8 @@ pub struct Attention<T = Tensor> {
     pub q: T,
     pub k: T,
     pub v: T,
+    /// For each query and head, a score that joins the softmax and has no value. It is not scaled, capped or dropped.
+    pub sinks: Option<T>,
     pub out: T,
     pub stats: T,
 }
@@ -377,6 +391,8 @@ pub struct AttentionGrad<T = Tensor> {
     pub dq: T,
     pub dk: T,
     pub dv: T,
+    /// The sinks, and their gradient.
+    pub sinks: Option<[T; 2]>,
     pub scratch: T,
     /// Lets a back end take each key head's queries in equal shares of heads, and sum their terms of `dk` and `dv`
     /// afterwards: dense `[k.rows, shares (k.cols + v.cols)]`, of their type. It may round each term.

@@ -50,6 +50,12 @@ impl<T> Matmul<T> {
     }
 }
 
+impl<T> HeadNorm<T> {
+    fn map<'a, U>(&'a self, mut f: impl FnMut(&'static str, Access, &'a T) -> U) -> HeadNorm<U> {
+        HeadNorm { eps: self.eps, offset: self.offset, weight: f("weight", Access::Read, &self.weight) }
+    }
+}
+
 impl<T> Op<T> {
     pub fn name(&self) -> &'static str {
         match self {
@@ -85,8 +91,8 @@ impl<T> Op<T> {
             Op::LatentHeads(_) => "latent_heads",
             Op::Convolve(op) if op.dy.is_some() => "convolve_grad",
             Op::Convolve(_) => "convolve",
-            Op::Delta(op) if op.gradients.is_some() => "delta_grad",
-            Op::Delta(_) => "delta",
+            Op::Delta(op) => [["scan", "scan_grad"], ["delta", "delta_grad"]][usize::from(op.corrects)]
+                [usize::from(op.gradients.is_some())],
             Op::Routing(op) => op.name(),
             Op::Fp8(op) => op.name(),
             Op::Experts(op) if op.gradients.is_some() => "experts_grad",
@@ -150,6 +156,7 @@ impl<T> Op<T> {
                 x: f("x", Read, &op.x),
                 weight: f("weight", Read, &op.weight),
                 bias: op.bias.as_ref().map(|t| f("bias", Read, t)),
+                addend: op.addend.as_ref().map(|t| f("addend", Read, t)),
                 out: f("out", Write, &op.out),
             }),
             Op::NormGrad(op) => Op::NormGrad(NormGrad {
@@ -164,27 +171,23 @@ impl<T> Op<T> {
             }),
             Op::Rope(op) => Op::Rope(Rope {
                 head_dim: op.head_dim,
+                interleaved: op.interleaved,
                 positions: f("positions", Read, &op.positions),
                 table: f("table", Read, &op.table),
                 x: f("x", Read, &op.x),
                 out: f("out", Write, &op.out),
-                norm: op
-                    .norm
-                    .as_ref()
-                    .map(|norm| HeadNorm { eps: norm.eps, weight: f("weight", Read, &norm.weight) }),
+                norm: op.norm.as_ref().map(|norm| norm.map(f)),
             }),
             Op::RopeGrad(op) => Op::RopeGrad(RopeGrad {
                 head_dim: op.head_dim,
+                interleaved: op.interleaved,
                 positions: f("positions", Read, &op.positions),
                 table: f("table", Read, &op.table),
                 x: op.x.as_ref().map(|t| f("x", Read, t)),
                 dy: f("dy", Read, &op.dy),
                 dx: f("dx", Write, &op.dx),
                 partials: op.partials.as_ref().map(|t| f("partials", Write, t)),
-                norm: op
-                    .norm
-                    .as_ref()
-                    .map(|norm| HeadNorm { eps: norm.eps, weight: f("weight", Read, &norm.weight) }),
+                norm: op.norm.as_ref().map(|norm| norm.map(f)),
             }),
             Op::Attention(op) => Op::Attention(Attention {
                 shape: op.shape,
@@ -193,6 +196,7 @@ impl<T> Op<T> {
                 q: f("q", Read, &op.q),
                 k: f("k", Read, &op.k),
                 v: f("v", Read, &op.v),
+                sinks: op.sinks.as_ref().map(|t| f("sinks", Read, t)),
                 out: f("out", Write, &op.out),
                 stats: f("stats", Write, &op.stats),
             }),
@@ -210,6 +214,10 @@ impl<T> Op<T> {
                 dq: f("dq", Write, &op.dq),
                 dk: f("dk", Write, &op.dk),
                 dv: f("dv", Write, &op.dv),
+                sinks: op
+                    .sinks
+                    .as_ref()
+                    .map(|[sinks, dsinks]| [f("sinks", Read, sinks), f("dsinks", Write, dsinks)]),
                 scratch: f("scratch", Scratch, &op.scratch),
                 partial_kv: op.partial_kv.as_ref().map(|t| f("partial_kv", Scratch, t)),
             }),
@@ -250,9 +258,13 @@ impl<T> Op<T> {
             Op::Dropout { mask, x, out } => {
                 Op::Dropout { x: f("x", Read, x), mask: mask.map(&mut f), out: f("out", Write, out) }
             }
-            Op::Columns { first, spread, x, out } => {
-                Op::Columns { first: *first, spread: *spread, x: f("x", Read, x), out: f("out", Write, out) }
-            }
+            Op::Columns { first, spread, heads, x, out } => Op::Columns {
+                first: *first,
+                spread: *spread,
+                heads: *heads,
+                x: f("x", Read, x),
+                out: f("out", Write, out),
+            },
             Op::LatentHeads(op) => Op::LatentHeads(op.map(f)),
             Op::Convolve(op) => Op::Convolve(op.map(f)),
             Op::Delta(op) => Op::Delta(op.map(f)),

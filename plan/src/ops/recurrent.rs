@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use crate::formula::Formula;
 use crate::{Access, DType, Tensor};
 
-/// `out[t, c] = activation(Σ_i weight[c, i] x[t - (taps - 1) + i, c])`, where `x` is 0 before the document. `weight` is
+/// `out[t, c] = activation(bias[c] + Σ_i weight[c, i] x[t - (taps - 1) + i, c])`, where `x` is 0 before the document. `weight` is
 /// dense `[x.cols, taps]`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Convolve<T = Tensor> {
@@ -15,20 +15,26 @@ pub struct Convolve<T = Tensor> {
     pub positions: T,
     pub x: T,
     pub weight: T,
+    pub bias: Option<T>,
     /// With `dy`, this is `dx`.
     pub out: T,
     pub dy: Option<T>,
-    /// The weight's gradient, which is added to, and dense F32 scratch of `scratch_elements`. It needs `dy`.
-    pub dweight: Option<[T; 2]>,
+    /// These two gradients are added to, and need `dy`.
+    pub dweight: Option<T>,
+    pub dbias: Option<T>,
+    /// Given with either: dense F32, of `scratch_elements`.
+    pub scratch: Option<T>,
 }
 
 impl Convolve {
     pub const MAX_TAPS: u64 = 8;
-    /// A back end may sum the weight's gradient over each run of this many tokens first.
+    /// A back end may sum the parameters' gradients over each run of this many tokens first.
     pub const RUN: u64 = 64;
 
     pub fn scratch_elements(&self) -> u64 {
-        self.x.rows.div_ceil(Self::RUN).saturating_mul(self.weight.elements())
+        let sums =
+            self.dweight.iter().chain(&self.dbias).fold(0, |sum, one| one.elements().saturating_add(sum));
+        self.x.rows.div_ceil(Self::RUN).saturating_mul(sums)
     }
 }
 
@@ -42,10 +48,10 @@ impl<T> Convolve<T> {
             weight: f("weight", Read, &self.weight),
             out: f("out", Write, &self.out),
             dy: self.dy.as_ref().map(|t| f("dy", Read, t)),
-            dweight: self
-                .dweight
-                .as_ref()
-                .map(|[sum, scratch]| [f("dweight", Update, sum), f("scratch", Scratch, scratch)]),
+            bias: self.bias.as_ref().map(|t| f("bias", Read, t)),
+            dweight: self.dweight.as_ref().map(|t| f("dweight", Update, t)),
+            dbias: self.dbias.as_ref().map(|t| f("dbias", Update, t)),
+            scratch: self.scratch.as_ref().map(|t| f("scratch", Scratch, t)),
         }
     }
 }
@@ -56,10 +62,13 @@ impl<T> Convolve<T> {
 ///
 /// `S *= exp(decay)`, then `S += k (beta (v - Sᵀk))ᵀ`, and `out = Sᵀq`.
 ///
+/// Without `corrects` it is Mamba-2's scan: `q` and `k` are taken as they are, and `S += k (beta v)ᵀ`.
+///
 /// `decay` is at most 0. A back end may round the state and other products to `v`'s type where a product reads them.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Delta<T = Tensor> {
     pub key_dim: u64,
+    pub corrects: bool,
     pub positions: T,
     pub remaining: T,
     pub q: T,
@@ -88,7 +97,8 @@ pub struct DeltaGradients<T = Tensor> {
 /// Where the chunked form keeps its results, in bytes.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct DeltaMemory {
-    /// Saved, for each token and head: eight F32 factors, and a row of each of its chunk's two square matrices.
+    /// Saved, for each token and head: eight F32 factors, and a row of each of its chunk's square matrices. Only
+    /// a rule that corrects has an inverse.
     pub factors: u64,
     pub inverse: u64,
     pub scores: u64,
@@ -128,11 +138,12 @@ impl Delta {
             (bytes([tokens, heads, 8, DType::F32.bytes()]), bytes([tokens, heads, Self::CHUNK, element]));
         let updates = bytes([1, tokens, self.v.cols, element]);
         let states = bytes([tokens / Self::CHUNK, self.key_dim, self.v.cols, element]);
+        let scores = factors + square * u64::from(self.corrects);
         DeltaMemory {
             factors: 0,
             inverse: factors,
-            scores: factors + square,
-            saved_bytes: factors + 2 * square,
+            scores,
+            saved_bytes: scores + square,
             updates: 0,
             states: updates,
             dstates: updates + states,
@@ -146,6 +157,7 @@ impl<T> Delta<T> {
         use Access::*;
         Delta {
             key_dim: self.key_dim,
+            corrects: self.corrects,
             positions: f("positions", Read, &self.positions),
             remaining: f("remaining", Read, &self.remaining),
             q: f("q", Read, &self.q),

@@ -4,6 +4,7 @@
 //! `capacity` rows, padded, runs the experts on what arrived, and brings the results back. The first round always runs,
 //! and keeps what its gradient needs. A greater imbalance takes more, whose gradients compute their forward again.
 
+mod adapters;
 mod fp8;
 
 use self::fp8::{Fp8Builder, HeldFp8};
@@ -58,6 +59,17 @@ pub enum RoundStep {
         bias: Option<Tensor>,
         out: Tensor,
     },
+    /// A product with one of the adapters' matrices, or for its gradient: `factor` times the product, plus `out` with `add`.
+    /// `form` gives only the operands' order.
+    Adapt {
+        form: Grouped,
+        add: bool,
+        factor: f32,
+        starts: Tensor,
+        a: Tensor,
+        b: Tensor,
+        out: Tensor,
+    },
     /// Adds row `e` of `bias` to each of expert `e`'s `rows`, after an FP8 product. With `gradient`, it adds their sum to
     /// that row of `bias` instead.
     Bias {
@@ -66,7 +78,7 @@ pub enum RoundStep {
         bias: Tensor,
         rows: Tensor,
     },
-    /// `out = weights activation(gate, up)`, where `gate` and `up` are the halves of `gate_up`.
+    /// `out = weights activation(gate, up)`, where `gate` and `up` are the halves of `gate_up`. Without a gate, it is all `up`.
     Activate {
         starts: Tensor,
         gate_up: Tensor,
@@ -147,12 +159,16 @@ struct Held {
     fp8: Option<HeldFp8>,
     weights: Tensor,
     gate_up: Tensor,
+    /// `x` times the adapters' first matrix.
+    low: Tensor,
 }
 
 struct Builder<'a> {
     op: &'a Experts,
     /// The rows on their way out and on their way in. Weights travel through them too. None for one rank.
     wires: Option<[Tensor; 2]>,
+    /// Rows of the adapters' rank.
+    low: Tensor,
     steps: Vec<RoundStep>,
 }
 
@@ -163,6 +179,8 @@ impl Rounds {
         let (rows, width, several) = (dispatch.rows(), op.down.cols, !dispatch.ranks.is_one());
         // In FP8 these never reach memory.
         let unless_fp8 = if op.fp8.is_some() { 0 } else { rows };
+        let (both, rank) =
+            ((op.matrices().len() as u64 - 1) * width, op.adapters.as_ref().map_or(0, |own| own.rank()));
         let held = |memory: &mut Carver| Held {
             slots: memory.take(DType::I32, tokens, choice_cols(dispatch.top_k)),
             rows: several.then(|| memory.take(DType::I32, rows, 1)),
@@ -170,7 +188,8 @@ impl Rounds {
             x: memory.take(dtype, unless_fp8, hidden),
             fp8: op.fp8.as_ref().map(|fp8| HeldFp8::take(memory, op, fp8)),
             weights: memory.take(DType::F32, rows, 1),
-            gate_up: memory.take(dtype, rows, 2 * width),
+            gate_up: memory.take(dtype, rows, both),
+            low: memory.take(dtype, rows * u64::from(rank > 0), rank),
         };
         let (mut saved, mut scratch) = (Carver::of(&op.saved), Carver::of(&op.scratch));
         let order = saved.take(DType::I32, tokens, choice_cols(dispatch.top_k));
@@ -181,13 +200,14 @@ impl Rounds {
         let spare = op
             .gradients
             .as_ref()
-            .map(|_| (scratch.take(dtype, unless_fp8, 2 * width), scratch.take(DType::F32, rows, 1)));
+            .map(|_| (scratch.take(dtype, unless_fp8, both), scratch.take(DType::F32, rows, 1)));
+        let low = scratch.take(dtype, rows * u64::from(rank > 0), rank);
 
         let later_held = (dispatch.most_rounds(tokens) > 1).then(|| held(&mut scratch));
         let mut scratch_bytes = scratch.bytes;
 
         let mut round = |held: Held, later: bool| {
-            let mut builder = Builder { op, wires, steps: Vec::new() };
+            let mut builder = Builder { op, wires, low, steps: Vec::new() };
             if op.gradients.is_none() && !later {
                 builder.steps.push(RoundStep::Sort { choices: op.choices, order, counts });
                 builder.exchange(CollectiveKind::AllGather, None, counts);
@@ -293,10 +313,16 @@ impl Builder<'_> {
         let op = self.op;
         self.send(held, held.slots, op.x, held.x);
         self.send(held, by_choice(held.slots), by_choice(op.weights), held.weights);
-        for (at, (b, out)) in [op.gate, op.up].into_iter().zip(halves(held.gate_up)).enumerate() {
+        for (at, (b, out)) in op.matrices().into_iter().zip(self.sides(held.gate_up)).enumerate() {
             let (form, bias) = (Grouped::Forward, op.biases.map(|both| both[at]));
             self.steps.push(RoundStep::Grouped { form, starts: held.starts, a: held.x, b, bias, out });
         }
+        self.adapt_input(held);
+    }
+
+    /// The columns of any gate, and those of up.
+    fn sides(&self, both: Tensor) -> Vec<Tensor> {
+        if self.op.gate.is_some() { halves(both).into() } else { vec![both] }
     }
 
     fn biases(
@@ -315,6 +341,7 @@ impl Builder<'_> {
         let Held { starts, gate_up, weights, .. } = held;
         self.steps.push(RoundStep::Activate { starts, gate_up, weights, out: activated });
         self.product(held, Grouped::Forward, activated, self.op.down, Some(y));
+        self.adapt_output(held, activated, y);
         self.bring(held, held.slots, y, self.op.out, add);
     }
 
@@ -329,14 +356,19 @@ impl Builder<'_> {
         let (op, Held { starts, gate_up, weights, .. }) = (self.op, held);
         self.send(held, held.slots, gradients.dy, wide);
         self.product(held, Grouped::Input { add: false }, wide, op.down, Some(narrow));
+        self.output_adapter_passes(held, wide, narrow);
         self.steps.push(RoundStep::ActivateGrad { starts, gate_up, weights, dy: narrow, dgate_up, dweights });
+        self.output_adapter_trains(held, wide, narrow);
         self.biases(held, true, gradients.dbiases, dgate_up);
         self.product(held, Grouped::Weight, wide, narrow, gradients.ddown);
-        let [dgate, dup] = halves(dgate_up);
-        self.product(held, Grouped::Input { add: false }, dgate, op.gate, Some(wide));
-        self.product(held, Grouped::Input { add: true }, dup, op.up, Some(wide));
-        self.product(held, Grouped::Weight, dgate, held.x, gradients.dgate);
-        self.product(held, Grouped::Weight, dup, held.x, gradients.dup);
+        let sides = self.sides(dgate_up);
+        for (at, (&dy, weight)) in sides.iter().zip(op.matrices()).enumerate() {
+            self.product(held, Grouped::Input { add: at > 0 }, dy, weight, Some(wide));
+        }
+        for (&dy, sum) in sides.iter().zip(&[gradients.dgate, gradients.dup][2 - sides.len()..]) {
+            self.product(held, Grouped::Weight, dy, held.x, *sum);
+        }
+        self.input_adapter_gradients(held, dgate_up, wide);
         self.bring(held, held.slots, wide, op.out, add);
         self.bring(held, by_choice(held.slots), dweights, by_choice(gradients.dweights), add);
     }

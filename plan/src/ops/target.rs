@@ -73,8 +73,11 @@ pub fn select(op: &Op, target: Target, deterministic: bool) -> Implementation {
         Op::Attention(op) => attention(&op.shape, &op.q, &op.v, target),
         Op::Fp8(Fp8::Attention(op)) => select(&Op::Attention(op.sizes()), target, deterministic),
         Op::AttentionGrad(op) => {
-            // In the fastest form, many blocks add to each query's gradient in any order. It has no registers left for a mask.
-            let is_usual = op.v.cols == op.k.cols && op.shape.folded.is_one() && op.dropout.is_none();
+            // In the fastest form, many blocks add to each query's gradient in any order. It has no registers left for a mask or a cap.
+            let is_usual = op.v.cols == op.k.cols
+                && op.shape.folded.is_one()
+                && op.dropout.is_none()
+                && op.shape.cap.is_none();
             match attention(&op.shape, &op.q, &op.v, target) {
                 Tuned if deterministic || !is_usual || op.shape.is_wide(op.v.cols) => SplitBackward,
                 other => other,
@@ -124,8 +127,11 @@ pub fn select(op: &Op, target: Target, deterministic: bool) -> Implementation {
 
 fn attention(shape: &AttentionShape, q: &Tensor, v: &Tensor, target: Target) -> Implementation {
     let in_whole_tiles = shape.folded.is_one() || q.rows.is_multiple_of(256);
+    // The gradient of heads between 128 and 192 has no registers left for a cap.
+    let takes_cap = shape.cap.is_none() || shape.head_dim <= 128 || shape.is_wide(v.cols);
+    let fits = shape.head_dim.max(v.cols / shape.kv_heads) <= 256 && takes_cap;
     match v.dtype {
-        DType::Bf16 if target.wgmma && in_whole_tiles => Implementation::Tuned,
+        DType::Bf16 if target.wgmma && in_whole_tiles && fits => Implementation::Tuned,
         DType::Bf16 => Implementation::Untuned,
         _ => Implementation::Plain("BF16"),
     }

@@ -326,7 +326,22 @@ pub enum Category {
 pub enum Constant {
     /// F32 `[positions, 2 * frequencies]`: `factor cos(p f)` for each frequency, then `factor sin(p f)`.
     /// The product `p f` is rounded to FP32 first, as transformers does.
-    RopeTable { offset: u64, positions: u64, frequencies: Vec<f32>, factor: f32 },
+    /// With `long`, as many rows again follow, of those frequencies.
+    RopeTable {
+        offset: u64,
+        positions: u64,
+        frequencies: Vec<f32>,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        long: Vec<f32>,
+        factor: f32,
+    },
+}
+
+impl Constant {
+    pub fn rows(&self) -> u64 {
+        let Constant::RopeTable { positions, long, .. } = self;
+        positions.saturating_mul(if long.is_empty() { 1 } else { 2 })
+    }
 }
 
 /// A column over the places of `share` alone. Orders and `TargetPlace` count from the share's first place, and the

@@ -129,8 +129,8 @@ impl Body {
         for place in &stage.columns {
             writeln!(f, "  column {}@{}", place.column, place.at.offset)?;
         }
-        for Constant::RopeTable { offset, positions, frequencies, .. } in &stage.constants {
-            writeln!(f, "  constant rope_table@{offset} [{positions}x{}]", 2 * frequencies.len())?;
+        for table @ Constant::RopeTable { offset, frequencies, .. } in &stage.constants {
+            writeln!(f, "  constant rope_table@{offset} [{}x{}]", table.rows(), 2 * frequencies.len())?;
         }
         for Listing { program, chunk, calls } in &stage.programs {
             writeln!(f, "  program {program} of chunk {chunk}")?;

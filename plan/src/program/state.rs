@@ -239,6 +239,10 @@ pub struct Peft {
     pub config: serde_json::Map<String, serde_json::Value>,
     /// (parameter, name in the file).
     pub tensors: Vec<(String, String)>,
+    /// The rows of each `B` of routed experts. Its tensor is `[rows, rank experts]`, and that of an `A` is
+    /// `[experts rank, inputs]`.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub expert_rows: BTreeMap<String, HfTensor>,
 }
 
 /// Whether a parameter is one of a weight's pair.
@@ -254,7 +258,8 @@ pub struct HfTensor {
     pub transposed: bool,
     pub first_row: u64,
     pub total_rows: u64,
-    /// The parameter is this many matrices, each a tensor whose name has its index in place of `{expert}`.
+    /// The parameter is this many matrices, and the rows are those of one. Each is a tensor whose name has its index in
+    /// place of `{expert}`, unless `is_stack`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub experts: Option<u64>,
     /// The tensor is this many groups of rows, such as heads, and each has an equal part of each of its parameters.
@@ -263,17 +268,9 @@ pub struct HfTensor {
     /// A convolution's weight, which files hold as `[channels, 1, taps]`.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_filter: bool,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub stacked: Option<Stacked>,
-}
-
-/// Another way in which files hold experts' matrices of `[rows, cols]`: number `place` in a tensor of
-/// `[experts, places rows, cols]`.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Stacked {
-    pub names: Vec<String>,
-    pub place: u64,
-    pub places: u64,
+    /// The experts' matrices, or their biases, lie one after another in one tensor, which has a dimension for them.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_stack: bool,
 }
 
 impl HfTensor {
@@ -290,15 +287,17 @@ impl HfTensor {
         let others = self.is_filter.then_some(1).into_iter().chain(shape.iter().skip(1).copied());
         let mut shape: Vec<_> = [self.total_rows as usize].into_iter().chain(others).collect();
         shape.rotate_left(self.transposed.into());
+        shape.splice(..0, self.experts.filter(|_| self.is_stack).map(|experts| experts as usize));
         shape
     }
 
-    /// The file's tensors for a parameter of `shape`, in order, and the shape of its part in each.
+    /// The file's tensors for a parameter of `shape`, in order, and the shape of one expert's part.
     pub fn matrices<'a>(&'a self, shape: &'a [usize]) -> (impl Iterator<Item = HfTensor> + 'a, &'a [usize]) {
         let one = move |expert: u64| {
             let names = self.names.iter().map(|name| name.replace("{expert}", &expert.to_string())).collect();
-            HfTensor { names, experts: None, stacked: None, ..*self }
+            HfTensor { names, experts: self.experts.filter(|_| self.is_stack), ..*self }
         };
-        ((0..self.experts.unwrap_or(1)).map(one), &shape[usize::from(self.experts.is_some())..])
+        let count = self.experts.filter(|_| !self.is_stack).unwrap_or(1);
+        ((0..count).map(one), &shape[usize::from(self.experts.is_some())..])
     }
 }

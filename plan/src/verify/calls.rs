@@ -7,8 +7,8 @@ use super::stage::{check_binding, disjoint, region_of};
 use super::{Checked, Within, ensure};
 use crate::ops::op::Routing;
 use crate::{
-    BaseRole, Body, Call, Category, Column, ColumnPlace, Constant, Listing, Op, Phase, Program, Routine,
-    Share, Span, Stage, Tensor,
+    BaseRole, Body, Call, Category, Column, ColumnPlace, Constant, Counting, Listing, Op, Phase, Program,
+    Routine, Share, Span, Stage, Tensor,
 };
 
 /// Where a base may lie.
@@ -66,8 +66,8 @@ struct Tables<'a> {
 
 impl<'a> Tables<'a> {
     fn of(stage: &'a Stage) -> Self {
-        let rope = |Constant::RopeTable { offset, positions, frequencies, .. }: &Constant| {
-            (*offset, *positions, 2 * frequencies.len() as u64)
+        let rope = |table @ Constant::RopeTable { offset, frequencies, .. }: &Constant| {
+            (*offset, table.rows(), 2 * frequencies.len() as u64)
         };
         Tables {
             columns: stage.columns.iter().map(|place| (place.at.offset, place)).collect(),
@@ -176,12 +176,15 @@ fn check_indices(body: &Body, tables: &Tables, call: &Call, op: &Op) -> Checked 
         Ok(())
     };
     let whole = |positions: &Tensor, remaining: Option<&Tensor>| {
-        let share = Share { depth: column(positions, &[Position])?.share.depth, ..Share::ALL };
+        let Share { depth, counting, .. } = column(positions, &[Position])?.share;
+        ensure!(!matches!(counting, Counting::Beyond(_)), "`positions` are those of a RoPE table");
+        let share = Share { depth, counting, ..Share::ALL };
         shared(positions, Position, share)?;
         remaining.map_or(Ok(()), |remaining| shared(remaining, Remaining, share))
     };
     let lookup = |ranks: Span, ids, table: &Tensor| {
         let place = column(ids, &[Token, Position])?;
+        ensure!(place.share.counting.is_plain(), "`ids` do not count within documents");
         let (bound, order) =
             if place.column == Token { (batch.vocab, TokenOrder) } else { (batch.seq, PositionOrder) };
         let rows = table.rows.saturating_mul(ranks.size.into());
@@ -189,13 +192,10 @@ fn check_indices(body: &Body, tables: &Tables, call: &Call, op: &Op) -> Checked 
         Ok((order, place.share))
     };
     let rope = |positions, table: &Tensor| {
-        column(positions, &[Position])?;
+        let is_doubled = matches!(column(positions, &[Position])?.share.counting, Counting::Beyond(_));
+        let rows = batch.seq << u32::from(is_doubled);
         let is_constant = tables.ropes.contains(&(address(call, table), table.rows, table.cols));
-        ensure!(
-            is_constant && table.rows >= batch.seq,
-            "`table` is not a RoPE table of {} positions",
-            batch.seq
-        );
+        ensure!(is_constant && table.rows >= rows, "`table` is not a RoPE table of {rows} positions");
         Ok(())
     };
     if let Some(mask) = op.mask() {

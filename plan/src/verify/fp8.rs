@@ -198,7 +198,8 @@ pub fn experts(op: &Experts, fp8: &ExpertsFp8) -> Checked {
     let height = spread(op.dispatch.rows(), op.dispatch.local());
     ensure!(height <= MAX_INDEX, "a round spreads over {height} rows");
     ensure!(transposed.is_some() == op.gradients.is_some(), "transposed weights come only with gradients");
-    for (at, weight) in [op.gate, op.up, op.down].iter().enumerate() {
+    ensure!(op.gate.is_some() && op.adapters.is_none(), "FP8 needs a gate, and no adapters");
+    for (at, weight) in op.matrices().iter().enumerate() {
         quantised("weight", weight, scalings[1], &factors[at])?;
         for turned in transposed.iter().map(|all| &all[at]) {
             ensure!(turned.values.dtype == DType::E4m3, "a transposed weight is not E4M3");

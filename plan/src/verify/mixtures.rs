@@ -4,7 +4,9 @@ use super::maps::formula;
 use super::shapes::{F32, FLOAT, alike, dense, float, is};
 use super::stage::{disjoint, region_of};
 use super::{Checked, Within, ensure};
-use crate::ops::op::{Experts, RouterRule, Routing, choice_cols, expert_cols, statistics_cols};
+use crate::ops::op::{
+    ADAPTERS, ExpertAdapters, Experts, RouterRule, Routing, choice_cols, expert_cols, statistics_cols,
+};
 use crate::ops::rounds::Rounds;
 use crate::{ALIGNMENT, Body, Category, DType, MAX_EXPERTS, MAX_INDEX, MAX_ROUTED_TOKENS, Tensor};
 
@@ -117,14 +119,21 @@ pub fn experts(op: &Experts) -> Checked {
     let by_choice = |name, tensor| dense(name, tensor, F32, tokens, choice_cols(dispatch.top_k));
     by_choice("choices", &op.choices).and(by_choice("weights", &op.weights))?;
     let gradients = op.gradients.as_ref().map_or([None; 3], |g| [g.dgate, g.dup, g.ddown]);
-    let matrices =
-        [("gate", &op.gate, width, hidden), ("up", &op.up, width, hidden), ("down", &op.down, hidden, width)];
+    let matrices = [
+        ("gate", op.gate, width, hidden),
+        ("up", Some(op.up), width, hidden),
+        ("down", Some(op.down), hidden, width),
+    ];
+    ensure!(op.gate.is_some() || (op.biases.is_none() && gradients[0].is_none()), "it has no gate");
     for ((name, weight, rows, cols), gradient) in matrices.into_iter().zip(gradients) {
         let rows = rows.saturating_mul(dispatch.local());
-        dense(name, weight, &[if op.fp8.is_some() { DType::E4m3 } else { dtype }], rows, cols)?;
+        let stored = if op.fp8.is_some() { DType::E4m3 } else { dtype };
+        weight.iter().try_for_each(|weight| dense(name, weight, &[stored], rows, cols))?;
         gradient.iter().try_for_each(|gradient| dense(name, gradient, &[dtype, DType::F32], rows, cols))?;
     }
-    let (inputs, outputs) = if op.gradients.is_some() { (3, 3) } else { (2, 1) };
+    op.adapters.iter().try_for_each(|own| adapters(op, own))?;
+    let sides = op.matrices().len() - 1;
+    let (inputs, outputs) = if op.gradients.is_some() { (sides + 1, sides + 1) } else { (sides, 1) };
     formula("activation", &op.activation, inputs, outputs)?;
     op.biases.iter().flatten().try_for_each(|bias| dense("bias", bias, &[dtype], dispatch.local(), width))?;
     if let Some(gradients) = &op.gradients {
@@ -144,6 +153,30 @@ pub fn experts(op: &Experts) -> Checked {
             "`{name}` has {} bytes, and needs {needs}",
             memory.extent_bytes()
         );
+    }
+    Ok(())
+}
+
+fn adapters(op: &Experts, own: &ExpertAdapters) -> Checked {
+    let (rank, hidden, width) = (own.rank(), op.x.cols, op.down.cols);
+    ensure!(
+        rank > 0 && rank.is_multiple_of(8) && own.scale.is_finite(),
+        "its adapters have rank {rank} and scale {}",
+        own.scale
+    );
+    let shapes = [(rank, hidden), (width, rank), (width, rank), (rank, width), (hidden, rank)];
+    for (at, (rows, cols)) in shapes.into_iter().enumerate() {
+        let (name, rows, is_due) =
+            (ADAPTERS[at][0], rows.saturating_mul(op.dispatch.local()), at != 1 || op.gate.is_some());
+        let takes_gradient = is_due && op.gradients.is_some();
+        ensure!(
+            own.matrices[at].is_some() == is_due && (takes_gradient || own.gradients[at].is_none()),
+            "`{name}` is out of place"
+        );
+        own.matrices[at].iter().try_for_each(|matrix| dense(name, matrix, &[op.x.dtype], rows, cols))?;
+        own.gradients[at]
+            .iter()
+            .try_for_each(|sum| dense(name, sum, &[op.x.dtype, DType::F32], rows, cols))?;
     }
     Ok(())
 }

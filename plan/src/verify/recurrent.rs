@@ -13,9 +13,15 @@ pub fn convolve(op: &Convolve) -> Checked {
     alike(("x", x), &[("out", Some(&op.out)), ("dy", op.dy.as_ref())])?;
     dense("positions", &op.positions, I32, x.rows, 1)?;
     dense("weight", &op.weight, &[x.dtype], x.cols, taps)?;
-    let Some([dweight, scratch]) = &op.dweight else { return Ok(()) };
-    ensure!(op.dy.is_some(), "`dweight` needs `dy`");
-    dense("dweight", dweight, FLOAT, x.cols, taps)?;
+    op.bias.iter().try_for_each(|bias| dense("bias", bias, &[x.dtype], 1, x.cols))?;
+    ensure!(
+        op.scratch.is_some() == op.dweight.or(op.dbias).is_some(),
+        "`scratch` comes only with a gradient"
+    );
+    let Some(scratch) = &op.scratch else { return Ok(()) };
+    ensure!(op.dy.is_some(), "a gradient needs `dy`");
+    op.dweight.iter().try_for_each(|dweight| dense("dweight", dweight, FLOAT, x.cols, taps))?;
+    op.dbias.iter().try_for_each(|dbias| dense("dbias", dbias, FLOAT, 1, x.cols))?;
     dense("scratch", scratch, F32, 1, op.scratch_elements())
 }
 

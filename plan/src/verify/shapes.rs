@@ -73,6 +73,7 @@ pub fn check(op: &Op) -> Checked {
         }
         Op::Matmul(op) => matmul(op),
         Op::Norm(op) => {
+            alike(("out", &op.out), &[("addend", op.addend.as_ref())])?;
             alike(("x", &op.x), &[("out", Some(&op.out))])?;
             norm(&op.x, &op.weight, op.eps, None)?;
             row("bias", op.bias.as_ref(), op.x.dtype, op.weight.cols)
@@ -99,7 +100,8 @@ pub fn check(op: &Op) -> Checked {
         }
         Op::Attention(op) => {
             op.dropout.iter().try_for_each(|own| mask(own, op.k.rows))?;
-            attention(&op.shape, &op.positions, [&op.q, &op.k, &op.v, &op.out], &op.stats)
+            attention(&op.shape, &op.positions, [&op.q, &op.k, &op.v, &op.out], &op.stats)?;
+            op.sinks.iter().try_for_each(|sinks| is("sinks", sinks, FLOAT, op.q.rows, op.shape.heads))
         }
         Op::Dropout { mask: own, x, out } => mask(own, x.rows).and(alike(("x", x), &[("out", Some(out))])),
         Op::AttentionGrad(op) => {
@@ -108,6 +110,10 @@ pub fn check(op: &Op) -> Checked {
             dense("remaining", &op.remaining, I32, op.k.rows, 1)?;
             alike(("out", &op.out), &[("dy", Some(&op.dy))])?;
             alike(("k", &op.k), &[("dk", Some(&op.dk))]).and(alike(("v", &op.v), &[("dv", Some(&op.dv))]))?;
+            op.sinks
+                .iter()
+                .flatten()
+                .try_for_each(|one| is("sinks", one, FLOAT, op.q.rows, op.shape.heads))?;
             dense("dq", &op.dq, F32, op.q.rows, op.q.cols)?;
             if let Some(partial_kv) = &op.partial_kv {
                 let (shares, group) = (op.shares(), op.shape.heads / op.shape.kv_heads);
@@ -152,8 +158,12 @@ pub fn check(op: &Op) -> Checked {
             ensure!(factor.is_finite(), "`factor` is {factor}");
             alike(("x", x), &[("out", Some(out))])
         }
-        Op::Columns { first, spread, x, out } => {
-            let (part, all) = if *spread { (x, out) } else { (out, x) };
+        Op::Columns { first, spread, heads, x, out } => {
+            let has_heads = |heads: u64| {
+                [x, out].iter().all(|one| heads > 0 && one.is_dense() && one.cols.is_multiple_of(heads))
+            };
+            ensure!(heads.is_none_or(has_heads), "its operands are not dense rows of heads");
+            let [part, all] = if *spread { [x, out] } else { [out, x] }.map(|one| one.by_heads(*heads));
             ensure!(
                 first.is_multiple_of(8) && first.saturating_add(part.cols) <= all.cols,
                 "its columns are not an aligned range"
@@ -255,7 +265,7 @@ fn head_norm(x: &Tensor, head_dim: u64, fused: &HeadNorm, partials: Option<&Tens
 fn rope(x: &Tensor, head_dim: u64, positions: &Tensor, table: &Tensor) -> Checked {
     ensure!(x.cols.is_multiple_of(head_dim), "`head_dim` {head_dim} does not divide {} columns", x.cols);
     ensure!(
-        table.cols.is_multiple_of(2) && table.cols <= head_dim,
+        table.cols.is_multiple_of(2) && head_dim.is_multiple_of(2) && table.cols <= head_dim,
         "`table` rotates {} of {head_dim}",
         table.cols
     );
@@ -283,13 +293,14 @@ fn attention(
     [q, k, v, out]: [&Tensor; 4],
     stats: &Tensor,
 ) -> Checked {
-    let AttentionShape { heads, kv_heads, head_dim, scale, window, folded } = *shape;
+    let AttentionShape { heads, kv_heads, head_dim, scale, cap, window, folded } = *shape;
     let keys = q.rows.saturating_mul(folded.size.into());
     ensure!(folded.is_one() || q.rows.is_multiple_of(2), "{} folded queries are not two blocks", q.rows);
     is("q", q, FLOAT, q.rows, heads.saturating_mul(head_dim))?;
     is("k", k, &[q.dtype], keys, kv_heads.saturating_mul(head_dim))?;
     ensure!(heads.is_multiple_of(kv_heads), "{kv_heads} key heads do not divide {heads} heads");
     ensure!(scale.is_finite(), "`scale` is {scale}");
+    ensure!(cap.is_none_or(|cap| cap.is_normal() && cap > 0.0), "`cap` is {cap:?}");
     ensure!(window != Some(0), "`window` is 0");
     let value_dim = v.cols / kv_heads;
     is("v", v, &[q.dtype], keys, kv_heads * value_dim)?;

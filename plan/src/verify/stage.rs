@@ -34,8 +34,9 @@ pub fn check(body: &Body, index: u32, stage: &Stage) -> Checked {
         let bytes = place.share.count(tokens) * body.task.width(place.column) * place.column.dtype().bytes();
         taken.push((check_binding(body, stage, place.at, bytes, &[Category::Batch]).within(&name)?, name));
     }
-    for Constant::RopeTable { offset, positions, frequencies, .. } in &stage.constants {
-        let bytes = positions.saturating_mul(8 * frequencies.len() as u64);
+    for table @ Constant::RopeTable { offset, frequencies, long, .. } in &stage.constants {
+        ensure!(long.is_empty() || long.len() == frequencies.len(), "a RoPE table's halves differ in width");
+        let bytes = table.rows().saturating_mul(8 * frequencies.len() as u64);
         ensure!(bytes > 0, "a RoPE table is empty");
         region_of(stage, *offset, bytes, &[Category::Constants]).within("a RoPE table")?;
         taken.push((*offset..offset + bytes, "a RoPE table".into()));
@@ -47,7 +48,8 @@ pub fn check(body: &Body, index: u32, stage: &Stage) -> Checked {
     disjoint(taken)
 }
 
-fn check_share(body: &Body, Share { folded, parts, depth }: Share) -> Checked {
+fn check_share(body: &Body, Share { folded, parts, depth, counting }: Share) -> Checked {
+    ensure!(counting != crate::Counting::Chunks(0), "its chunks are empty");
     ensure!((depth as usize) < body.task.heads(), "there is no head of depth {depth}");
     ranks::inside_stage(&body.mesh, folded).and(ranks::inside_stage(&body.mesh, parts))?;
     let (tokens, ranks) = (body.batch.tokens(), ranks::independent([folded, parts])?.size());

@@ -7,7 +7,7 @@ use super::stage::{disjoint, region_of};
 use super::{Checked, Within, ensure, ranks};
 use crate::{
     BUCKET_MULTIPLE, Body, Bucket, Call, Category, DType, HYPER_WIDTH, HfMapping, Home, Init, Parameter,
-    Place, Stacked, Stage, Tensor,
+    Place, Stage, Tensor,
 };
 
 pub fn check_table(body: &Body) -> Checked {
@@ -71,7 +71,7 @@ fn check_mapping(body: &Body, mapping: &HfMapping, names: &BTreeSet<&str>) -> Ch
         );
         let shape = parameter.shape();
         ensure!(
-            tensor.experts == (shape.len() == 3).then_some(shape[0]),
+            tensor.experts == (shape.len() == 3 || (tensor.is_stack && shape.len() == 2)).then_some(shape[0]),
             "{} differs in its experts",
             parameter.name
         );
@@ -80,9 +80,7 @@ fn check_mapping(body: &Body, mapping: &HfMapping, names: &BTreeSet<&str>) -> Ch
             && tensor.experts <= Some(super::MAX_EXPERTS);
         let in_groups = [rows, tensor.first_row, tensor.total_rows];
         let divides = |groups: u64| groups > 0 && in_groups.iter().all(|count| count.is_multiple_of(groups));
-        let is_stacked =
-            |all: &Stacked| all.place < all.places && all.places <= 3 && tensor.experts.is_some();
-        let inside = inside && tensor.groups.is_none_or(divides) && tensor.stacked.iter().all(is_stacked);
+        let inside = inside && tensor.groups.is_none_or(divides);
         ensure!(
             inside && tensor.total_rows <= super::MAX_INDEX,
             "{} is not inside its tensor",

@@ -1,6 +1,6 @@
 //! Carries the state's Hugging Face names into the plan, so that the runtime needs no spec.
 
-use shardwright_plan::{Adapters, HfMapping, HfTensor, Peft, Stacked};
+use shardwright_plan::{Adapters, HfMapping, HfTensor, Peft};
 use shardwright_spec::{Head, Lora, Model, Owner, Parameter, ParameterKind, hf};
 
 use crate::model::units::EMBEDDING_WEIGHT;
@@ -10,24 +10,16 @@ pub fn mapping(model: &Model, heads: &[Head]) -> Result<HfMapping, String> {
     let family = &hf::naming(model);
     let tensor = |parameter: &Parameter| {
         if parameter.kind == ParameterKind::Adapter {
-            return Ok(HfTensor { total_rows: parameter.shape[0], ..HfTensor::default() });
+            let (experts, matrix) = parameter.shape.split_at(parameter.shape.len() - 2);
+            return Ok(HfTensor {
+                total_rows: matrix[0],
+                experts: experts.first().copied(),
+                ..HfTensor::default()
+            });
         }
         let tensor = hf::tensor(family, model, parameter)
             .ok_or_else(|| format!("{} has no place for {}", family.name(), parameter.name))?;
-        Ok(HfTensor {
-            names: [tensor.name].into_iter().chain(tensor.alternatives).collect(),
-            transposed: tensor.transposed,
-            first_row: tensor.row_offset,
-            total_rows: tensor.total_rows,
-            experts: tensor.experts,
-            groups: tensor.groups,
-            is_filter: parameter.owner == Owner::Convolution,
-            stacked: tensor.stacked.map(|hf::Stacked { names, place, places }| Stacked {
-                names,
-                place,
-                places,
-            }),
-        })
+        Ok(HfTensor { is_filter: parameter.owner == Owner::Convolution, ..mapped(tensor) })
     };
     let copies = if heads.contains(&Head::Mtp) { hf::mtp_copies(family, model) } else { Vec::new() };
     let copies: Vec<(_, String)> =
@@ -50,12 +42,29 @@ pub fn mapping(model: &Model, heads: &[Head]) -> Result<HfMapping, String> {
     })
 }
 
+fn mapped(tensor: hf::Tensor) -> HfTensor {
+    let hf::Tensor { name, alternatives, transposed, row_offset, total_rows, experts, groups, is_stack } =
+        tensor;
+    let names = [name].into_iter().chain(alternatives).collect();
+    HfTensor {
+        names,
+        transposed,
+        first_row: row_offset,
+        total_rows,
+        experts,
+        groups,
+        is_filter: false,
+        is_stack,
+    }
+}
+
 fn adapters(model: &Model, lora: &Lora, heads: &[Head]) -> Adapters {
     let weights = model.parameters_with(heads).into_iter().filter(|weight| lora.adapts(model, weight));
     let pairs = weights.map(|weight| (weight.name.clone(), lora.adapters(&weight).map(|side| side.name)));
-    let peft = hf::adapter(model, lora, heads).map(|hf::Adapter { config, tensors }| Peft {
+    let peft = hf::adapter(model, lora, heads).map(|hf::Adapter { config, tensors, expert_rows }| Peft {
         config: config.as_object().cloned().unwrap_or_default(),
         tensors,
+        expert_rows: expert_rows.into_iter().map(|(name, rows)| (name, mapped(rows))).collect(),
     });
     Adapters { scale: lora.scale(), pairs: pairs.collect(), peft: peft.map_err(|why| why.to_string()) }
 }

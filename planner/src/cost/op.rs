@@ -47,7 +47,8 @@ pub fn cost(op: &Op, batch: &Batch) -> Cost {
             let per_chunk = reads * bytes(&op.weight) + dweight.map_or(0.0, |dweight| 2.0 * bytes(dweight));
             (gemms * gemm(op.x.rows, &op.weight), gemms * (logits + bytes(&op.x)) + chunks * per_chunk)
         }
-        // Even routing: a rank gets as many rows as it sends. Each is moved about four times in a pass.
+        // Even routing: a rank gets as many rows as it sends. Each is moved about four times in a pass, and
+        // adapters double that.
         Op::Experts(op) => {
             let (rows, passes) = (
                 op.x.rows * op.dispatch.top_k * u64::from(op.dispatch.sharing),
@@ -57,15 +58,16 @@ pub fn cost(op: &Op, batch: &Batch) -> Cost {
                 op.gradients.iter().flat_map(|g| [g.dgate, g.dup, g.ddown]).flatten().count() as f64;
             let moved = (rows * (4 * op.x.cols + 6 * op.down.cols) * op.x.dtype.bytes()) as f64;
             (
-                (3.0 + trained) * gemm(rows, &op.gate) / op.dispatch.local() as f64,
-                all - bytes(&op.saved) + passes * moved,
+                (op.matrices().len() as f64 + trained) * gemm(rows, &op.up) / op.dispatch.local() as f64,
+                all - bytes(&op.saved) + passes * moved * (1.0 + f64::from(op.adapters.is_some())),
             )
         }
         // The products with the state, and those within a chunk. The gradient computes the states again.
         Op::Delta(op) => {
             let (key, value, chunk) = (op.key_dim as f64, op.value_dim() as f64, Delta::CHUNK as f64);
             let [of_state, of_keys, of_values] =
-                if op.gradients.is_some() { [8.0, 5.0, 5.0] } else { [3.0, 2.0, 2.0] };
+                [[[2.0, 1.0, 1.0], [5.0, 2.0, 2.0]], [[3.0, 2.0, 2.0], [8.0, 5.0, 5.0]]]
+                    [usize::from(op.corrects)][usize::from(op.gradients.is_some())];
             let each = of_state * key * value + chunk * (of_keys * key + of_values * value);
             (
                 2.0 * elements(&op.beta) * each,

@@ -336,6 +336,8 @@ impl Graph {
     pub fn must_be_dense(&self, value: ValueId) -> bool {
         self.writers(value).into_iter().chain(self.readers(value)).any(|id| match &self.step(id).op {
             Op::AttentionGrad(_) => matches!(self.op(id), Op::AttentionGrad(op) if op.dq == value),
+            // Each head then counts as a row.
+            Op::Columns { .. } if self.shape(value).cols.len() > 1 => true,
             Op::Columns { spread: true, .. } => self.writers(value).contains(&id),
             op => matches!(op, Op::Collective(_) | Op::Head(_) | Op::Zero { .. }),
         })

@@ -135,7 +135,7 @@ fn signature<T>(op: &Op<T>) -> &'static str {
             (true, false) => "a:K,M b:K,N bias:,N addend:M,N out:M,N",
             (true, true) => "a:K,M b:N,K bias:,N addend:M,N out:M,N",
         },
-        Op::Norm(_) => "weight:,D bias:,D x:T,N out:T,N",
+        Op::Norm(_) => "weight:,D bias:,D x:T,N addend:T,N out:T,N",
         Op::NormGrad(_) => "weight:,D x:T,N dy:T,N addend:T,N dx:T,N partials:p,D",
         Op::Rope(_) => "positions:T, table:q,r weight:,d x:T,Hd out:T,Hd",
         Op::RopeGrad(_) => "positions:T, table:q,r weight:,d x:T,Hd dy:T,Hd dx:T,Hd partials:p,d",
@@ -149,12 +149,14 @@ fn signature<T>(op: &Op<T>) -> &'static str {
         Op::LatentHeads(_) => {
             "positions:T, table:q,r queries:T,hd keys_values:T,hj shared:T,S q:T,hd k:T,hd v:T,he"
         }
-        Op::Attention(_) => "noise:U, key:, positions:U, q:T,Gd k:U,hd v:U,he out:T,Ge stats:G,s",
+        Op::Attention(_) => "noise:U, key:, positions:U, q:T,Gd k:U,hd v:U,he sinks:T,G out:T,Ge stats:G,s",
         Op::AttentionGrad(_) => {
             "noise:U, key:, positions:U, remaining:U, q:T,Gd k:U,hd v:U,he out:T,Ge stats:G,s \
-             dy:T,Ge dq:T,Gd dk:U,hd dv:U,he scratch:G,s partial_kv:U,w"
+             dy:T,Ge dq:T,Gd dk:U,hd dv:U,he sinks:T,G dsinks:T,G scratch:G,s partial_kv:U,w"
         }
-        Op::Convolve(_) => "positions:T, x:T,N weight:N,k out:T,N dy:T,N dweight:N,k scratch:,w",
+        Op::Convolve(_) => {
+            "positions:T, x:T,N weight:N,k out:T,N dy:T,N bias:,N dweight:N,k dbias:,N scratch:,w"
+        }
         Op::Delta(_) => {
             "positions:T, remaining:T, q:T,hd k:T,hd v:T,Ge decay:T,G beta:T,G out:T,Ge saved:,k scratch:,w \
              dy:T,Ge dqueries:T,hd dkeys:T,hd ddecay:T,G dbeta:T,G"
@@ -179,7 +181,9 @@ fn signature<T>(op: &Op<T>) -> &'static str {
         Op::Experts(_) => {
             "x:T,h choices:T,c weights:T,c gate:ef,h up:ef,h down:eh,f out:T,h saved:,k scratch:,w \
              dy:T,h dweights:T,c dgate:ef,h dup:ef,h ddown:eh,f \
-             gate_bias:e,f up_bias:e,f dgate_bias:e,f dup_bias:e,f"
+             gate_bias:e,f up_bias:e,f dgate_bias:e,f dup_bias:e,f \
+             up_a:er,h gate_b:ef,r up_b:ef,r down_a:er,f down_b:eh,r \
+             dup_a:er,h dgate_b:ef,r dup_b:ef,r ddown_a:er,f ddown_b:eh,r"
         }
         Op::Collective(_) | Op::Shuffle { .. } | Op::Piece { .. } => "x:R,C out:S,D",
     }

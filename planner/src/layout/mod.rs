@@ -22,7 +22,7 @@ const DEFAULT_SEQ: u64 = 2048;
 /// that any plan has an FP32 twin to be checked against.
 pub const WIDTH_MULTIPLE: u64 = 8;
 /// The widest head whose attention tiles fit in shared memory.
-const MAX_HEAD_DIM: u64 = 256;
+const MAX_HEAD_DIM: u64 = 512;
 /// How the names of other vendors' accelerators start.
 const FOREIGN: [&str; 9] = ["mi2", "mi3", "amd", "tpu", "gaudi", "intel", "trainium", "trn", "ascend"];
 
@@ -92,11 +92,11 @@ pub fn resolve(spec: &Spec, flags: &Overrides) -> Result<(Layout, Vec<usize>), E
     });
     let asked: Vec<_> =
         (0..model.layers.len()).map(|at| flags.recompute.unwrap_or(spec.recompute(at))).collect();
-    let recompute = asked.iter().map(|asked| match asked {
+    let fixed = |asked: spec::Recompute| match asked {
         spec::Recompute::None | spec::Recompute::Auto => Recompute::None,
         spec::Recompute::Selective => Recompute::Selective,
         spec::Recompute::Full => Recompute::Full,
-    });
+    };
     let dp = dp.unwrap_or((gpus / replica.max(1)).max(1));
     let narrow =
         |counts: &Vec<u64>| counts.iter().map(|&count| u32::try_from(count).unwrap_or(u32::MAX)).collect();
@@ -129,7 +129,8 @@ pub fn resolve(spec: &Spec, flags: &Overrides) -> Result<(Layout, Vec<usize>), E
             .or(train.global_batch)
             .unwrap_or(micro_batch.saturating_mul(dp.into())),
         open_batch: flags.global_batch.or(train.global_batch).is_none(),
-        recompute: recompute.collect(),
+        recompute: asked.iter().copied().map(fixed).collect(),
+        mtp_recompute: None,
         precision: match (flags.precision, spec.precision.default) {
             (Some(ComputeChoice::Fp32), _) | (None, spec::Compute::Fp32) => Precision::Fp32,
             (Some(ComputeChoice::Bf16 | ComputeChoice::Fp8), _)
@@ -148,6 +149,10 @@ pub fn resolve(spec: &Spec, flags: &Overrides) -> Result<(Layout, Vec<usize>), E
         fusion: flags.fusion.unwrap_or(true),
         deterministic: flags.deterministic,
     };
+    let has_mtp = model.mtp.is_some()
+        && spec.role(&layout.role).is_some_and(|role| role.heads.contains(&spec::Head::Mtp));
+    let of_mtp = flags.recompute.or(train.recompute).map_or(Recompute::None, fixed);
+    let layout = Layout { mtp_recompute: has_mtp.then_some(of_mtp), ..layout };
     Ok((layout, (0..asked.len()).filter(|&at| asked[at] == spec::Recompute::Auto).collect()))
 }
 
@@ -223,11 +228,7 @@ fn check_widths(model: &Model) -> Result<(), Error> {
         })
     };
     multiple("hidden", "", model.hidden)?;
-    let blocks: std::collections::BTreeSet<_> =
-        model.layers.iter().copied().chain(model.mtp.map(|mtp| mtp.block)).collect();
-    let blocks = blocks
-        .into_iter()
-        .map(|id| (format!(" in block `{}`", model.block(id).name), model.block(id).layer()));
+    let blocks = heads::blocks(model).map(|block| (format!(" in block `{}`", block.name), block.layer()));
     let others = [("norm", &model.own_norm), ("embedding", &model.embedding)].into_iter();
     for (place, layer) in
         blocks.chain(others.filter_map(|(key, part)| Some((format!(" in `{key}`"), &*part.as_ref()?.layer))))

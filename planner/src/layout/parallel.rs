@@ -90,6 +90,14 @@ fn check_experts(model: &Model, layout: &Layout) -> Result<(), Error> {
         let divisors = (1..=ranks).filter(|&size| ranks.is_multiple_of(size)).map(u64::from);
         format!("etp = {etp} does not divide {stage} = {ranks}; etp can be {}", nearest(etp.into(), divisors))
     })?;
+    if let Some(lora) = model.lora.as_ref().filter(|lora| etp > 1 || lora.dropout > 0.0) {
+        let adapted = |weight: &shardwright_spec::Parameter| {
+            weight.experts_module().is_some() && lora.adapts(model, weight)
+        };
+        require(!model.parameters_with(&model.heads()).iter().any(adapted), || {
+            "adapters on routed experts need etp = 1, and as in PEFT, no dropout".into()
+        })?;
+    }
     // The experts' kernels leave padding to the activation.
     let is_padded = |moe: &Mixture, etp: u32| !moe.ffn.is_multiple_of(u64::from(etp) * super::WIDTH_MULTIPLE);
     if let Some(moe) = mixtures(model).find(|moe| is_padded(moe, etp) && !moe.activation.keeps_zeros()) {

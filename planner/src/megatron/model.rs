@@ -146,6 +146,9 @@ fn rope(out: &mut Arguments, rope: &Rope, attention: &Attention) {
     }
     match rope.scaling {
         RopeScaling::None => {}
+        RopeScaling::Long(_) | RopeScaling::Proportional { .. } => {
+            out.refuse(true, "LongRoPE, or proportional RoPE")
+        }
         RopeScaling::Linear { factor } => {
             out.set("rotary-seq-len-interpolation-factor", factor);
             out.refuse(

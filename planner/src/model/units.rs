@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::rc::Rc;
 
-use shardwright_plan::{Recompute, Slice, Span};
+use shardwright_plan::{Layout, Recompute, Slice, Span};
 use shardwright_spec::{BlockId, Compute, Fp8, Head, Model, Owner, Parameter, ParameterKind, Treatment};
 
 use crate::Context;
@@ -181,7 +181,7 @@ fn slot(context: &Context, (parameter, treatment): &(Parameter, Treatment)) -> S
         slice.0[0].local = slice.0[0].size.next_multiple_of(WIDTH_MULTIPLE);
     }
     if parameter.kind == ParameterKind::Adapter {
-        let rank = &mut slice.0[usize::from(name.ends_with(".lora_b.weight"))];
+        let rank = &mut slice.0[parameter.shape.len() - 1 - usize::from(name.ends_with(".lora_a.weight"))];
         rank.local = rank.size.next_multiple_of(WIDTH_MULTIPLE);
     }
     Slot {
@@ -216,7 +216,7 @@ impl Chain {
         let mut known = BTreeMap::new();
         for (index, unit) in self.units.iter().enumerate() {
             let (plain, layout) = (&self.kinds[unit.kind].1, context.layout);
-            let recompute = unit.layer.map_or(Recompute::None, |layer| layout.recompute[layer]);
+            let recompute = self.recompute(unit, layout);
             let stage = chain.parts.partition_point(|part| part.end <= index) as u32 % layout.pp;
             let delayed = plain.part != UnitContent::Head && context.schedule().delay(stage) > 0;
             let intern = || chain.intern(&context.spec.model, Kind { recompute, delayed, ..plain.clone() });
@@ -224,6 +224,11 @@ impl Chain {
             chain.units.push(Unit { kind, ..unit.clone() });
         }
         chain
+    }
+
+    pub fn recompute(&self, unit: &Unit, layout: &Layout) -> Recompute {
+        let of_mtp = layout.mtp_recompute.filter(|_| self.kinds[unit.kind].1.part == UnitContent::Head);
+        unit.layer.map(|layer| layout.recompute[layer]).or(of_mtp).unwrap_or(Recompute::None)
     }
 
     /// Spreads what is known of each kind over the units.

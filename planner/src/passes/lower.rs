@@ -124,7 +124,15 @@ impl Lowering<'_> {
         let mut routines = BTreeMap::new();
         for &(section, id) in &timeline.0 {
             let routine = routines.entry(section).or_insert_with(|| Unbound::new(owner, section));
-            let op = self.graph.op(id).map(|_, _, &value| self.tensor(routine, value));
+            let mut op = self.graph.op(id);
+            // Only now is it known how many heads a rank has.
+            if let Op::Columns { heads, x, .. } = &mut op
+                && let shape = self.graph.shape(*x)
+                && let [_, .., head] = &shape.cols[..]
+            {
+                *heads = Some(shape.col_count() / head.size);
+            }
+            let op = op.map(|_, _, &value| self.tensor(routine, value));
             routine.push(&self.graph.step(id).label, op);
         }
         routines

@@ -51,8 +51,11 @@ impl Pass<'_> {
 
     /// The forward op that gives `value`, if the policy runs it again.
     fn repeated_origin(&self, value: ValueId) -> Option<OpId> {
+        // A value whose parts several ops write is saved.
+        let is_joined = self.graph.writers(value).is_empty() && !self.graph.parts(value).is_empty();
         self.graph.origins(value).first().copied().filter(|&id| {
-            self.graph.step(id).purpose == Purpose::Forward
+            !is_joined
+                && self.graph.step(id).purpose == Purpose::Forward
                 && match self.policy {
                     Recompute::None => self.regathers(id),
                     Recompute::Selective => self.regathers(id) || self.is_cheap(id),
@@ -72,7 +75,8 @@ impl Pass<'_> {
 
     fn is_cheap(&self, id: OpId) -> bool {
         match self.graph.op(id) {
-            Op::Norm(_) | Op::Map(_) | Op::Copy { .. } | Op::Dropout { .. } | Op::Convolve(_) => true,
+            Op::Norm(norm) => norm.addend.is_none(),
+            Op::Map(_) | Op::Copy { .. } | Op::Dropout { .. } | Op::Convolve(_) => true,
             // A plain rotation overwrites its input, which no gradient reads. Repeating it would save nothing.
             Op::Rope(rope) => rope.norm.is_some() || self.repeated_origin(rope.x).is_some(),
             // A sum follows a GEMM and takes the place of its result.

@@ -10,7 +10,7 @@ pub fn size(graph: &mut Graph) {
         let op = graph.op(id);
         let shaped = matches!(op, Op::Convolve(_) | Op::Delta(_)).then(|| graph.shaped(id));
         let (value, elements) = match (op, shaped) {
-            (Op::Convolve(Convolve { dweight: Some([_, scratch]), .. }), Some(Op::Convolve(shaped))) => {
+            (Op::Convolve(Convolve { scratch: Some(scratch), .. }), Some(Op::Convolve(shaped))) => {
                 (scratch, shaped.scratch_elements())
             }
             (Op::Delta(op), Some(Op::Delta(shaped))) => match op.gradients {

@@ -36,7 +36,7 @@ impl Sorts {
     pub fn of(space: &Space, plain: &Chain) -> Self {
         let mut each = Vec::new();
         let of_units = plain.units.iter().map(|unit| {
-            let recompute = unit.layer.map_or(Recompute::None, |layer| space.base.recompute[layer]);
+            let recompute = plain.recompute(unit, &space.base);
             let automatic = unit.layer.is_some_and(|layer| space.automatic.binary_search(&layer).is_ok());
             let sort = (Variant { kind: unit.kind, recompute, delayed: false }, automatic);
             each.iter().position(|known| *known == sort).unwrap_or_else(|| {

@@ -14,7 +14,8 @@ impl Candidate {
     /// What `--recompute` would be. Where layers differ, they are as `auto` or the spec's rules leave them.
     fn recompute(&self) -> Option<Recompute> {
         let layers = &self.layout.recompute;
-        layers.first().copied().filter(|&first| layers.iter().all(|&layer| layer == first))
+        let all = || layers.iter().chain(&self.layout.mtp_recompute);
+        layers.first().copied().filter(|&first| all().all(|&layer| layer == first))
     }
 
     /// With these, `compile` gives this layout.

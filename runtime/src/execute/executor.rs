@@ -64,8 +64,11 @@ impl Executor {
             failure: None,
         };
         for constant in &stage_of(&body, rank)?.constants {
-            let Constant::RopeTable { offset, positions, frequencies, factor } = constant;
-            executor.write(*offset, &rope_table(*positions as usize, frequencies, *factor))?;
+            let Constant::RopeTable { offset, positions, frequencies, long, factor } = constant;
+            let halves = [frequencies, long].into_iter().filter(|half| !half.is_empty());
+            let table: Vec<_> =
+                halves.flat_map(|half| rope_table(*positions as usize, half, *factor)).collect();
+            executor.write(*offset, &table)?;
         }
         Ok(executor)
     }

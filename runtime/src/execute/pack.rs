@@ -316,10 +316,13 @@ impl MicroBatch<'_> {
             };
             Some(Target { place: place as u32, ..*target })
         };
+        let counted = |(before, after)| share.counting.apply(before, after, self.packing.seq as u64);
+        let (position, remaining) =
+            cut(&self.position).into_iter().zip(cut(&self.remaining)).map(counted).unzip();
         MicroBatch {
             token: cut(&self.token),
-            position: cut(&self.position),
-            remaining: cut(&self.remaining),
+            position,
+            remaining,
             live: cut(&self.live),
             noise: cut(&self.noise),
             routing: [&self.routing[low.clone()], &self.routing[high.clone()]].concat(),
@@ -335,6 +338,9 @@ impl MicroBatch<'_> {
             Column::Token => self.token.clone(),
             Column::Position => self.position.clone(),
             Column::Remaining => self.remaining.clone(),
+            Column::RealPosition => {
+                self.position.iter().map(|&position| (position as f32).to_bits()).collect()
+            }
             Column::Live => self.live.clone(),
             Column::Noise => self.noise.clone(),
             Column::Replay => {

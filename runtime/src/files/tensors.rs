@@ -25,6 +25,8 @@ pub(crate) struct TensorFiles {
     /// Each file, and where its data starts.
     files: Vec<(PathBuf, Mmap, usize)>,
     tensors: BTreeMap<String, (usize, TensorInfo)>,
+    /// Those that `split_experts` has replaced. They can be read, and are not among the `names`.
+    stacks: BTreeMap<String, (usize, TensorInfo)>,
 }
 
 /// A tensor as its file has it: row-major, little-endian, and not always aligned.
@@ -92,9 +94,19 @@ impl TensorFiles {
                 let matrix = TensorInfo { dtype: info.dtype, shape, data_offsets: (start, start + bytes) };
                 self.tensors.insert(format!("{stem}.experts.{expert}.{side}.weight"), (file, matrix));
             }
-            self.tensors.remove(&name);
+            self.stacks.extend(self.tensors.remove_entry(&name));
         }
         self
+    }
+
+    /// The tensor of all the experts that one of their matrices was cut from.
+    pub(crate) fn stack_of(&self, name: &str) -> Option<String> {
+        let (stem, matrix) = name.rsplit_once(".experts.")?;
+        let stack = format!(
+            "{stem}.experts.{}",
+            if matrix.ends_with(".down_proj.weight") { "down_proj" } else { "gate_up_proj" }
+        );
+        self.stacks.contains_key(&stack).then_some(stack)
     }
 
     pub(crate) fn open(paths: impl IntoIterator<Item = PathBuf>) -> Result<Self> {
@@ -126,7 +138,7 @@ impl TensorFiles {
     }
 
     pub(crate) fn get(&self, name: &str) -> Option<StoredTensor<'_>> {
-        let (file, info) = self.tensors.get(name)?;
+        let (file, info) = self.tensors.get(name).or(self.stacks.get(name))?;
         let (_, map, data) = &self.files[*file];
         let bytes = &map[data + info.data_offsets.0..data + info.data_offsets.1];
         Some(StoredTensor { dtype: info.dtype, shape: &info.shape, bytes })

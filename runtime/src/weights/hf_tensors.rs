@@ -8,13 +8,14 @@ use shardwright_plan::{HfMapping, HfTensor, is_adapter};
 
 use crate::Result;
 
-/// A parameter, or one expert's matrix of it, as rows of a tensor.
+/// A parameter, or one expert's matrix of it, as rows of a tensor; or of each matrix in a stack.
 #[derive(Clone, Debug)]
 pub(crate) struct TensorPart {
     /// In the order of `HfMapping::tensors`.
     pub(crate) parameter: usize,
     pub(crate) elements: Range<u64>,
     mapped: HfTensor,
+    /// Of one matrix.
     shape: Vec<usize>,
 }
 
@@ -47,27 +48,36 @@ impl Assembled {
     ) -> Result<Vec<f32>> {
         let (first, mut values) = (&self.parts[0], Vec::new());
         let (rows, cols) = (first.mapped.total_rows as usize, first.shape[1..].iter().product::<usize>());
+        let slabs = first.mapped.experts.unwrap_or(1) as usize;
         for part in &self.parts {
-            let mut own = read(names[part.parameter], part.elements.clone())?;
-            let adapter = mapping
-                .adapters
-                .as_ref()
-                .and_then(|all| Some((all.scale, all.pairs.get(names[part.parameter])?)));
-            if let Some((scale, [a, b])) = adapter {
-                add_adapter(&mut own, cols, scale, &read(a, 0..count(a))?, &read(b, 0..count(b))?);
+            let (name, each) = (names[part.parameter], part.shape[0] * cols);
+            let mut own = read(name, part.elements.clone())?;
+            if let Some((scale, pair)) =
+                mapping.adapters.as_ref().and_then(|all| Some((all.scale, all.pairs.get(name)?)))
+            {
+                // Each expert has a pair of its own.
+                let experts = count(name) / each as u64;
+                for (expert, own) in (part.elements.start / each as u64..).zip(own.chunks_mut(each)) {
+                    let [a, b] = pair.each_ref().map(|side| {
+                        let size = count(side) / experts;
+                        read(side, expert * size..(expert + 1) * size)
+                    });
+                    add_adapter(own, cols, scale, &a?, &b?);
+                }
             }
             if self.parts.len() == 1 {
                 values = own;
                 break;
             }
-            values.resize(rows * cols, 0.0);
-            for (row, own) in own.chunks(cols).enumerate() {
-                values[part.mapped.row(part.shape[0], row) * cols..][..cols].copy_from_slice(own);
+            values.resize(slabs * rows * cols, 0.0);
+            for (at, own) in own.chunks(cols).enumerate() {
+                let row = at / part.shape[0] * rows + part.mapped.row(part.shape[0], at % part.shape[0]);
+                values[row * cols..][..cols].copy_from_slice(own);
             }
         }
         if first.mapped.transposed {
-            values =
-                (0..values.len()).into_par_iter().map(|at| values[at % rows * cols + at / rows]).collect();
+            let turned = |at: usize| values[at - at % (rows * cols) + at % rows * cols + at / rows % cols];
+            values = (0..values.len()).into_par_iter().map(turned).collect();
         }
         Ok(values)
     }
@@ -97,11 +107,14 @@ pub(crate) fn assemble<'a>(
             .filter(|mapped| !mapped.names.is_empty())
             .zip(shape)
             .ok_or(name)?;
-        if mapped.experts != (shape.len() == 3).then(|| shape[0] as u64) {
+        if mapped.experts
+            != (shape.len() == 3 || (mapped.is_stack && shape.len() == 2)).then(|| shape[0] as u64)
+        {
             return Err(name.into());
         }
         let (matrices, shape) = mapped.matrices(&shape);
-        let each = shape.iter().product::<usize>() as u64;
+        let each =
+            shape.iter().product::<usize>() as u64 * mapped.experts.filter(|_| mapped.is_stack).unwrap_or(1);
         for (at, mapped) in (0..).zip(matrices) {
             let part =
                 TensorPart { parameter, elements: at * each..(at + 1) * each, shape: shape.into(), mapped };

@@ -1,8 +1,9 @@
 //! Loads a LoRA in PEFT's format into the plan's adapters. Every fault is found before anything is written.
 
 use serde_json::{Map, Value};
-use shardwright_plan::{Body, Parameter, Peft, is_adapter};
+use shardwright_plan::{Body, HfTensor, Parameter, Peft, is_adapter};
 
+use crate::base::plan::shape;
 use crate::execute::ranks::Ranks;
 use crate::execute::state::{Uploader, WEIGHT};
 use crate::files::disk::read_json;
@@ -12,7 +13,7 @@ use crate::weights::pretrained::agree_on;
 use crate::{Error, ModelFolder, Result};
 
 /// The settings under which the same tensors compute something other than `W + scale B A`.
-const VARIANTS: [&str; 11] = [
+const VARIANTS: [&str; 10] = [
     "alora_invocation_tokens",
     "alpha_pattern",
     "arrow_config",
@@ -20,7 +21,6 @@ const VARIANTS: [&str; 11] = [
     "layer_replication",
     "lora_bias",
     "rank_pattern",
-    "target_parameters",
     "trainable_token_indices",
     "use_dora",
     "use_qalora",
@@ -71,6 +71,27 @@ impl AdapterConfig {
     }
 }
 
+/// That of a parameter's tensor. None if its rows do not lie inside that.
+pub(super) fn file_shape(peft: &Peft, parameter: &str, shape: &[usize]) -> Option<Vec<usize>> {
+    match (shape, peft.expert_rows.get(parameter)) {
+        (&[experts, outputs, rank], Some(rows)) => {
+            let fits = rows.groups != Some(0)
+                && rows.total_rows <= 2 * outputs as u64
+                && rows.first_row <= outputs as u64;
+            (fits && rows.row(outputs, outputs - 1) < rows.total_rows as usize)
+                .then(|| vec![rows.total_rows as usize, rank * experts])
+        }
+        (&[experts, rank, inputs], None) => Some(vec![experts * rank, inputs]),
+        (_, rows) => rows.is_none().then(|| shape.into()),
+    }
+}
+
+/// Where PEFT's tensor has each element of routed experts' `B`, of `[experts, outputs, rank]`.
+pub(super) fn expert_place<'a>(rows: &'a HfTensor, shape: &[usize]) -> impl Fn(usize) -> usize + use<'a> {
+    let (experts, outputs, rank) = (shape[0], shape[1], shape[2]);
+    move |at| (rows.row(outputs, at / rank % outputs) * rank + at % rank) * experts + at / rank / outputs
+}
+
 /// Returns the names of the parameters that it wrote.
 pub(crate) fn load(ranks: &mut Ranks, body: &Body, folder: &ModelFolder) -> Result<Vec<String>> {
     let (peft, files) = ranks.agree("open the adapter", || 0, open(body, folder))?;
@@ -81,8 +102,14 @@ pub(crate) fn load(ranks: &mut Ranks, body: &Body, folder: &ModelFolder) -> Resu
     let upload = ranks.each("load the adapter", |executor| {
         let mut uploader = Uploader::default();
         sources.iter().try_for_each(|(parameter, stored)| {
-            uploader
-                .tensor(executor, parameter, WEIGHT, |first: usize, out: &mut [f32]| stored.read(first, out))
+            let place =
+                peft.expert_rows.get(&parameter.name).map(|rows| expert_place(rows, &shape(parameter)));
+            uploader.tensor(executor, parameter, WEIGHT, |first: usize, out: &mut [f32]| match &place {
+                Some(place) => {
+                    (first..).zip(out.chunks_mut(1)).for_each(|(at, one)| stored.read(place(at), one))
+                }
+                None => stored.read(first, out),
+            })
         })
     });
     upload.map(|_| sources.iter().map(|(parameter, _)| parameter.name.clone()).collect())
@@ -141,7 +168,12 @@ fn resolve<'a>(
         let Some((_, name)) = peft.tensors.iter().find(|(own, _)| *own == parameter.name) else { continue };
         match files.get(name) {
             Some(stored) => {
-                faults.extend(stored.fault(name, &crate::base::plan::shape(parameter)));
+                faults.extend(
+                    stored.fault(
+                        name,
+                        &file_shape(peft, &parameter.name, &shape(parameter)).unwrap_or_default(),
+                    ),
+                );
                 sources.push((parameter, stored));
             }
             None if is_adapter(&parameter.name) => {

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use rayon::prelude::*;
 use safetensors::Dtype;
-use shardwright_plan::{Body, HfMapping, HfTensor, Stacked, is_adapter};
+use shardwright_plan::{Body, HfMapping, HfTensor, is_adapter};
 
 use crate::PlanInternals;
 use crate::base::plan::shape;
@@ -140,25 +140,34 @@ pub(crate) fn agree_on(ranks: &Ranks, what: &str, folder: &ModelFolder, fingerpr
     if refusal.is_empty() { Ok(()) } else { Err(Error::Job(String::from_utf8_lossy(&refusal).into())) }
 }
 
-/// Fills `out` with the elements from `first` on of a parameter of `rows` and `cols`.
-fn read(stored: &Weight, mapped: &HfTensor, [rows, cols]: [usize; 2], mut first: usize, mut out: &mut [f32]) {
-    if !mapped.transposed || cols == 1 {
+/// Fills `out` with the elements from `first` on of a matrix of `rows` and `cols`, whose tensor starts at element `start`.
+fn read(
+    stored: &Weight,
+    start: usize,
+    mapped: &HfTensor,
+    [rows, cols]: [usize; 2],
+    mut first: usize,
+    mut out: &mut [f32],
+) {
+    if mapped.transposed == stored.is_turned() || cols == 1 {
         let group = rows / mapped.groups.unwrap_or(1) as usize * cols;
         while let Some(part) =
             out.split_off_mut(..out.len().min(group - first % group)).filter(|part| !part.is_empty())
         {
-            stored.read(mapped.row(rows, first / cols) * cols + first % cols, part);
+            stored.read(start + mapped.row(rows, first / cols) * cols + first % cols, part);
             first += part.len();
         }
         return;
     }
-    let first = mapped.first_row as usize * cols + first;
     let mut column = Vec::new();
     for at in 0..cols.min(out.len()) {
-        let (row, col) = ((first + at) / cols, (first + at) % cols);
-        column.resize((out.len() - at).div_ceil(cols), 0.0);
-        stored.read(col * mapped.total_rows as usize + row, &mut column);
-        out[at..].iter_mut().step_by(cols).zip(&column).for_each(|(to, from)| *to = *from);
+        let (top, col, count) = ((first + at) / cols, (first + at) % cols, (out.len() - at).div_ceil(cols));
+        let lowest = mapped.row(rows, top);
+        column.resize(mapped.row(rows, top + count - 1) + 1 - lowest, 0.0);
+        stored.read(start + col * mapped.total_rows as usize + lowest, &mut column);
+        (top..)
+            .zip(out[at..].iter_mut().step_by(cols))
+            .for_each(|(row, to)| *to = column[mapped.row(rows, row) - lowest]);
     }
 }
 
@@ -184,9 +193,6 @@ impl<'a> Finder<'a> {
         mapped: HfTensor,
         shape: &[usize],
     ) -> Box<dyn Source + 'a> {
-        if let Some(source) = self.stacked(&mapped, shape) {
-            return source;
-        }
         let (matrices, matrix) = mapped.matrices(shape);
         let stored: Vec<_> = matrices.filter_map(|mapped| self.matrix(parameter, &mapped, matrix)).collect();
         let (rows, each) = (matrix[0], matrix.iter().product::<usize>());
@@ -194,27 +200,12 @@ impl<'a> Finder<'a> {
             while let Some(part) =
                 out.split_off_mut(..out.len().min(each - first % each)).filter(|part| !part.is_empty())
             {
-                read(&stored[first / each], &mapped, [rows, each / rows], first % each, part);
+                let (tensor, slab) = if mapped.is_stack { (0, first / each) } else { (first / each, 0) };
+                let start = slab * mapped.total_rows as usize * (each / rows);
+                read(&stored[tensor], start, &mapped, [rows, each / rows], first % each, part);
                 first += part.len();
             }
         })
-    }
-
-    /// If the files hold all the experts' matrices in one tensor.
-    fn stacked(&mut self, mapped: &HfTensor, shape: &[usize]) -> Option<Box<dyn Source + 'a>> {
-        let (Stacked { names, place, places }, &[experts, rows, cols]) = (mapped.stacked.as_ref()?, shape)
-        else {
-            return None;
-        };
-        let (name, stored) = names.iter().find_map(|name| Some((name, Weight::find(self.files, name)?)))?;
-        self.faults.extend(stored.fault(name, &[experts, *places as usize * rows, cols]));
-        self.used.extend(stored.names(name));
-        let (all, groups) = ((experts * rows) as u64, Some(experts as u64));
-        let whole =
-            HfTensor { first_row: place * all, total_rows: places * all, groups, ..HfTensor::default() };
-        Some(Box::new(move |first: usize, out: &mut [f32]| {
-            read(&stored, &whole, [experts * rows, cols], first, out)
-        }))
     }
 
     fn matrix(&mut self, parameter: &str, mapped: &HfTensor, shape: &[usize]) -> Option<Weight<'a>> {
@@ -254,7 +245,10 @@ impl<'a> Finder<'a> {
                     .chain(&mapping.others)
                     .any(|prefix| name.starts_with(prefix))
         };
-        let extra = files.names().filter(|name| !used.contains(*name) && !ignored(name));
+        let is_used = |name: &str| {
+            used.contains(name) || files.stack_of(name).is_some_and(|stack| used.contains(&stack))
+        };
+        let extra = files.names().filter(|name| !is_used(name) && !ignored(name));
         faults.extend(extra.map(|name| format!("`{name}` has no place in the plan")));
         faults
     }

@@ -103,6 +103,7 @@ pub fn body(hidden: u64) -> Body {
                 .map(|name| ColumnPlace { column: name, share: Share::ALL, at: Binding::fixed(column(name)) })
                 .into(),
             constants: vec![Constant::RopeTable {
+                long: Vec::new(),
                 offset: ROPE,
                 positions: 3,
                 frequencies: vec![1.0, 0.5],

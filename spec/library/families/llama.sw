@@ -89,6 +89,7 @@ family llama {
     # Not every family has these, but a spec that adds them still has a name for each weight.
     layers.mlp.router = "mlp.gate"
     layers.mlp.router.balance = "mlp.gate.e_score_correction_bias"
+    layers.mlp.experts = "mlp.experts"
     layers.mlp.experts.gate = "mlp.experts.{expert}.gate_proj"
     layers.mlp.experts.up = "mlp.experts.{expert}.up_proj"
     layers.mlp.experts.down = "mlp.experts.{expert}.down_proj"

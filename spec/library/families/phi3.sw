@@ -10,11 +10,6 @@ family phi3 : mistral {
   key rms_norm_eps = number(1e-5)
   key max_position_embeddings = whole(4096, least = 1)
   key rope_parameters = rope(theta = 10_000, positions = max_position_embeddings, fraction = 1)
-  key rope_scaling = any
-  refuse rope_scaling = when(
-    rope_scaling != none,
-    "is set, and this family's only scaling is `longrope`, which is not supported",
-  )
   # Left out of an export, it would become transformers' default, which lies outside a small vocabulary.
   key pad_token_id = number(none, null = none, write = none)
   key sliding_window = whole(none, least = 1, null = none)

@@ -1,7 +1,7 @@
 # Qwen3.5 as it is published, with a vision tower.
 
 family qwen3_5 : qwen3_5_text {
-  architectures { lm = "Qwen3_5ForConditionalGeneration" }
+  architectures { lm = "Qwen3_5ForConditionalGeneration", value = "Qwen3_5ForTokenClassification" }
   text_model = "qwen3_5_text"
 
   weights {

@@ -72,10 +72,6 @@ family qwen3_next : qwen2_moe {
     layers.attention.result_norm = "linear_attn.norm"
     layers.attention.result = "linear_attn.out_proj"
 
-    layers.mlp.experts.gate = ["mlp.experts.{expert}.gate_proj", stacked("mlp.experts.gate_up_proj")]
-    layers.mlp.experts.up = ["mlp.experts.{expert}.up_proj", stacked("mlp.experts.gate_up_proj")]
-    layers.mlp.experts.down = ["mlp.experts.{expert}.down_proj", stacked("mlp.experts.down_proj")]
-
     mtp = "mtp.layers.{depth}"
     mtp.embedding_norm = "/mtp.pre_fc_norm_embedding"
     mtp.hidden_norm = "/mtp.pre_fc_norm_hidden"

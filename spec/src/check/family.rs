@@ -23,16 +23,22 @@ const STATEMENTS: [&str; 11] = [
 ];
 
 /// Each with its options, of which the first may go without its name.
-const KINDS: [(&str, KeyKind, &[&str]); 9] = [
-    ("size", KeyKind::Size, &["default", "null", "also", "write"]),
-    ("whole", KeyKind::Whole, &["default", "least", "null", "also", "write"]),
-    ("number", KeyKind::Number, &["default", "least", "null", "also", "write"]),
+const KINDS: [(&str, KeyKind, &[&str]); 11] = [
+    ("size", KeyKind::Size, &["default", "null", "also", "write", "counts"]),
+    ("whole", KeyKind::Whole, &["default", "least", "null", "also", "write", "in_rope"]),
+    ("number", KeyKind::Number, &["default", "least", "null", "also", "write", "in_rope"]),
     ("flag", KeyKind::Flag, &["default", "null", "also", "write"]),
     ("choice", KeyKind::Choice, &["of", "also", "write"]),
     ("each", KeyKind::Each, &["of", "default", "write"]),
-    ("indices", KeyKind::Indices, &["write"]),
+    ("indices", KeyKind::Indices, &["default", "write"]),
+    ("layered", KeyKind::Layered, &["name", "default"]),
+    ("lower_limit", KeyKind::LowerLimit, &["default"]),
     ("any", KeyKind::Any, &["write"]),
-    ("rope", KeyKind::Rope, &["theta", "positions", "fraction", "scales_scores", "axes"]),
+    (
+        "rope",
+        KeyKind::Rope,
+        &["theta", "positions", "fraction", "scales_scores", "axes", "needs_scaling", "by_kind"],
+    ),
 ];
 
 /// A base comes before the families that derive from it.
@@ -269,18 +275,14 @@ fn within<'e, 'a>(expr: &'e Expr<'a>, name: &str) -> Option<&'e Expr<'a>> {
 }
 
 fn place(expr: &Expr<'_>) -> Read<Place> {
-    let orders = [("by_head", Turns::ByHead), ("by_key_head", Turns::ByKeyHead)];
-    let (inner, turns) =
-        orders.into_iter().find_map(|(name, turns)| Some((within(expr, name)?, turns))).unzip();
     let transposed = within(expr, "transposed");
-    let inner = inner.or(transposed).unwrap_or(expr);
-    let mut place = Place { names: Vec::new(), transposed: transposed.is_some(), turns, stacked: None };
-    for one in if let Kind::List(all) = &inner.kind { &all[..] } else { std::slice::from_ref(inner) } {
-        match within(one, "stacked").filter(|_| std::ptr::eq(inner, expr) && place.stacked.is_none()) {
-            Some(name) => place.stacked = Some(text(name)?),
-            None => place.names.push(text(one)?),
-        }
-    }
+    let (outer, orders) = (
+        transposed.unwrap_or(expr),
+        [("by_head", Turns::Heads), ("by_key_head", Turns::KeyHeads), ("by_row", Turns::Rows)],
+    );
+    let (inner, turns) =
+        orders.into_iter().find_map(|(name, turns)| Some((within(outer, name)?, turns))).unzip();
+    let place = Place { names: texts(inner.unwrap_or(outer))?, transposed: transposed.is_some(), turns };
     if place.names.is_empty() { written_as(&expr.span, "a place", "\"NAME\"") } else { Ok(place) }
 }
 
@@ -308,7 +310,11 @@ fn key(expr: &Expr<'_>) -> Read<Key> {
         match (option, &value) {
             ("of", Expression::List(all)) if !all.is_empty() && all.iter().all(is_literal) => {}
             ("of", _) => return written_as(span, "a list of choices", "[\"one\", \"other\"]"),
-            ("also", Expression::Word(_)) | ("least", Expression::Number(_)) => {}
+            ("also" | "name" | "counts", Expression::Word(_)) | ("least", Expression::Number(_)) => {}
+            ("name" | "counts", _) => return written_as(span, "this", &format!("{option} = KEY")),
+            ("in_rope" | "needs_scaling" | "by_kind", _) if !value.is("true") => {
+                return written_as(span, "this", &format!("{option} = true"));
+            }
             ("also", _) => return written_as(span, "a key's other name", "also = KEY"),
             ("least", _) => return written_as(span, "this", "least = NUMBER"),
             _ => {}
@@ -318,6 +324,7 @@ fn key(expr: &Expr<'_>) -> Read<Key> {
     let needed: &[&str] = match kind {
         KeyKind::Choice | KeyKind::Each => &["of"],
         KeyKind::Rope => &["theta", "positions"],
+        KeyKind::Layered => &["name", "default"],
         _ => &[],
     };
     match needed.iter().find(|option| options.get(option).is_none()) {

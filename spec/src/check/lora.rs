@@ -22,12 +22,12 @@ pub(super) fn lora(section: Section<'_>, model: Option<&Model>) -> Option<Lora> 
     let train = train.into_iter().filter_map(|field| scope.selector(field)).collect();
     let target = |field: Field<'_>| {
         let selector = scope.selector(field)?;
-        if scope.matched(&selector).any(|parameter| parameter.adaptable()) {
+        if scope.matched(&selector).any(|parameter| selector.can_adapt(parameter)) {
             return Some(selector);
         }
         field.checker.refuse(|| {
             field.error("this selector matches no matrix that can take an adapter").help(
-                "a block's projections can, but not its router or routed experts; name others in `train`",
+                "a block's projections can, and its routed experts as a whole, as in `mlp.experts`; name others in `train`",
             )
         })
     };

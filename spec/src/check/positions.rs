@@ -2,7 +2,7 @@
 
 use super::fields::{Fields, Shape};
 use super::value::Field;
-use crate::{Positions, Rope, RopeScaling, Rotary, Yarn};
+use crate::{LongRope, Positions, Rope, RopeScaling, Rotary, Yarn};
 
 const POSITIONS: &[Shape] = &[
     Shape::of("rope", &["theta", "fraction", "dims", "scaling"]),
@@ -12,6 +12,8 @@ const POSITIONS: &[Shape] = &[
 const SCALINGS: &[Shape] = &[
     Shape::of("none", &[]),
     Shape::of("linear", &["factor"]),
+    Shape::of("proportional", &["fraction"]),
+    Shape::of("longrope", &["original_positions", "attention_factor", "short_factors", "long_factors"]),
     Shape::of("llama3", &["factor", "original_positions", "low_freq_factor", "high_freq_factor"]),
     Shape::of(
         "yarn",
@@ -43,9 +45,7 @@ fn rope(call: &Fields<'_>) -> Option<Rope> {
         call.get("theta").map_or(Some(default.theta), |field| field.real("above 1", |theta| theta > 1.0));
     let rotary = match (call.get("fraction"), call.get("dims")) {
         (None, None) => Some(default.rotary),
-        (Some(field), None) => {
-            field.real("above 0 and at most 1", |part| part > 0.0 && part <= 1.0).map(Rotary::Fraction)
-        }
+        (Some(field), None) => fraction(field).map(Rotary::Fraction),
         (None, Some(field)) => field.size().map(Rotary::Dims),
         (Some(_), Some(field)) => {
             call.checker.refuse(|| field.error("`rope` takes `fraction` or `dims`, not both"))
@@ -55,10 +55,33 @@ fn rope(call: &Fields<'_>) -> Option<Rope> {
     Some(Rope { theta: theta?, rotary: rotary?, scaling: scaling? })
 }
 
+fn fraction(field: Field<'_>) -> Option<f64> {
+    field.real("above 0 and at most 1", |part| part > 0.0 && part <= 1.0)
+}
+
+fn long(call: &Fields<'_>) -> Option<LongRope> {
+    let [short_factors, long_factors] = ["short_factors", "long_factors"].map(|key| {
+        call.need(key, "[1, 1.5]")?.list()?.into_iter().map(Field::positive).collect::<Option<_>>()
+    });
+    let original_positions = call.need("original_positions", "4096").and_then(Field::size);
+    let attention_factor = call.get("attention_factor").map_or(Some(1.0), Field::positive)?;
+    Some(LongRope {
+        short_factors: short_factors?,
+        long_factors: long_factors?,
+        original_positions: original_positions?,
+        attention_factor,
+    })
+}
+
 fn scaling(field: Field<'_>) -> Option<RopeScaling> {
-    let call = field.call(SCALINGS, &["dynamic", "longrope"])?;
-    if call.shape.name == "none" {
-        return Some(RopeScaling::None);
+    let call = field.call(SCALINGS, &["dynamic"])?;
+    match call.shape.name {
+        "none" => return Some(RopeScaling::None),
+        "longrope" => return long(&call).map(RopeScaling::Long),
+        "proportional" => {
+            return Some(RopeScaling::Proportional { fraction: fraction(call.need("fraction", "0.25")?)? });
+        }
+        _ => {}
     }
     let factor = call.need("factor", "8").and_then(|field| field.real("1 or more", |factor| factor >= 1.0));
     if call.shape.name == "linear" {
@@ -102,15 +125,15 @@ fn scaling(field: Field<'_>) -> Option<RopeScaling> {
     Some(RopeScaling::Yarn(yarn))
 }
 
-/// Two settings, with their defaults, of which the first must be the smaller.
+/// Two settings, with their defaults, of which the first must not be the larger.
 fn ordered(call: &Fields<'_>, low: (&str, f64), high: (&str, f64)) -> Option<(f64, f64)> {
     let [small, large] =
         [low, high].map(|(key, default)| call.get(key).map_or(Some(default), Field::positive));
     let (small, large) = (small?, large?);
-    // YaRN's ramp may have no width, whereas Llama 3's blend divides by it.
-    if small < large || (small == large && call.shape.name == "yarn") {
+    if small <= large {
         return Some((small, large));
     }
     let field = call.get(low.0).or(call.get(high.0))?;
-    call.checker.refuse(|| field.error(format!("`{}` = {small} must be below `{}` = {large}", low.0, high.0)))
+    call.checker
+        .refuse(|| field.error(format!("`{}` = {small} must not be above `{}` = {large}", low.0, high.0)))
 }

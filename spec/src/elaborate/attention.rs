@@ -2,13 +2,15 @@
 
 use std::collections::BTreeSet;
 
+use shardwright_formula::Formula;
+
 use super::Elaborator;
 use super::graph::Tensor;
 use super::value::{Closure, Value};
 use crate::Positions;
 use crate::base::diagnostic::one_of;
 use crate::base::limits;
-use crate::model::layer::{DimId, Node, Scores, Split, path};
+use crate::model::layer::{DimId, Node, Scores, Split, ValueId, path};
 
 impl<'a> Elaborator<'a> {
     /// The heads of a tensor, and the elements of one.
@@ -25,8 +27,7 @@ impl<'a> Elaborator<'a> {
     }
 
     fn head_dim(&mut self, dim: DimId) -> Option<()> {
-        let (own, span) = (&mut self.graph.dims[dim.0], self.graph.origins[dim.0].span.clone());
-        own.in_vectors = true;
+        let (own, span) = (&self.graph.dims[dim.0], self.graph.origins[dim.0].span.clone());
         let message = format!("`{}` must be from 1 to {}, not {}", own.name, limits::HEAD_DIM, own.size);
         if own.size > limits::HEAD_DIM { self.refuse(&span, message, "") } else { Some(()) }
     }
@@ -40,8 +41,10 @@ impl<'a> Elaborator<'a> {
     fn scores(&mut self, call: &Closure<'a>) -> Option<Scores> {
         let (window, scale) =
             (self.optional(call, "window", Self::size), self.optional(call, "scale", Self::positive));
-        let prefix = self.frames.last().map_or("", |frame| &frame.prefix);
-        Some(Scores { core: path(prefix, "core"), window: window?, scale: scale?.unwrap_or(0.0) })
+        let (cap, chunk) =
+            (self.optional(call, "cap", Self::positive), self.optional(call, "chunk", Self::size));
+        let core = path(self.frames.last().map_or("", |frame| &frame.prefix), "core");
+        Some(Scores { core, window: window?, scale: scale?.unwrap_or(0.0), cap: cap?, chunk: chunk? })
     }
 
     /// Gives two dimensions their parts in how a block's heads are divided among ranks.
@@ -115,7 +118,23 @@ impl<'a> Elaborator<'a> {
         self.share_heads(&call, heads, kv_heads)?;
         let scores = scores?.or_scale(1.0 / (self.graph.dims[head.0].size as f64).sqrt());
         let [q, k, v] = [q, k, v].map(|operand| self.store(&operand, &call.span));
-        self.add_attention(&call, [heads, value], Node::Attention { scores, q, k, v })
+        let sinks = self.optional(&call, "sinks", |this, sinks| this.sinks(sinks, heads))?;
+        self.add_attention(&call, [heads, value], Node::Attention { scores, q, k, v, sinks })
+    }
+
+    /// A parameter is repeated for each token, and then moves between ranks as the queries do.
+    fn sinks(&mut self, sinks: &Value<'a>, heads: DimId) -> Option<ValueId> {
+        let Some(tensor) = self.tensor(sinks).filter(|tensor| tensor.dims == [heads]) else {
+            return self.must_be(sinks, &format!("a tensor of {}", self.graph.describe(&[heads])));
+        };
+        if tensor.is_per_token {
+            return Some(self.store(&tensor, &sinks.span));
+        }
+        let Node::Formula { formula, mut inputs, space } = self.graph.formula(&tensor) else { return None };
+        let (name, span) = (path(&self.module(), "sinks"), self.shown(&sinks.span));
+        inputs.push(self.graph.push(name.clone(), Vec::new(), Node::Position, span.clone()));
+        let formula = Formula::of(inputs.len(), |builder, own| builder.call(&formula, own));
+        Some(self.graph.push(name, space.clone(), Node::Formula { formula, inputs, space }, span))
     }
 
     pub(super) fn attend_latent(&mut self, call: Closure<'a>, q: Option<Tensor>) -> Option<Value<'a>> {
@@ -144,6 +163,7 @@ impl<'a> Elaborator<'a> {
             );
         };
         self.head_dim(value).and(self.head_dim(turned))?;
+        [head, joined, turned, value].iter().for_each(|dim| self.graph.dims[dim.0].in_vectors = true);
         let [head_dim, joined, rope_dim, value_dim] =
             [head, joined, turned, value].map(|dim| self.graph.dims[dim.0].size);
         if rope_dim % 2 == 1 {
@@ -171,7 +191,7 @@ impl<'a> Elaborator<'a> {
                 );
             }
         };
-        self.share_heads(&call, heads, heads)?;
+        self.fits_factors(&call, &rope, rope_dim).and(self.share_heads(&call, heads, heads))?;
         let (scores, interleaved) =
             (scores?.or_scale(rope.latent_score_gain() / (head_dim as f64).sqrt()), interleaved?);
         let [q, keys_values, shared] =

@@ -135,10 +135,11 @@ impl<'a> Elaborator<'a> {
         if !matches!(value.kind, Kind::Closure(_)) {
             return self.must_be(value, "written as `tensor([DIMENSIONS], init = ...)`");
         }
-        let call = self.option(value, &[("tensor", &["shape", "init"])])?;
+        let call = self.option(value, &[("tensor", &["shape", "init", "trains"])])?;
         let [shape, init] =
             [("shape", "[hidden]"), ("init", "1")].map(|(key, example)| self.need(&call, key, example));
         let (dims, init) = (self.shape(&shape), self.init(&init));
-        self.add_owner(dims?, Node::Parameter { init: init? }, &name.span).map(|value| value.kind)
+        let trains = self.switch(&call, "trains", true)?;
+        self.add_owner(dims?, Node::Parameter { init: init?, trains }, &name.span).map(|value| value.kind)
     }
 }

@@ -150,7 +150,9 @@ impl Graph {
     fn plain(&self, term: Term, dims: &[DimId]) -> Option<ValueId> {
         self.value_of(term).filter(|id| {
             let value = &self.values[id.0];
-            value.dims == dims && !value.is_sum() && !matches!(value.node, Node::Parameter { .. })
+            value.dims == dims
+                && !value.is_sum()
+                && !matches!(value.node, Node::Parameter { .. } | Node::Position)
         })
     }
 

@@ -24,6 +24,10 @@ pub(super) const KEYS: &[&str] = &[
     "balance",
     "z_loss",
     "capacity",
+    "gated",
+    "route_by",
+    "expert_scales",
+    "weighs_input",
 ];
 
 impl<'a> Elaborator<'a> {
@@ -32,10 +36,12 @@ impl<'a> Elaborator<'a> {
         let [experts, top_k, ffn, activation] = needed.map(|(key, example)| self.need(&call, key, example));
         let (experts, ffn) = (self.size(&experts), self.size(&ffn));
         let top_k = experts.and_then(|experts| self.whole(&top_k, 1, experts));
-        let activation = self.function(&activation, 2).and_then(|function| {
+        let sides = 1 + u32::from(self.switch(&call, "gated", true)?);
+        let activation = self.function(&activation, sides).and_then(|function| {
             // Rows and columns of padding are zeros, and are computed like any other.
+            let gradient = function.formula.gradient(&Vec::from_iter(0..sides as usize));
             let is_finite =
-                function.formula.gradient(&[0, 1]).evaluate(&[0.0; 3]).iter().all(|value| value.is_finite());
+                gradient.evaluate(&vec![0.0; gradient.inputs]).iter().all(|value| value.is_finite());
             if is_finite {
                 Some(function.formula)
             } else {
@@ -45,8 +51,9 @@ impl<'a> Elaborator<'a> {
         let scoring = call.get("router").filter(|router| router.word != Some("softmax"));
         let scores = scoring
             .map_or(Some(None), |scoring| self.function(&scoring, 1).map(|function| Some(function.formula)));
-        let [bias, router_bias, normalize] =
-            ["bias", "router_bias", "normalize"].map(|key| self.switch(&call, key, false));
+        let [bias, router_bias, normalize, expert_scales, weighs_input] =
+            ["bias", "router_bias", "normalize", "expert_scales", "weighs_input"]
+                .map(|key| self.switch(&call, key, false));
         let (groups, scale) =
             (self.groups(&call, experts, top_k), self.optional(&call, "scale", Self::positive));
         let balance =
@@ -75,16 +82,25 @@ impl<'a> Elaborator<'a> {
             groups: groups?,
             normalize: normalize?,
             scale: scale?.unwrap_or(1.0),
+            expert_scales: expert_scales?,
+            weighs_input: weighs_input?,
             selection_bias: selection_bias?.unwrap_or(by_bias),
             balance: balance?,
             z_loss: z_loss?.unwrap_or(0.0),
             capacity: capacity?.unwrap_or(Mixture::DEFAULT_CAPACITY),
         };
-        let x = x?;
-        if x.dims != [DimId::HIDDEN] {
+        let (x, routed) = (x?, self.optional(&call, "route_by", |this, routed| this.per_token(routed))?);
+        if let Some(odd) = [&x].into_iter().chain(&routed).find(|one| one.dims != [DimId::HIDDEN]) {
+            let message = format!("experts take [hidden], and this is {}", self.graph.describe(&odd.dims));
+            return self.refuse(&call.span, message, "");
+        }
+        if mixture.bias && !mixture.is_gated() {
+            return self.refuse(&call.span, "experts without a gate cannot have biases", "");
+        }
+        if mixture.weighs_input && mixture.top_k > 1 {
             return self.refuse(
                 &call.span,
-                format!("experts take [hidden], and this is {}", self.graph.describe(&x.dims)),
+                format!("`weighs_input` needs top_k = 1, not {}", mixture.top_k),
                 "",
             );
         }
@@ -97,7 +113,8 @@ impl<'a> Elaborator<'a> {
                 "",
             );
         }
-        let node = Node::Mixture { mixture: Box::new(mixture), x: self.store(&x, &call.span) };
+        let [input, routed] = [&x, routed.as_ref().unwrap_or(&x)].map(|one| self.store(one, &call.span));
+        let node = Node::Mixture { mixture: Box::new(mixture), x: input, routed };
         self.add_owner(x.dims, node, &call.span)
     }
 

@@ -11,20 +11,22 @@ use crate::syntax::Number;
 use crate::{NormKind, Positions, Rope, RopeScaling};
 
 /// Each with the names of its arguments.
-pub(super) const PRIMITIVES: [(&str, &[&str]); 14] = [
+pub(super) const PRIMITIVES: [(&str, &[&str]); 16] = [
     ("linear", &["x", "to", "bias", "init"]),
     ("norm", &["x"]),
-    ("rms", &["x", "over", "eps", "offset"]),
+    ("rms", &["x", "over", "eps", "offset", "by_key_head"]),
     ("layer_norm", &["x", "over", "eps"]),
     ("sum", &["x", "over"]),
     ("mean", &["x", "over"]),
     ("take", &["x", "width", "first"]),
     ("dropout", &["x", "rate"]),
-    ("rotate", &["x", "theta", "scaled"]),
-    ("attend", &["q", "k", "v", "window", "scale"]),
+    ("rotate", &["x", "theta", "scaled", "interleaved"]),
+    ("attend", &["q", "k", "v", "window", "scale", "cap", "sinks", "chunk"]),
     ("attend_latent", &["q", "keys_values", "shared", "value_dim", "interleaved", "window", "scale"]),
-    ("convolve", &["x", "taps", "activation"]),
+    ("convolve", &["x", "taps", "activation", "bias"]),
     ("delta_rule", &["q", "k", "v", "decay", "beta"]),
+    ("scan", &["q", "k", "v", "decay", "beta"]),
+    ("position", &["x"]),
     ("mixture", super::mixture::KEYS),
 ];
 
@@ -38,11 +40,8 @@ impl<'a> Elaborator<'a> {
                 "an activation, a router's scoring and a loss see one number at a time",
             );
         }
-        let first = self.need(
-            &call,
-            if call.name.starts_with("attend") || call.name == "delta_rule" { "q" } else { "x" },
-            "x",
-        );
+        let keys = PRIMITIVES.iter().find(|(name, _)| *name == call.name)?.1;
+        let first = self.need(&call, keys[0], "x");
         if let Some(own) = self.trunk.own_norm.clone().filter(|_| call.name == "norm") {
             return Some(self.invoke(&own, vec![(None, first)], ""));
         }
@@ -59,7 +58,8 @@ impl<'a> Elaborator<'a> {
             "attend" => self.attend(call, x),
             "attend_latent" => self.attend_latent(call, x),
             "convolve" => self.convolve(call, x),
-            "delta_rule" => self.delta_rule(call, x),
+            "delta_rule" | "scan" => self.delta_rule(call, x),
+            "position" => x.and(self.add(self.module(), Vec::new(), Node::Position, &call.span)),
             _ => self.mixture(call, x),
         }
     }
@@ -122,8 +122,15 @@ impl<'a> Elaborator<'a> {
     fn norm(&mut self, call: Closure<'a>, x: Option<Tensor>, kind: NormKind) -> Option<Value<'a>> {
         let (eps, x) = (self.optional(&call, "eps", Self::positive), x?);
         let (over, eps) = (self.over(&call, &x)?, eps?.unwrap_or(self.trunk.norm?.eps));
-        let offset = self.switch(&call, "offset", false)?;
-        let node = Node::Norm { kind, offset, eps, over, x: self.store(&x, &call.span) };
+        let (offset, by_key_head) =
+            (self.switch(&call, "offset", false)?, self.switch(&call, "by_key_head", false)?);
+        let is_shared =
+            |dim: &DimId| matches!(self.graph.dims[dim.0].split, Split::KeyHeads | Split::QueryHeads { .. });
+        if by_key_head && !(over == 2 && x.dims.first().is_some_and(is_shared)) {
+            let help = "norm the result of `attend`, `delta_rule` or `scan`, over both its dimensions";
+            return self.refuse(&call.span, "`by_key_head` needs heads that share key heads", help);
+        }
+        let node = Node::Norm { kind, offset, eps, over, by_key_head, x: self.store(&x, &call.span) };
         self.add_owner(x.dims, node, &call.span)
     }
 
@@ -178,11 +185,25 @@ impl<'a> Elaborator<'a> {
         self.add(name, x.dims, Node::Dropout { rate, x: id }, &call.span)
     }
 
+    pub(super) fn fits_factors(&mut self, call: &Closure<'a>, rope: &Rope, dims: u64) -> Option<()> {
+        let mut counts =
+            rope.long().into_iter().flat_map(|own| [own.short_factors.len(), own.long_factors.len()]);
+        match counts.find(|&count| count as u64 != dims / 2) {
+            Some(count) => self.refuse(
+                &call.span,
+                format!("`longrope` has {count} factors for {} rotated pairs", dims / 2),
+                "",
+            ),
+            None => Some(()),
+        }
+    }
+
     /// Without RoPE in the model, and no `theta` of its own, it changes nothing.
     fn rotate(&mut self, call: Closure<'a>, x: Tensor) -> Option<Value<'a>> {
         let theta =
             self.optional(&call, "theta", |this, theta| this.real(theta, "above 1", |theta| theta > 1.0))?;
-        let is_scaled = self.switch(&call, "scaled", true)?;
+        let (is_scaled, interleaved) =
+            (self.switch(&call, "scaled", true)?, self.switch(&call, "interleaved", false)?);
         let rope = match (self.trunk.positions.clone()?, theta) {
             (Positions::Rope(rope), theta) => {
                 let scaling = if is_scaled { rope.scaling } else { RopeScaling::None };
@@ -194,7 +215,7 @@ impl<'a> Elaborator<'a> {
         let [_, head] = self.heads(&call, "x", &x)?;
         let head_dim = self.graph.dims[head.0].size;
         let dims = rope.rotary_dims(head_dim);
-        if dims == 0 || dims % 2 == 1 || dims > head_dim {
+        if dims == 0 || dims % 2 == 1 || head_dim % 2 == 1 || dims > head_dim {
             let help =
                 "it rotates pairs: change `head_dim`, or give `rope` an even `dims` that fits in the head";
             let span = self.graph.origins[head.0].span.clone();
@@ -204,7 +225,8 @@ impl<'a> Elaborator<'a> {
                 help,
             );
         }
-        let node = Node::Rotate { rope, x: self.store(&x, &call.span) };
+        self.fits_factors(&call, &rope, dims)?;
+        let node = Node::Rotate { rope, interleaved, x: self.store(&x, &call.span) };
         self.add(self.module(), x.dims, node, &call.span)
     }
 }

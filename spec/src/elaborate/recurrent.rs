@@ -1,4 +1,4 @@
-//! The primitives besides attention that mix tokens: the causal convolution, and the gated delta rule.
+//! The primitives besides attention that mix tokens: the causal convolution, the gated delta rule, and its scan.
 
 use shardwright_formula::Formula;
 
@@ -33,14 +33,15 @@ impl<'a> Elaborator<'a> {
                 "",
             );
         }
-        let node = Node::Convolve { taps, activation, x: self.store(&x, &call.span) };
+        let bias = self.switch(&call, "bias", false)?;
+        let node = Node::Convolve { taps, bias, activation, x: self.store(&x, &call.span) };
         self.add_owner(x.dims, node, &call.span)
     }
 
     pub(super) fn delta_rule(&mut self, call: Closure<'a>, q: Option<Tensor>) -> Option<Value<'a>> {
         let [k, v, decay, beta] = ["k", "v", "decay", "beta"].map(|key| self.operand(&call, key));
         let (q, k, v, decay, beta) = (q?, k?, v?, decay?, beta?);
-        let ([key_heads, key], [heads, _]) = (self.heads(&call, "k", &k)?, self.heads(&call, "v", &v)?);
+        let ([key_heads, key], [heads, value]) = (self.heads(&call, "k", &k)?, self.heads(&call, "v", &v)?);
         if q.dims != k.dims {
             return self.mismatch(&call, "`q` and `k` must have one shape", [&q, &k]);
         }
@@ -60,8 +61,14 @@ impl<'a> Elaborator<'a> {
             return self.refuse(&self.graph.origins[key.0].span.clone(), message, "");
         }
         self.share_heads(&call, heads, key_heads)?;
+        [key, value].iter().for_each(|dim| self.graph.dims[dim.0].in_vectors = true);
         let dims = v.dims.clone();
         let operands = [q, k, v, decay, beta].map(|operand| self.store(&operand, &call.span));
-        self.add(self.module(), dims, Node::Delta(operands), &call.span)
+        self.add(
+            self.module(),
+            dims,
+            Node::Delta { corrects: call.name == "delta_rule", operands },
+            &call.span,
+        )
     }
 }

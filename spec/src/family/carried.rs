@@ -5,6 +5,7 @@ use serde_json::{Map, Value};
 use super::import::{families, import_entries};
 use super::wrapper::TEXT;
 use crate::Family;
+use crate::model::family::Expression;
 
 /// Keys that describe the source's files and not its model, or that restate a setting which an export spells otherwise.
 const STALE: [&str; 12] = [
@@ -42,15 +43,21 @@ pub fn carried_keys(
             with.vocab == expected.vocab && mtp && with.differences(&expected).is_empty()
         })
     };
+    let settings = expected
+        .family
+        .iter()
+        .flat_map(|family| ["vocab", "mtp.depth"].map(|name| family.0.settings.get(name)));
+    let grows: Vec<_> = settings
+        .flatten()
+        .filter_map(|key| if let Expression::Word(key) = key { Some(key.as_str()) } else { None })
+        .collect();
     // The towers' code reads keys of the language model that a spec does not, so that config stays whole if it can.
     let text = source.get(TEXT).and_then(Value::as_object).map(|text| {
-        let sizes = ["vocab_size", "mtp_num_hidden_layers"].into_iter().filter_map(|key| {
-            let own = own
-                .get(TEXT)?
-                .get(key)
-                .filter(|&own| own.as_u64() > text.get(key).and_then(Value::as_u64).or(Some(0)))?;
-            Some((key.to_string(), own.clone()))
+        // Those that an export has raised, as by adding tokens or an MTP head.
+        let grown = own.get(TEXT).and_then(Value::as_object).into_iter().flatten().filter(|(key, own)| {
+            grows.contains(&key.as_str()) && own.as_u64() > text.get(*key).and_then(Value::as_u64).or(Some(0))
         });
+        let sizes = grown.map(|(key, own)| (key.clone(), own.clone()));
         (TEXT.to_string(), Value::Object(text.clone().into_iter().chain(sizes).collect()))
     });
     let others = source

@@ -200,7 +200,12 @@ impl<'a, S: Source<'a>> Evaluator<'a, S> {
                     holds.iter().take_while(|&&holds| holds || name == "count").filter(|&&holds| holds);
                 Ok(Expression::Number(Number::Whole(counted.count() as i64)))
             }
-            ("if" | "when" | "count" | "leading", _) => {
+            ("first", [value]) => Ok(self
+                .each_layer(value)?
+                .into_iter()
+                .find(|own| !own.is_none())
+                .unwrap_or(Expression::none())),
+            ("if" | "when" | "count" | "leading" | "first", _) => {
                 Err(format!("`{name}` cannot take {} values", operands.len()))
             }
             _ => {

@@ -75,8 +75,8 @@ pub(super) fn import_entries(
         return Err(ImportError::Refused(config.problems));
     };
     let invalid = |cause: String| ImportError::Invalid { family: family.name.clone(), cause };
-    if family.text_model.is_some() {
-        wrapper::open(&mut config);
+    if let Some(text_model) = &family.text_model {
+        wrapper::open(&mut config, text_model);
     }
     if family.names.get(rope::LOCAL_BASE).is_some() {
         rope::respell_by_kind(&mut config);
@@ -144,8 +144,11 @@ fn problem(text: &Text, error: &Diagnostic) -> Option<Problem> {
 
 fn family<'a>(families: &'a [Family], config: &mut Config) -> Option<&'a Family> {
     let written = config.take("model_type");
-    let found =
-        families.iter().rfind(|family| written.as_ref().is_some_and(|name| name == family.model_type()));
+    let named =
+        families.iter().filter(|family| written.as_ref().is_some_and(|name| name == family.model_type()));
+    // One wrapper can hold several kinds of language model.
+    let inner = config.unread.get(wrapper::TEXT).and_then(|text| text["model_type"].as_str());
+    let found = named.max_by_key(|family| inner.is_some() && family.0.text_model.as_deref() == inner);
     if found.is_none() {
         let mut types: Vec<_> = families.iter().map(Family::model_type).collect();
         types.sort();
@@ -167,7 +170,6 @@ fn family<'a>(families: &'a [Family], config: &mut Config) -> Option<&'a Family>
             false => format!("the family's file is for {}", one_of(&types)),
         };
         config.refuse("model_type", format!("{found}; {advice}"));
-        keys::name_unbuilt(config);
     }
     found
 }

@@ -72,17 +72,6 @@ fn is_off(value: &Value) -> bool {
     }
 }
 
-/// For a family that is not supported, names the features that stand in its way.
-pub(super) fn name_unbuilt(config: &mut Config) {
-    let unbuilt = ["attention sinks"];
-    for (feature, keys) in FEATURES.iter().filter(|(feature, _)| unbuilt.contains(feature)) {
-        let asks = |key: &&str| config.unread.get(*key).is_some_and(|value| !is_off(value));
-        if let Some(key) = keys.split_whitespace().find(asks) {
-            config.refuse(key, format!("asks for {feature}, which Shardwright does not build"));
-        }
-    }
-}
-
 pub(super) fn judge_unread(config: &mut Config, family: &str) {
     let mut unknown = Vec::new();
     for (key, value) in std::mem::take(&mut config.unread) {

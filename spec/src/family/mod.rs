@@ -22,4 +22,4 @@ pub use carried::carried_keys;
 pub use export::{ExportError, config, config_with, family, naming};
 pub use import::{ImportError, Imported, Problem, families, import, import_as};
 pub use peft::{Adapter, adapter, lora};
-pub use tensors::{EXPERT, Stacked, Tensor, mtp_copies, output_weight, tensor, unused_prefixes};
+pub use tensors::{EXPERT, Tensor, mtp_copies, output_weight, tensor, unused_prefixes};

@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
-use super::{ExportError, naming, tensor};
-use crate::{Head, Layers, Lora, Model, Owner, Parameter, ParameterKind, Selector};
+use super::tensors::experts_module;
+use super::{ExportError, Tensor, naming, tensor};
+use crate::{Family, Head, Layers, Lora, Model, Owner, Parameter, ParameterKind, Selector};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Adapter {
@@ -13,6 +14,36 @@ pub struct Adapter {
     pub config: Value,
     /// Each parameter's name, and its tensor's. The file holds them whole and not transposed.
     pub tensors: Vec<(String, String)>,
+    /// Where each `B` of routed experts lies among its tensor's rows.
+    pub expert_rows: Vec<(String, Tensor)>,
+}
+
+/// How PEFT holds the adapter of one of routed experts' matrices.
+struct OfExperts {
+    /// transformers' parameter, which has all the experts, and gate with up.
+    target: String,
+    /// The start of the adapter's names. The one on `down` wraps the other.
+    start: String,
+    rows: Tensor,
+}
+
+fn of_experts(family: &Family, model: &Model, weight: &Parameter) -> Option<OfExperts> {
+    let (module, own) = (experts_module(family, model, weight)?, tensor(family, model, weight)?);
+    let (rows, is_down) = (weight.shape[1], weight.name.ends_with(".down.weight"));
+    let is_joined = !is_down && weight.block(model)?.mixture()?.is_gated();
+    let leaf = if is_joined {
+        "gate_up_proj"
+    } else if is_down {
+        "down_proj"
+    } else {
+        "up_proj"
+    };
+    let row_offset = if is_joined && !weight.is_experts_gate() { rows } else { 0 };
+    Some(OfExperts {
+        target: format!("{module}.{leaf}"),
+        start: if is_down { module } else { module + ".base_layer" },
+        rows: Tensor { row_offset, total_rows: rows << u32::from(is_joined), ..own },
+    })
 }
 
 /// The adapters, the value head, and the whole of each module that `lora.train` names.
@@ -38,8 +69,22 @@ pub fn adapter(model: &Model, lora: &Lora, heads: &[Head]) -> Result<Adapter, Ex
     let trained: BTreeSet<_> = parameters.iter().filter(trains).map(owner).collect();
     let (mut tensors, mut targets, mut saved, mut transposed) =
         (Vec::new(), Vec::new(), BTreeSet::new(), false);
+    let (mut expert_targets, mut expert_rows) = (BTreeSet::new(), Vec::new());
+    let pair = |weight, start: &str| {
+        let name = |(adapter, side): (Parameter, _)| {
+            (adapter.name, format!("base_model.model.{start}.lora_{side}.weight"))
+        };
+        Vec::from_iter(lora.adapters(weight).into_iter().zip(["A", "B"]).map(name))
+    };
     for parameter in &parameters {
         let (adapted, kept) = (lora.adapts(model, parameter), trained.contains(&owner(parameter)));
+        if let Some(own) = (adapted && !kept).then(|| of_experts(&family, model, parameter)).flatten() {
+            let pair = pair(parameter, &own.start);
+            expert_rows.push((pair[1].0.clone(), own.rows));
+            expert_targets.insert(own.target);
+            tensors.extend(pair.into_iter().skip(usize::from(parameter.is_experts_gate())));
+            continue;
+        }
         if !adapted && !kept {
             continue;
         }
@@ -50,10 +95,7 @@ pub fn adapter(model: &Model, lora: &Lora, heads: &[Head]) -> Result<Adapter, Ex
             return Err(ExportError::NoAdapter(format!("the trained `{}`", parameter.name)));
         }
         if adapted {
-            let sides = lora.adapters(parameter).into_iter().zip(["A", "B"]);
-            tensors.extend(sides.map(|(adapter, side)| {
-                (adapter.name, format!("base_model.model.{module}.lora_{side}.weight"))
-            }));
+            tensors.extend(pair(parameter, &module));
             targets.push(module);
             transposed |= flipped;
         } else {
@@ -62,7 +104,7 @@ pub fn adapter(model: &Model, lora: &Lora, heads: &[Head]) -> Result<Adapter, Ex
             saved.insert(module);
         }
     }
-    let config = json!({
+    let mut config = json!({
         "peft_type": "LORA",
         "task_type": if heads.contains(&Head::Value) { "TOKEN_CLS" } else { "CAUSAL_LM" },
         "r": lora.rank,
@@ -73,7 +115,10 @@ pub fn adapter(model: &Model, lora: &Lora, heads: &[Head]) -> Result<Adapter, Ex
         "target_modules": targets,
         "modules_to_save": (!saved.is_empty()).then_some(saved),
     });
-    Ok(Adapter { config, tensors })
+    if !expert_targets.is_empty() {
+        config["target_parameters"] = json!(expert_targets);
+    }
+    Ok(Adapter { config, tensors, expert_rows })
 }
 
 /// The `lora` section that has a place for exactly the `tensors` of an adapter's file, or why there is none.
@@ -82,11 +127,26 @@ pub fn lora(model: &Model, rank: u64, alpha: f64, dropout: f64, tensors: &[Strin
     let mut left: BTreeSet<_> =
         tensors.iter().map(|name| name.trim_start_matches("base_model.model.")).collect();
     let (mut adapted, mut trained) = (Vec::new(), Vec::new());
+    let all = left.clone();
+    let sides = |start: &str| ["A", "B"].map(|side| format!("{start}.lora_{side}.weight"));
     for parameter in parameters.iter().filter(|parameter| parameter.depth.is_none()) {
+        if let Some((module, own)) =
+            experts_module(&family, model, parameter).zip(of_experts(&family, model, parameter))
+        {
+            if [module.clone() + ".base_layer", module]
+                .iter()
+                .flat_map(|start| sides(start))
+                .all(|name| all.contains(&*name))
+            {
+                sides(&own.start).iter().for_each(|side| _ = left.remove(side.as_str()));
+                adapted.push(parameter);
+            }
+            continue;
+        }
         let whole =
             tensor(&family, model, parameter).filter(|tensor| tensor.total_rows == parameter.shape[0]);
         let Some(name) = whole.map(|tensor| tensor.name) else { continue };
-        let sides = ["A", "B"].map(|side| format!("{}.lora_{side}.weight", name.trim_end_matches(".weight")));
+        let sides = sides(name.trim_end_matches(".weight"));
         if parameter.adaptable() && sides.iter().all(|side| left.contains(side.as_str())) {
             sides.iter().for_each(|side| _ = left.remove(side.as_str()));
             adapted.push(parameter);
@@ -121,7 +181,7 @@ fn selectors(model: &Model, all: &[Parameter], chosen: &[&Parameter]) -> Vec<Sel
             continue;
         }
         let mut path: Vec<_> = parameter.local_name().split('.').map(String::from).collect();
-        path.pop();
+        path.truncate(path.len() - 1 - usize::from(parameter.experts_module().is_some()));
         let everywhere = Selector { path, ..Selector::default() };
         let is_exact =
             all.iter().all(|other| !everywhere.matches(model, other) || modules.contains(&module(other)));

@@ -20,6 +20,7 @@ enum Given {
     Null,
     Value(Expression),
     Layers(BTreeSet<u64>),
+    ByLayer(BTreeMap<usize, Expression>),
     /// The name that it was given under, and why it is refused.
     Bad(String, String),
     /// It has been refused.
@@ -34,12 +35,36 @@ pub(super) struct Reader<'a> {
 impl<'a> Reader<'a> {
     pub fn new(family: &'a Declaration, config: &'a mut Config) -> Self {
         let keys = used_keys(family).into_iter().filter(|(_, key)| key.kind != KeyKind::Rope);
-        Reader { given: keys.map(|(name, key)| (name, take(config, family, name, key))).collect(), config }
+        let given: BTreeMap<_, _> = keys.map(|(name, key)| (name, take(config, family, name, key))).collect();
+        // What is left of it asks for other differences between layers.
+        if let Some(Value::Object(layers)) = config.unread.get_mut(PER_LAYER) {
+            layers.retain(|_, own| own.as_object().is_none_or(|own| !own.is_empty()));
+        }
+        Reader { given, config }
     }
 }
 
+const PER_LAYER: &str = "per_layer_config";
+
+fn layered(config: &mut Config, key: &Key) -> Given {
+    let Some(Value::Object(layers)) = config.unread.get_mut(PER_LAYER) else { return Given::Absent };
+    let name = key.options.get("name").map(Expression::to_string).unwrap_or_default();
+    let each = layers.iter_mut().filter_map(|(layer, own)| {
+        let (layer, own) = (layer.parse().ok()?, own.as_object_mut()?);
+        let size = own.get(&name)?.as_u64().filter(|size| (1..=limits::SIZE).contains(size))?;
+        own.shift_remove(&name).map(|_| (layer, Expression::whole(size as usize)))
+    });
+    Given::ByLayer(each.collect())
+}
+
 fn take(config: &mut Config, family: &Declaration, name: &str, key: &Key) -> Given {
-    let (is_null, own) = (config.is_null(name), config.take(name));
+    if key.kind == KeyKind::Layered {
+        return layered(config, key);
+    }
+    let (is_null, own) = match key.options.get("in_rope") {
+        Some(_) => (false, rope::take_inner(config, name)),
+        None => (config.is_null(name), config.take(name)),
+    };
     let alias = key
         .options
         .get("also")
@@ -90,14 +115,26 @@ fn typed(value: &Value, family: &Declaration, key: &Key) -> Result<Given, String
         KeyKind::Flag => Expression::word(value.as_bool().ok_or_else(|| must_be("true or false"))?),
         KeyKind::Choice => choice(value).map_err(|reason| format!("is {reason}"))?,
         KeyKind::Each => {
-            let each = value.as_array().ok_or_else(|| must_be("a list"))?.iter().map(choice);
+            let letters =
+                value.as_str().map(|text| text.chars().map(|letter| letter.to_string().into()).collect());
+            let each =
+                value.as_array().or(letters.as_ref()).ok_or_else(|| must_be("a list"))?.iter().map(choice);
+            if each.len() == 0 {
+                return Ok(Given::Absent);
+            }
             Expression::List(each.collect::<Result<_, _>>().map_err(|reason| format!("has {reason}"))?)
         }
         KeyKind::Indices => {
             let layers = value.as_array().and_then(|all| all.iter().map(Value::as_u64).collect());
             return layers.map(Given::Layers).ok_or_else(|| must_be("a list of layers"));
         }
-        KeyKind::Any | KeyKind::Rope => Expression::word(true),
+        KeyKind::LowerLimit => {
+            let is_open =
+                value.as_array().is_some_and(|ends| ends.len() == 2 && ends[1]["__float__"] == "Infinity");
+            let start = value[0].as_f64().filter(|_| is_open);
+            Expression::Number(Number::Real(start.ok_or_else(|| must_be("a range with no upper limit"))?))
+        }
+        KeyKind::Any | KeyKind::Rope | KeyKind::Layered => Expression::word(true),
     }))
 }
 
@@ -106,9 +143,13 @@ impl<'a> Source<'a> for Reader<'a> {
         if key.kind == KeyKind::Rope {
             return self::rope(evaluator, key);
         }
-        let is_per_layer = matches!(key.kind, KeyKind::Each | KeyKind::Indices);
+        let is_per_layer = matches!(key.kind, KeyKind::Each | KeyKind::Indices | KeyKind::Layered);
         let (layer, layers) = (if is_per_layer { evaluator.index(name)? } else { 0 }, evaluator.layers);
         let Reader { config, given } = &mut evaluator.source;
+        let counted = key.options.get("counts").and_then(|list| given.get(list.to_string().as_str()));
+        if let Some(Given::Value(Expression::List(each))) = counted {
+            return Ok(Expression::whole(each.len()));
+        }
         let given = given.entry(name).or_insert(Given::Absent);
         match given {
             Given::Value(Expression::List(each)) if each.len() == layers => return Ok(each[layer].clone()),
@@ -117,6 +158,12 @@ impl<'a> Source<'a> for Reader<'a> {
             }
             Given::Value(value) => return Ok(value.clone()),
             Given::Layers(listed) => return Ok(Expression::word(listed.contains(&(layer as u64)))),
+            Given::ByLayer(each) => {
+                return each
+                    .get(&layer)
+                    .cloned()
+                    .map_or_else(|| Ok(evaluator.option(key, "name")?.unwrap_or(Expression::none())), Ok);
+            }
             Given::Bad(name, reason) => config.refuse(name, reason.clone()),
             Given::Null if key.options.get("null").is_some() => {
                 return Ok(evaluator.option(key, "null")?.unwrap_or(Expression::none()));
@@ -166,6 +213,8 @@ fn rope<'a>(evaluator: &mut Evaluator<'a, Reader<'a>>, key: &'a Key) -> Outcome<
         (number("theta")?.unwrap_or_default(), number("positions")?.unwrap_or_default(), number("fraction")?);
     let mut flag = |name: &str| evaluator.option(key, name)?.map_or(Ok(false), |flag| truth(&flag));
     let (scales_scores, axes) = (flag("scales_scores")?, flag("axes")?);
-    let defaults = rope::Defaults { theta, positions: positions as u64, fraction, scales_scores, axes };
+    let needs_scaling = key.options.get("needs_scaling").is_some();
+    let defaults =
+        rope::Defaults { theta, positions: positions as u64, fraction, scales_scores, axes, needs_scaling };
     Ok(Expression::word(print::rope(&rope::import(evaluator.source.config, defaults))))
 }

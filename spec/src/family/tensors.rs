@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use crate::model::family::{Declaration, Place, Turns};
 use crate::model::layer::path;
-use crate::{Block, Family, Head, Model, Owner, Parameter, ParameterKind};
+use crate::{Family, Head, Model, Owner, Parameter, ParameterKind};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Tensor {
@@ -18,20 +18,13 @@ pub struct Tensor {
     /// along the parameter's first dimension, so they are columns of a transposed tensor.
     pub row_offset: u64,
     pub total_rows: u64,
-    /// The parameter is `[experts, out, in]`, and the file has one matrix for each expert. The names then hold
-    /// [`EXPERT`] in place of its index, and the rows are those of one expert.
+    /// The parameter is `[experts, out, in]`, and the rows are those of one expert. The names hold [`EXPERT`] in place
+    /// of its index, unless `is_stack`.
     pub experts: Option<u64>,
     /// The tensor is this many groups of rows, and each has an equal part of each of its parameters.
     pub groups: Option<u64>,
-    pub stacked: Option<Stacked>,
-}
-
-/// Some files hold all experts' matrices in one tensor of `[experts, places rows, cols]`. The parameter is number `place`.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Stacked {
-    pub names: Vec<String>,
-    pub place: u64,
-    pub places: u64,
+    /// The experts' matrices, or their biases, lie one after another in one tensor, and the names hold no [`EXPERT`].
+    pub is_stack: bool,
 }
 
 pub const EXPERT: &str = "{expert}";
@@ -64,7 +57,9 @@ fn mtp_prefixes<'a>(family: &'a Family, model: &'a Model) -> impl Iterator<Item 
 pub fn unused_prefixes(family: &Family, model: &Model, heads: &[Head]) -> Vec<String> {
     let unused = model.heads().into_iter().filter(|head| !heads.contains(head));
     let modules = unused.flat_map(|head| match head {
-        Head::Lm | Head::Value => vec![first_name(&family.0, head.name())],
+        Head::Lm | Head::Value => {
+            family.0.places.get(head.name()).map_or(vec![head.name().into()], |place| place.names.clone())
+        }
         Head::Mtp => mtp_prefixes(family, model).collect(),
     });
     modules.map(|module| module + ".").collect()
@@ -124,7 +119,9 @@ pub fn tensor(family: &Family, model: &Model, parameter: &Parameter) -> Option<T
         None => vec![format!("{}{}", family.trunk, parameter.name)],
     };
     let name = names.remove(0);
-    let experts = name.contains(EXPERT).then(|| parameter.shape[0]);
+    let of_experts =
+        parameter.shape.len() == 3 || (parameter.kind == ParameterKind::Bias && parameter.shape.len() == 2);
+    let (experts, is_stack) = (of_experts.then(|| parameter.shape[0]), of_experts && !name.contains(EXPERT));
     let rows = *parameter.shape.get(experts.iter().len())?;
     let (row_offset, total_rows) =
         found.and_then(|(key, place, _)| joined(family, model, parameter, key, place)).unwrap_or((0, rows));
@@ -135,24 +132,23 @@ pub fn tensor(family: &Family, model: &Model, parameter: &Parameter) -> Option<T
         family.places.iter().all(|(_, other)| other.names[0] != own.names[0] || other.turns == own.turns)
     };
     found.is_none_or(|(_, place, _)| agrees(place)).then_some(())?;
-    let turns =
-        found.and_then(|(_, place, _)| place.turns).zip(parameter.block(model).and_then(Block::heads));
-    let groups =
-        turns.map(|(turns, (heads, key_heads))| if turns == Turns::ByHead { heads } else { key_heads });
+    let groups = found.and_then(|(_, place, _)| match place.turns? {
+        Turns::Heads => Some(parameter.block(model)?.heads()?.0),
+        Turns::KeyHeads => Some(parameter.block(model)?.heads()?.1),
+        Turns::Rows => Some(rows),
+    });
     let divides =
         |groups: u64| [rows, row_offset, total_rows].iter().all(|count| count.is_multiple_of(groups));
     groups.is_none_or(divides).then_some(())?;
-    let stacked =
-        found.filter(|&(.., leaf)| experts.is_some() && leaf == "weight").and_then(|(key, place, _)| {
-            let whole = under(place.stacked.as_ref()?);
-            let sharing: Vec<_> =
-                family.places.iter().filter(|(_, other)| other.stacked == place.stacked).collect();
-            let place = sharing.iter().position(|(other, _)| *other == key)? as u64;
-            let names = [whole.clone()].into_iter().chain(respelt(family, &whole)).collect();
-            Some(Stacked { names, place, places: sharing.len() as u64 })
-        });
     let alternatives = respelt(family, &name).into_iter().chain(names).collect();
-    Some(Tensor { name, alternatives, transposed, row_offset, total_rows, experts, groups, stacked })
+    Some(Tensor { name, alternatives, transposed, row_offset, total_rows, experts, groups, is_stack })
+}
+
+/// What transformers calls the module of a matrix's routed experts, if PEFT can adapt that.
+pub(super) fn experts_module(family: &Family, model: &Model, parameter: &Parameter) -> Option<String> {
+    let place = family.0.places.get(&path("layers", parameter.experts_module()?))?;
+    let start = prefix(&family.0, model, "layers", parameter.layer?);
+    Some(path(&start, &place.names[0]))
 }
 
 /// A name in a file of the trunk alone, and in files that start the trunk's names otherwise.

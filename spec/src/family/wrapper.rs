@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value};
 
-use super::config::Config;
+use super::config::{Config, brief};
 use crate::model::family::Declaration;
 
 pub(super) const TEXT: &str = "text_config";
@@ -11,8 +11,11 @@ const TIED: &str = "tie_word_embeddings";
 const OUTER: [&str; 3] = ["architectures", TIED, "quantization_config"];
 
 /// Leaves the language model's keys unread, and no others.
-pub(super) fn open(config: &mut Config) {
+pub(super) fn open(config: &mut Config, text_model: &str) {
     let mut inner = config.read(TEXT, "an object", |value| value.as_object().cloned()).unwrap_or_default();
+    if let Some(other) = inner.get("model_type").filter(|own| *own != text_model) {
+        config.refuse("text_config.model_type", format!("is {}, and not {text_model}", brief(other)));
+    }
     inner.retain(|key, _| key != "model_type" && key != "architectures");
     inner.extend(OUTER.into_iter().filter_map(|key| Some((key.into(), config.take(key)?))));
     config.unread = inner;

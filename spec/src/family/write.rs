@@ -46,7 +46,9 @@ pub(super) fn keys(family: &Declaration, model: &Model) -> Outcome<(Map<String, 
     for (name, key) in used_keys(family) {
         let (write, found) = (key.options.get("write"), evaluator.source.found.get(name));
         match (key.kind, write) {
-            (KeyKind::Rope, _) => keys.extend(rope::export(model, key.options.get("fraction").is_some())),
+            (KeyKind::Rope, _) => {
+                keys.extend(rope::export(model, has(key, "fraction"), has(key, "needs_scaling")))
+            }
             (KeyKind::Each, Some(write)) => {
                 _ = keys.insert(name.into(), evaluator.each_layer(write)?.iter().map(to_json).collect())
             }
@@ -54,7 +56,7 @@ pub(super) fn keys(family: &Declaration, model: &Model) -> Outcome<(Map<String, 
                 let listed = evaluator.each_layer(write)?.iter().map(truth).collect::<Outcome<Vec<_>>>()?;
                 keys.insert(name.into(), (0..listed.len()).filter(|&layer| listed[layer]).collect());
             }
-            (KeyKind::Each | KeyKind::Indices, None) => {}
+            (KeyKind::Each | KeyKind::Indices | KeyKind::Layered | KeyKind::LowerLimit, None) => {}
             (kind, None) if kind != KeyKind::Choice && found.is_none() => {}
             _ => {
                 let value = evaluator.look_up(name)?;
@@ -63,7 +65,21 @@ pub(super) fn keys(family: &Declaration, model: &Model) -> Outcome<(Map<String, 
             }
         }
     }
+    for (name, _) in used_keys(family).into_iter().filter(|(_, key)| has(key, "in_rope")) {
+        if let (Some(value), Some(Value::Object(inner))) =
+            (keys.shift_remove(name), keys.get_mut(rope::OBJECTS[0]))
+        {
+            inner.entry(name).or_insert(value);
+        }
+    }
+    if used_keys(family).iter().any(|(_, key)| has(key, "by_kind")) {
+        rope::spell_by_kind(&mut keys);
+    }
     Ok((keys, evaluator.remarks(&family.lacks)?.into_iter().map(|(_, text)| text).collect()))
+}
+
+fn has(key: &Key, option: &str) -> bool {
+    key.options.get(option).is_some()
 }
 
 fn to_json(value: &Expression) -> Value {

@@ -8,7 +8,7 @@ use shardwright_formula::Formula;
 /// 2. The keys are `s + router.balance` with `selection_bias`, and `s` without.
 /// 3. Of the experts that `groups` leaves, the `top_k` with the largest keys are chosen. Ties go to the lower index.
 /// 4. A chosen expert's weight is `w = s`; with `normalize`, `w = s / (the sum of the chosen s + 1e-20)`.
-/// 5. `y = scale * Σ w * down_e(activation(gate_e x, up_e x))`.
+/// 5. `y = scale * Σ w * down_e(activation(gate_e x, up_e x))`, where `expert_scales` multiplies `w` by `router.scales[e]`.
 ///
 /// No gradient passes through the choice, and no token is dropped.
 #[derive(Clone, Debug, PartialEq)]
@@ -19,6 +19,7 @@ pub struct Mixture {
     pub top_k: u64,
     /// Of each expert.
     pub ffn: u64,
+    /// Of gate and up; or of up alone, in experts that have no gate.
     pub activation: Formula,
     /// Whether each expert's three matrices have biases.
     pub bias: bool,
@@ -27,6 +28,9 @@ pub struct Mixture {
     pub groups: Option<ExpertGroups>,
     pub normalize: bool,
     pub scale: f64,
+    pub expert_scales: bool,
+    /// The one chosen expert's weight multiplies its input, and not its result.
+    pub weighs_input: bool,
     /// Whether `router.balance` exists. Always so under [`Balance::Bias`].
     pub selection_bias: bool,
     pub balance: Balance,
@@ -39,6 +43,10 @@ pub struct Mixture {
 
 impl Mixture {
     pub const DEFAULT_CAPACITY: f64 = 2.0;
+
+    pub fn is_gated(&self) -> bool {
+        self.activation.inputs == 2
+    }
 
     /// Whether the router adds a term of its own to the loss.
     pub fn has_loss(&self) -> bool {

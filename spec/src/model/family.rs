@@ -133,6 +133,10 @@ pub(crate) enum KeyKind {
     Each,
     /// A list of layers; for each, whether it is listed.
     Indices,
+    /// The whole number of this name that `per_layer_config` gives each layer.
+    Layered,
+    /// The start of a range that has no end.
+    LowerLimit,
     Any,
     /// All the keys of RoPE, in their old and new spellings.
     Rope,
@@ -146,14 +150,13 @@ pub(crate) struct Place {
     pub transposed: bool,
     /// Modules of one name take turns in the tensor's rows, and do not lie end to end.
     pub turns: Option<Turns>,
-    /// The whole name of a tensor that some files have in place of one for each expert.
-    pub stacked: Option<String>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Turns {
-    ByHead,
-    ByKeyHead,
+    Heads,
+    KeyHeads,
+    Rows,
 }
 
 /// As written, and also once it is worked out.

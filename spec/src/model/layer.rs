@@ -70,7 +70,11 @@ pub enum Node {
     /// Stored as one vector.
     Parameter {
         init: Init,
+        /// Otherwise it is only stored.
+        trains: bool,
     },
+    /// The token's index in its document, which only formulas read.
+    Position,
     Linear {
         x: ValueId,
         bias: bool,
@@ -84,11 +88,15 @@ pub enum Node {
         offset: bool,
         eps: f64,
         over: usize,
+        /// Of all heads: those that share a key head are normed together, and apart from the others.
+        by_key_head: bool,
         x: ValueId,
     },
     /// Turns each run of the last dimension by its token's position.
     Rotate {
         rope: Rope,
+        /// Frequency `i` turns the pair `(2i, 2i + 1)`, and not `(i, i + half)`.
+        interleaved: bool,
         x: ValueId,
     },
     /// Query head `h` reads key head `h / (heads / kv_heads)`.
@@ -97,13 +105,14 @@ pub enum Node {
         q: ValueId,
         k: ValueId,
         v: ValueId,
+        /// For each head, a score that joins the softmax and has no value.
+        sinks: Option<ValueId>,
     },
     /// Each head of `q` ends with as many rotated elements as `shared` has, which end every head's key. Each head of
     /// `keys_values` is the start of its key, and then its value.
     LatentAttention {
         scores: Scores,
         rope: Rope,
-        /// Frequency `i` turns the pair `(2i, 2i + 1)`, and not `(i, i + half)`.
         interleaved: bool,
         q: ValueId,
         keys_values: ValueId,
@@ -112,11 +121,16 @@ pub enum Node {
     /// Each element by itself, over its token and those before it in the document.
     Convolve {
         taps: u64,
+        bias: bool,
         activation: Formula,
         x: ValueId,
     },
     /// The gated delta rule of queries, keys, values, decays and betas. The values' heads share the key heads.
-    Delta([ValueId; 5]),
+    Delta {
+        /// Otherwise it is Mamba-2's scan.
+        corrects: bool,
+        operands: [ValueId; 5],
+    },
     /// The elements from `first` on.
     Take {
         first: u64,
@@ -138,6 +152,8 @@ pub enum Node {
     Mixture {
         mixture: Box<Mixture>,
         x: ValueId,
+        /// What the router reads.
+        routed: ValueId,
     },
 }
 
@@ -150,6 +166,10 @@ pub struct Scores {
     pub window: Option<u64>,
     /// Multiplies Q·K before the softmax.
     pub scale: f64,
+    /// A scaled score `s` becomes `cap tanh(s / cap)`.
+    pub cap: Option<f64>,
+    /// A query sees only its own run of this many of the document's tokens.
+    pub chunk: Option<u64>,
 }
 
 /// The sizes of one attention.
@@ -170,17 +190,17 @@ impl Node {
 
     pub(crate) fn operands_mut(&mut self) -> Vec<&mut ValueId> {
         match self {
-            Node::Input | Node::Parameter { .. } => vec![],
+            Node::Input | Node::Position | Node::Parameter { .. } => vec![],
             Node::Linear { x, .. }
             | Node::Norm { x, .. }
             | Node::Rotate { x, .. }
             | Node::Convolve { x, .. }
             | Node::Take { x, .. }
-            | Node::Dropout { x, .. }
-            | Node::Mixture { x, .. } => vec![x],
-            Node::Attention { q, k, v, .. } => vec![q, k, v],
+            | Node::Dropout { x, .. } => vec![x],
+            Node::Mixture { x, routed, .. } => vec![x, routed],
+            Node::Attention { q, k, v, sinks, .. } => [q, k, v].into_iter().chain(sinks).collect(),
             Node::LatentAttention { q, keys_values, shared, .. } => vec![q, keys_values, shared],
-            Node::Delta(operands) => operands.iter_mut().collect(),
+            Node::Delta { operands, .. } => operands.iter_mut().collect(),
             Node::Add(terms) => terms.iter_mut().collect(),
             Node::Formula { inputs, .. } => inputs.iter_mut().collect(),
         }
@@ -202,7 +222,7 @@ impl Node {
         match *self {
             Node::Attention { q: all, k, .. }
             | Node::LatentAttention { q: all, keys_values: k, .. }
-            | Node::Delta([_, k, all, ..]) => Some([all, k]),
+            | Node::Delta { operands: [_, k, all, ..], .. } => Some([all, k]),
             _ => None,
         }
     }
@@ -260,7 +280,7 @@ impl Layer {
             let mut value = value.clone();
             let rounded = |real: &mut f64| *real = f64::from(*real as f32);
             match &mut value.node {
-                Node::Parameter { init } => *init = Init::Constant(0.0),
+                Node::Parameter { init, .. } => *init = Init::Constant(0.0),
                 Node::Linear { init, .. } => *init = None,
                 Node::Dropout { rate, .. } => *rate = None,
                 Node::Norm { eps, .. } => rounded(eps),
@@ -278,8 +298,9 @@ impl Layer {
                     (mixture.z_loss, mixture.capacity) = (0.0, 1.0);
                 }
                 Node::Input
+                | Node::Position
                 | Node::Convolve { .. }
-                | Node::Delta(_)
+                | Node::Delta { .. }
                 | Node::Take { .. }
                 | Node::Add(_)
                 | Node::Formula { .. } => {}
@@ -296,7 +317,8 @@ impl Layer {
 
     /// The RoPE of a value that has one, and the width that it turns.
     pub fn rope<'a>(&self, value: &'a Value) -> Option<(&'a Rope, u64)> {
-        let (Node::Rotate { rope, x } | Node::LatentAttention { rope, shared: x, .. }) = &value.node else {
+        let (Node::Rotate { rope, x, .. } | Node::LatentAttention { rope, shared: x, .. }) = &value.node
+        else {
             return None;
         };
         Some((rope, self.dim(*self.value(*x).dims.last()?).size))

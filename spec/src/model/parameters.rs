@@ -57,10 +57,12 @@ pub enum ParameterKind {
     Adapter,
     /// A layer's `param`.
     Vector,
+    /// One that never trains.
+    Constant,
 }
 
 impl ParameterKind {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::Matrix,
         Self::Embedding,
         Self::NormWeight,
@@ -68,6 +70,7 @@ impl ParameterKind {
         Self::Balance,
         Self::Adapter,
         Self::Vector,
+        Self::Constant,
     ];
 
     /// The word that selects this kind.
@@ -80,6 +83,7 @@ impl ParameterKind {
             Self::Balance => "balances",
             Self::Adapter => "adapters",
             Self::Vector => "vectors",
+            Self::Constant => "constants",
         }
     }
 }
@@ -125,10 +129,13 @@ impl Model {
         self.parameter_count_with(&[Head::Lm])
     }
 
-    /// Leaves out adapters and the routers' balance, so that it agrees with transformers.
+    /// Leaves out adapters, constants and the routers' balance, so that it agrees with transformers.
     pub fn parameter_count_with(&self, heads: &[Head]) -> Option<u64> {
         let counted = |parameter: &Parameter| {
-            !matches!(parameter.kind, ParameterKind::Balance | ParameterKind::Adapter)
+            !matches!(
+                parameter.kind,
+                ParameterKind::Balance | ParameterKind::Adapter | ParameterKind::Constant
+            )
         };
         self.parameters_with(heads)
             .into_iter()
@@ -140,8 +147,10 @@ impl Model {
     pub fn active_parameter_count(&self) -> Option<u64> {
         let total = self.parameter_count()?;
         let mixtures = self.blocks_with(&[Head::Lm]).filter_map(|block| block.mixture());
-        let one =
-            |moe: &Mixture| 3 * moe.ffn * self.hidden + u64::from(moe.bias) * (2 * moe.ffn + self.hidden);
+        let one = |moe: &Mixture| {
+            (2 + u64::from(moe.is_gated())) * moe.ffn * self.hidden
+                + u64::from(moe.bias) * (2 * moe.ffn + self.hidden)
+        };
         Some(total - mixtures.map(|moe| (moe.experts - moe.top_k) * one(moe)).sum::<u64>())
     }
 
@@ -150,10 +159,12 @@ impl Model {
         parameter.init.unwrap_or(match parameter.kind {
             ParameterKind::Matrix if parameter.name == "value.weight" => Init::Normal { std: 0.02 },
             ParameterKind::Matrix | ParameterKind::Embedding => Init::Normal { std: self.init_std },
-            ParameterKind::NormWeight | ParameterKind::Vector => Init::Constant(1.0),
+            ParameterKind::NormWeight | ParameterKind::Vector | ParameterKind::Constant => {
+                Init::Constant(1.0)
+            }
             // PEFT's Kaiming initialisation with a slope of √5.
             ParameterKind::Adapter if parameter.name.ends_with(".lora_a.weight") => {
-                Init::Uniform { bound: 1.0 / (parameter.shape[1] as f64).sqrt() }
+                Init::Uniform { bound: 1.0 / (parameter.shape[parameter.shape.len() - 1] as f64).sqrt() }
             }
             ParameterKind::Bias | ParameterKind::Balance | ParameterKind::Adapter => Init::Constant(0.0),
         })
@@ -180,9 +191,10 @@ impl Model {
     /// Each pair of adapters follows its weight.
     fn with_adapters(&self, parameters: Vec<Parameter>) -> Vec<Parameter> {
         let Some(lora) = &self.lora else { return parameters };
-        let with_adapters = |parameter| {
+        let with_adapters = |parameter: Parameter| {
             let adapters = lora.adapts(self, &parameter).then(|| lora.adapters(&parameter));
-            std::iter::once(parameter).chain(adapters.into_iter().flatten())
+            let borrowed = usize::from(parameter.is_experts_gate());
+            std::iter::once(parameter).chain(adapters.into_iter().flatten().skip(borrowed))
         };
         parameters.into_iter().flat_map(with_adapters).collect()
     }
@@ -232,8 +244,13 @@ impl List {
             let (module, size, first) =
                 (path(prefix, &value.name), layer.size(&value.dims), self.parameters.len());
             match &value.node {
-                Node::Parameter { init } => {
-                    self.push(&module, "", vec![size], ParameterKind::Vector);
+                Node::Parameter { init, trains } => {
+                    self.push(
+                        &module,
+                        "",
+                        vec![size],
+                        if *trains { ParameterKind::Vector } else { ParameterKind::Constant },
+                    );
                     self.parameters[first].init = Some(*init);
                 }
                 Node::Linear { x, bias, init } => {
@@ -245,12 +262,14 @@ impl List {
                     self.parameters[first].init = offset.then_some(Init::Constant(0.0));
                 }
                 Node::Mixture { mixture, .. } => self.experts(&module, mixture, size),
-                Node::Convolve { taps, .. } => {
+                Node::Convolve { taps, bias, .. } => {
                     self.push(&module, "weight", vec![size, *taps], ParameterKind::Matrix).owner =
-                        Owner::Convolution
+                        Owner::Convolution;
+                    bias.then(|| self.push(&module, "bias", vec![size], ParameterKind::Bias));
                 }
                 Node::Input
-                | Node::Delta(_)
+                | Node::Position
+                | Node::Delta { .. }
                 | Node::Rotate { .. }
                 | Node::Attention { .. }
                 | Node::LatentAttention { .. }
@@ -275,8 +294,12 @@ impl List {
         if mixture.selection_bias {
             self.push(&mixture.router, "balance", vec![experts], ParameterKind::Balance);
         }
+        if mixture.expert_scales {
+            self.push(&mixture.router, "scales", vec![experts], ParameterKind::Vector);
+        }
         self.parameters[first..].iter_mut().for_each(|parameter| parameter.owner = Owner::Router);
-        for (side, outputs, inputs) in [("gate", ffn, hidden), ("up", ffn, hidden), ("down", hidden, ffn)] {
+        let sides = [("gate", ffn, hidden), ("up", ffn, hidden), ("down", hidden, ffn)];
+        for (side, outputs, inputs) in sides.into_iter().skip(usize::from(!mixture.is_gated())) {
             let module = path(module, side);
             self.push(&module, "weight", vec![experts, outputs, inputs], ParameterKind::Matrix).owner =
                 Owner::Experts;

@@ -18,12 +18,34 @@ pub enum Rotary {
     Dims(u64),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum RopeScaling {
     None,
-    Linear { factor: f64 },
-    Llama3 { factor: f64, low_freq_factor: f64, high_freq_factor: f64, original_positions: u64 },
+    Linear {
+        factor: f64,
+    },
+    Llama3 {
+        factor: f64,
+        low_freq_factor: f64,
+        high_freq_factor: f64,
+        original_positions: u64,
+    },
     Yarn(Yarn),
+    Long(LongRope),
+    /// Only this first part of the pairs turns, at the frequencies that it has in the whole.
+    Proportional {
+        fraction: f64,
+    },
+}
+
+/// Each frequency is divided by a factor of its own.
+#[derive(Clone, Debug, PartialEq)]
+pub struct LongRope {
+    pub short_factors: Vec<f64>,
+    /// For a document that has more input tokens than `original_positions`.
+    pub long_factors: Vec<f64>,
+    pub original_positions: u64,
+    pub attention_factor: f64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -43,6 +65,8 @@ pub struct Yarn {
 pub struct RopeTable {
     /// One for each rotated pair: the angle of pair `i` is `position as f32 * inverse_frequencies[i]`.
     pub inverse_frequencies: Vec<f32>,
+    /// A document that has more input tokens than this takes these frequencies.
+    pub long: Option<(u64, Vec<f32>)>,
     /// Multiplies both cos and sin.
     pub attention_factor: f32,
 }
@@ -68,13 +92,17 @@ impl Rope {
             RopeScaling::Yarn(yarn) => {
                 yarn.mscale.map_or(1.0, |(_, all_dim)| yarn.magnitude(all_dim).powi(2))
             }
-            RopeScaling::None | RopeScaling::Linear { .. } | RopeScaling::Llama3 { .. } => 1.0,
+            RopeScaling::None
+            | RopeScaling::Linear { .. }
+            | RopeScaling::Llama3 { .. }
+            | RopeScaling::Long(_)
+            | RopeScaling::Proportional { .. } => 1.0,
         }
     }
 
     pub fn table(&self, head_dim: u64) -> RopeTable {
         let dims = self.rotary_dims(head_dim);
-        let frequency = |pair: u64| {
+        let frequency = |pair: u64, is_long: bool| {
             let exponent = (2 * pair) as f32 / dims as f32;
             // The power is rounded once from FP64, so it does not depend on the platform's `powf`.
             let period = f64::from(self.theta as f32).powf(f64::from(exponent)) as f32;
@@ -89,13 +117,30 @@ impl Rope {
                     let kept = 1.0 - yarn.ramp(pair, dims, self.theta);
                     1.0 / (yarn.factor as f32 * period) * (1.0 - kept) + plain * kept
                 }
+                RopeScaling::Long(ref own) => {
+                    let factors = if is_long { &own.long_factors } else { &own.short_factors };
+                    1.0 / (factors.get(pair as usize).map_or(1.0, |&factor| factor as f32) * period)
+                }
+                RopeScaling::Proportional { fraction } => {
+                    plain * f32::from(pair < (fraction * dims as f64 / 2.0) as u64)
+                }
             }
         };
         let attention_factor = match self.scaling {
-            RopeScaling::None | RopeScaling::Linear { .. } | RopeScaling::Llama3 { .. } => 1.0,
+            RopeScaling::None
+            | RopeScaling::Linear { .. }
+            | RopeScaling::Llama3 { .. }
+            | RopeScaling::Proportional { .. } => 1.0,
             RopeScaling::Yarn(yarn) => yarn.scale() as f32,
+            RopeScaling::Long(ref own) => own.attention_factor as f32,
         };
-        RopeTable { inverse_frequencies: (0..dims / 2).map(frequency).collect(), attention_factor }
+        let all = |is_long| (0..dims / 2).map(|pair| frequency(pair, is_long)).collect();
+        let long = self.long().map(|own| (own.original_positions, all(true)));
+        RopeTable { inverse_frequencies: all(false), long, attention_factor }
+    }
+
+    pub fn long(&self) -> Option<&LongRope> {
+        if let RopeScaling::Long(own) = &self.scaling { Some(own) } else { None }
     }
 }
 
@@ -105,7 +150,7 @@ fn llama3(plain: f32, factor: f32, low: f64, high: f64, original: f64) -> f32 {
     let wavelength = plain.recip() * TAU as f32;
     if wavelength > (original / low) as f32 {
         plain / factor
-    } else if wavelength < (original / high) as f32 {
+    } else if wavelength < (original / high) as f32 || low == high {
         plain
     } else {
         let smooth = (wavelength.recip() * original as f32 - low as f32) / (high - low) as f32;

@@ -131,9 +131,11 @@ impl Spec {
             ParameterKind::NormWeight
             | ParameterKind::Bias
             | ParameterKind::Balance
+            | ParameterKind::Constant
             | ParameterKind::Vector => Decay::Fixed(0.0),
         };
-        let frozen = parameter.kind == ParameterKind::Balance || self.holds_still(parameter);
+        let frozen = matches!(parameter.kind, ParameterKind::Balance | ParameterKind::Constant)
+            || self.holds_still(parameter);
         let mut treatment = Treatment { frozen, lr_scale: 1.0, decay };
         for group in self.train.groups.iter().filter(|group| self.any(&group.selectors, parameter)) {
             treatment.lr_scale = group.lr_scale.unwrap_or(treatment.lr_scale);

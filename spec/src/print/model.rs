@@ -108,6 +108,18 @@ pub(crate) fn rope(rope: &Rope) -> String {
                 .maybe("truncate", (!yarn.truncate).then_some(false));
             Some(settings.call("yarn"))
         }
+        RopeScaling::Long(ref own) => {
+            let factors = |all: &[f64]| list(all.iter().copied().map(real).collect());
+            let settings = Settings::default()
+                .set("original_positions", own.original_positions)
+                .real("attention_factor", own.attention_factor, 1.0)
+                .set("short_factors", factors(&own.short_factors))
+                .set("long_factors", factors(&own.long_factors));
+            Some(settings.call("longrope"))
+        }
+        RopeScaling::Proportional { fraction } => {
+            Some(format!("proportional(fraction = {})", real(fraction)))
+        }
     };
     settings.maybe("scaling", scaling).call("rope")
 }

@@ -128,6 +128,7 @@ fn ops(probe: &mut Probe, work: Work) -> (Vec<Op>, u64, u64) {
                 head_dim,
                 scale,
                 window: None,
+                cap: None,
                 folded: Default::default(),
             };
             let both = probe.attention(attention_type, shape, &vec![keys as u32; rows as usize], 1.0);

@@ -97,7 +97,7 @@ impl Fp8Builder<'_, '_> {
 
     fn weights(&self) -> [Quantized; 3] {
         let op = self.builder.op;
-        [0, 1, 2].map(|at| Quantized { values: [op.gate, op.up, op.down][at], factors: self.fp8.factors[at] })
+        [0, 1, 2].map(|at| Quantized { values: op.matrices()[at], factors: self.fp8.factors[at] })
     }
 
     /// From the tokens' rows to the experts'.

@@ -75,10 +75,12 @@ fn stage(site: Site, routines: &mut Routines) -> Stage {
         if let &Key::RopeTable(index) = key {
             let (rope, head_dim) = context.spec.model.rope_tables()[index];
             let table = rope.table(head_dim);
-            let (frequencies, factor) = (table.inverse_frequencies, table.attention_factor);
+            let (frequencies, factor, seq) =
+                (table.inverse_frequencies, table.attention_factor, context.layout.seq);
             constants.push(Constant::RopeTable {
                 offset,
-                positions: context.layout.seq,
+                positions: seq,
+                long: table.long.filter(|(most, _)| seq > *most).map(|(_, long)| long).unwrap_or_default(),
                 frequencies,
                 factor,
             });

@@ -104,7 +104,7 @@ impl Prices<'_> {
             Op::Experts(op) => {
                 let (rows, hidden, width) = (routed_rows(op), op.x.cols, op.down.cols);
                 let products = (flops / (2.0 * rows as f64 * hidden as f64 * width as f64)).round() as u64;
-                let (element_bytes, experts) = (op.gate.dtype.bytes(), op.dispatch.local());
+                let (element_bytes, experts) = (op.up.dtype.bytes(), op.dispatch.local());
                 Shape::Experts { element_bytes, products, rows, experts, hidden, width }
             }
             Op::Collective(_) => return None,

@@ -6,8 +6,8 @@ mod map;
 use std::collections::{BTreeMap, BTreeSet};
 
 use shardwright_plan::op::{
-    AttentionGrad, Collective, CollectiveKind, Convolve, Delta, DeltaGradients, ExpertGradients, Experts,
-    Head, HeadGradients, LatentHeads, Matmul, NormGrad, RopeGrad, Routing,
+    AttentionGrad, Collective, CollectiveKind, Convolve, Delta, DeltaGradients, ExpertAdapters,
+    ExpertGradients, Experts, Head, HeadGradients, LatentHeads, Matmul, NormGrad, RopeGrad, Routing,
 };
 use shardwright_plan::{Access, BaseRole, Column, Op};
 
@@ -186,6 +186,7 @@ impl Tape<'_> {
             Op::Rope(rope) if rope.norm.is_none() => {
                 let gradient = RopeGrad {
                     head_dim: rope.head_dim,
+                    interleaved: rope.interleaved,
                     norm: None,
                     positions: rope.positions,
                     table: rope.table,
@@ -211,6 +212,7 @@ impl Tape<'_> {
                     dq: self.term(op.q),
                     dk: self.term(op.k),
                     dv: self.term(op.v),
+                    sinks: op.sinks.map(|sinks| [sinks, self.term(sinks)]),
                     scratch: self.graph.fresh("row_sums"),
                     partial_kv: None,
                 };
@@ -218,11 +220,11 @@ impl Tape<'_> {
             }
             Op::Convolve(op) => {
                 let room = Shape::new(&[], &[Axis::Scratch.of(0)]);
-                let dweight = self
-                    .accumulator(op.weight)
-                    .map(|sum| [sum, self.graph.source("runs", Home::Temporary, room)]);
+                let (dweight, dbias) =
+                    (self.accumulator(op.weight), op.bias.and_then(|bias| self.accumulator(bias)));
+                let scratch = dweight.or(dbias).map(|_| self.graph.source("runs", Home::Temporary, room));
                 let (dy, out) = (Some(self.total(op.out)?), self.term(op.x));
-                self.emit(Op::Convolve(Convolve { dy, dweight, out, ..op }));
+                self.emit(Op::Convolve(Convolve { dy, dweight, dbias, scratch, out, ..op }));
             }
             Op::Delta(op) => {
                 let dy = self.total(op.out)?;
@@ -261,9 +263,9 @@ impl Tape<'_> {
                 let (dy, dx) = (self.total(out)?, self.term(x));
                 self.emit(Op::Dropout { mask, x: dy, out: dx });
             }
-            Op::Columns { first, spread, x, out } => {
+            Op::Columns { first, spread, heads, x, out } => {
                 let (dy, dx) = (self.total(out)?, self.term(x));
-                self.emit(Op::Columns { first, spread: !spread, x: dy, out: dx });
+                self.emit(Op::Columns { first, spread: !spread, heads, x: dy, out: dx });
             }
             Op::LatentHeads(op) => {
                 let [q, k, v] = [self.total(op.q)?, self.total(op.k)?, self.total(op.v)?];
@@ -282,7 +284,12 @@ impl Tape<'_> {
             }
             Op::Routing(op) => self.router(op)?,
             Op::Experts(op) => {
-                let [dgate, dup, ddown] = [op.gate, op.up, op.down].map(|weight| self.accumulator(weight));
+                let [dgate, dup, ddown] =
+                    [op.gate, Some(op.up), Some(op.down)].map(|weight| self.accumulator(weight?));
+                let adapters = op.adapters.clone().map(|own| ExpertAdapters {
+                    gradients: own.matrices.map(|one| self.accumulator(one?)),
+                    ..own
+                });
                 let gradients = ExpertGradients {
                     dy: self.total(op.out)?,
                     dweights: self.term(op.weights),
@@ -292,9 +299,10 @@ impl Tape<'_> {
                     dbiases: op.biases.map_or([None; 2], |both| both.map(|bias| self.accumulator(bias))),
                 };
                 let (out, scratch) = (self.term(op.x), self.graph.like(op.scratch, "round"));
-                let activation = op.activation.gradient(&[0, 1]);
+                let activation = op.activation.gradient(&Vec::from_iter(0..op.activation.inputs));
                 self.emit(Op::Experts(Experts {
                     activation,
+                    adapters,
                     out,
                     scratch,
                     gradients: Some(gradients),
@@ -343,17 +351,14 @@ impl Tape<'_> {
             Routing::Loss { rule, logits, live, load, .. } => {
                 Routing::LossGrad { rule, logits, live, load, dlogits: self.term(logits) }
             }
-            Routing::Spread { rule, gradient: false, choices, narrow, wide } => Routing::Spread {
-                rule,
-                gradient: true,
-                choices,
-                wide: self.total(wide)?,
-                narrow: self.term(narrow),
-            },
-            Routing::RouteGrad { .. }
-            | Routing::DocumentLoad { .. }
-            | Routing::LossGrad { .. }
-            | Routing::Spread { gradient: true, .. } => {
+            Routing::Spread { rule, gradient, choices, narrow, wide } => {
+                let (narrow, wide) = match gradient {
+                    false => (self.term(narrow), self.total(wide)?),
+                    true => (self.total(narrow)?, self.term(wide)),
+                };
+                Routing::Spread { rule, gradient: !gradient, choices, narrow, wide }
+            }
+            Routing::RouteGrad { .. } | Routing::DocumentLoad { .. } | Routing::LossGrad { .. } => {
                 return Err(format!("{}: this {} has no gradient", self.label, op.name()));
             }
         };

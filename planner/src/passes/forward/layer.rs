@@ -1,8 +1,8 @@
 //! A spec's layer as ops, one node at a time.
 
-use shardwright_plan::Op;
 use shardwright_plan::formula::{Binary, Formula, Unary};
 use shardwright_plan::op::{self, Input, Map, NormKind, Over};
+use shardwright_plan::{Column, Op};
 use shardwright_spec::layer::{DimId, Layer, Node, Split, path};
 
 use super::{Builder, leaf};
@@ -49,13 +49,16 @@ impl Builder<'_> {
             made.push(match &value.node {
                 Node::Input => x,
                 Node::Parameter { .. } => self.weight(&name, &[], &own),
+                Node::Position => self.column(Column::RealPosition),
                 Node::Linear { x, .. } => self.linear(&name, at(x), &own),
-                Node::Norm { kind, offset, eps, over, x } => {
+                Node::Norm { kind, offset, eps, over, by_key_head, x } => {
                     let over = dims(layer, &value.dims[value.dims.len() - over..]);
-                    self.norm(&name, at(x), &over, norm_kind(*kind, *offset), *eps)
+                    self.norm(&name, at(x), (&over, *by_key_head), norm_kind(*kind, *offset), *eps)
                 }
-                Node::Rotate { rope, x } => self.rotate(&name, rope, at(x)),
-                Node::Attention { q, k, v, .. } => self.attention(layer, value, [q, k, v].map(at)),
+                Node::Rotate { rope, interleaved, x } => self.rotate(&name, rope, *interleaved, at(x)),
+                Node::Attention { q, k, v, sinks, .. } => {
+                    self.attention(layer, value, [q, k, v].map(at), sinks.as_ref().map(at))
+                }
                 Node::LatentAttention { rope, interleaved, q, keys_values, shared, .. } => {
                     let heads = self.latent_heads(
                         &name,
@@ -63,16 +66,18 @@ impl Builder<'_> {
                         [q, keys_values, shared].map(at),
                         &own,
                     );
-                    self.attention(layer, value, heads)
+                    self.attention(layer, value, heads, None)
                 }
-                Node::Convolve { taps, activation, x } => self.convolve(&name, *taps, activation, at(x)),
-                Node::Delta(operands) => self.delta(&name, operands.each_ref().map(at)),
+                Node::Convolve { taps, activation, x, .. } => self.convolve(&name, *taps, activation, at(x)),
+                Node::Delta { corrects, operands } => {
+                    self.delta(&name, *corrects, operands.each_ref().map(at))
+                }
                 Node::Take { first, x } => {
                     let out = self.per_token(leaf(&name), &own);
                     self.graph.add(
                         name,
                         Purpose::Forward,
-                        Op::Columns { first: *first, spread: false, x: at(x), out },
+                        Op::Columns { first: *first, spread: false, heads: None, x: at(x), out },
                     );
                     out
                 }
@@ -94,7 +99,7 @@ impl Builder<'_> {
                         sums,
                     )
                 }
-                Node::Mixture { mixture, x } => self.mixture(&name, mixture, at(x)),
+                Node::Mixture { mixture, x, routed } => self.mixture(&name, mixture, at(x), at(routed)),
             });
         }
         let y = made[made.len() - 1];
@@ -108,7 +113,7 @@ impl Builder<'_> {
             None => self.norm(
                 module,
                 x,
-                &[self.hidden],
+                (&[self.hidden], false),
                 norm_kind(self.model.norm.kind, false),
                 self.model.norm.eps,
             ),
@@ -140,15 +145,29 @@ impl Builder<'_> {
 
     /// The tuned kernel takes runs that lie on one rank, in whole vectors, and a bias only over a whole row. Others are formulas, whose sums get their
     /// collectives as any do.
-    fn norm(&mut self, module: &str, x: ValueId, over: &[Dim], kind: NormKind, eps: f64) -> ValueId {
+    fn norm(
+        &mut self,
+        module: &str,
+        x: ValueId,
+        (over, by_key_head): (&[Dim], bool),
+        kind: NormKind,
+        eps: f64,
+    ) -> ValueId {
         let weight = self.weight(&format!("{module}.weight"), &[], over);
         let bias = self.optional_weight(&format!("{module}.bias"), &[], over);
         let (space, eps) = (self.graph.shape(x).cols.clone(), eps as f32);
         let is_divided = self.splits_widths && over.iter().any(|dim| dim.axis.is_split());
-        if count(over).is_multiple_of(WIDTH_MULTIPLE) && !is_divided && (bias.is_none() || *over == space) {
-            return self.apply(module, |out| Op::Norm(op::Norm { kind, eps, x, weight, bias, out }));
+        let kept = &space[..if by_key_head { 1 } else { space.len() - over.len() }];
+        let run = count(&space) / count(kept);
+        if run == count(over)
+            && run.is_multiple_of(WIDTH_MULTIPLE)
+            && !is_divided
+            && (bias.is_none() || *over == space)
+        {
+            return self
+                .apply(module, |out| Op::Norm(op::Norm { kind, eps, x, weight, bias, addend: None, out }));
         }
-        let (kept, share) = (&space[..space.len() - over.len()], (1.0 / count(over) as f64) as f32);
+        let share = (1.0 / run as f64) as f32;
         let leading = |x| Input { x, is_leading: true };
         let mut inputs = vec![leading(x)];
         if bias.is_some() {

@@ -2,7 +2,8 @@
 
 use shardwright_plan::formula::{Binary, Formula};
 use shardwright_plan::op::{
-    Dispatch, ExpertGroups, Experts, RouterRule, Routing, choice_cols, expert_cols, statistics_cols,
+    Dispatch, ExpertAdapters, ExpertGroups, Experts, Input, RouterRule, Routing, choice_cols, expert_cols,
+    statistics_cols,
 };
 use shardwright_plan::task::Task;
 use shardwright_plan::{Column, Op, Span};
@@ -11,20 +12,38 @@ use shardwright_spec::{Balance, BalanceOver, GroupScore, Mixture};
 
 use super::{Builder, matmul};
 use crate::ir::{Axis, Home, Purpose, Shape, ValueId};
+use crate::layout::WIDTH_MULTIPLE;
 use crate::model::task;
 
 impl Builder<'_> {
-    pub(super) fn mixture(&mut self, module: &str, moe: &Mixture, x: ValueId) -> ValueId {
-        let (choices, weights) = self.route(moe, x);
+    pub(super) fn mixture(&mut self, module: &str, moe: &Mixture, x: ValueId, routed: ValueId) -> ValueId {
+        let (choices, weights) = self.route(moe, routed);
+        let weights = if moe.expert_scales { self.scaled(moe, choices, weights) } else { weights };
+        let (x, weights) = if moe.weighs_input { self.weighed(module, x, weights) } else { (x, weights) };
         let (experts, width, hidden) =
             (Axis::Experts.of(moe.experts), Axis::ExpertFfn.of(moe.ffn), self.hidden);
         let name = |leaf: &str| path(module, leaf);
-        let [gate, up] =
-            ["gate.weight", "up.weight"].map(|leaf| self.weight(&name(leaf), &[experts, width], &[hidden]));
+        let gate = self.optional_weight(&name("gate.weight"), &[experts, width], &[hidden]);
+        let up = self.weight(&name("up.weight"), &[experts, width], &[hidden]);
         let down = self.weight(&name("down.weight"), &[experts, hidden], &[width]);
         let biases = moe
             .bias
             .then(|| ["gate.bias", "up.bias"].map(|leaf| self.weight(&name(leaf), &[experts], &[width])));
+        let adapters =
+            self.model.lora.as_ref().filter(|_| self.has_weight(&name("up.lora_a.weight"))).map(|lora| {
+                let rank = Axis::Adapter.of(lora.rank.next_multiple_of(WIDTH_MULTIPLE));
+                let matrices = [
+                    ("up.lora_a", rank, hidden),
+                    ("gate.lora_b", width, rank),
+                    ("up.lora_b", width, rank),
+                    ("down.lora_a", rank, width),
+                    ("down.lora_b", hidden, rank),
+                ]
+                .map(|(leaf, rows, cols)| {
+                    self.optional_weight(&(name(leaf) + ".weight"), &[experts, rows], &[cols])
+                });
+                ExpertAdapters { scale: lora.scale() as f32, matrices, gradients: [None; 5] }
+            });
         // The sharding pass sets the ranks, and `experts::size` the capacity and the memory.
         let dispatch =
             Dispatch { experts: moe.experts, top_k: moe.top_k, ranks: Span::ONE, sharing: 1, capacity: 0 };
@@ -41,6 +60,7 @@ impl Builder<'_> {
                 up,
                 down,
                 biases,
+                adapters,
                 saved,
                 scratch,
                 out,
@@ -53,12 +73,51 @@ impl Builder<'_> {
         }
         // The last bias counts by each choice's weight, which is a product with a row for each expert.
         let (label, routes) = (name("down.bias"), Axis::Routes.of(expert_cols(moe.experts)));
-        let (wide, bias) = (self.per_token("spread", &[routes]), self.weight(&label, &[routes], &[hidden]));
-        let spread =
-            Routing::Spread { rule: rule(moe, false), gradient: false, choices, narrow: weights, wide };
-        self.graph.add(&label, Purpose::Forward, Op::Routing(spread));
+        let (wide, bias) =
+            (self.spread(&label, moe, choices, weights), self.weight(&label, &[routes], &[hidden]));
         let biases = self.apply(&label, |out| Op::Matmul(matmul(wide, bias, out)));
         self.sum(&label, "biased", biases, routed)
+    }
+
+    /// Each choice's weight in the column of its expert.
+    fn spread(&mut self, label: &str, moe: &Mixture, choices: ValueId, narrow: ValueId) -> ValueId {
+        let wide = self.per_token("spread", &[Axis::Routes.of(expert_cols(moe.experts))]);
+        self.router(
+            label,
+            Routing::Spread { rule: rule(moe, false), gradient: false, choices, narrow, wide },
+        );
+        wide
+    }
+
+    /// Each weight times its expert's scale.
+    fn scaled(&mut self, moe: &Mixture, choices: ValueId, weights: ValueId) -> ValueId {
+        let label = path(&moe.router, "scales");
+        let wide = self.spread(&label, moe, choices, weights);
+        let scales = self.weight(&label, &[], &self.graph.shape(wide).cols.clone());
+        let (wide, narrow) =
+            (self.plain_formula(&label, product(), &[wide, scales]), self.graph.like(weights, "scaled"));
+        self.router(
+            &label,
+            Routing::Spread { rule: rule(moe, false), gradient: true, choices, narrow, wide },
+        );
+        narrow
+    }
+
+    /// The input times the weight of its one choice, and weights of 1.
+    fn weighed(&mut self, module: &str, x: ValueId, weights: ValueId) -> (ValueId, ValueId) {
+        let (leading, choices) = (|x| Input { x, is_leading: true }, self.graph.shape(weights).cols.clone());
+        let weight = self.formula(
+            &path(module, "weight"),
+            Formula::identity(),
+            vec![leading(weights)],
+            &choices,
+            Some(&[]),
+        );
+        let one = Formula::of(1, |builder, _| vec![builder.constant(1.0)]);
+        (
+            self.plain_formula(&path(module, "weighed"), product(), &[x, weight]),
+            self.plain_formula(&path(module, "ones"), one, &[weights]),
+        )
     }
 
     /// Each token's choices and their weights.
@@ -112,6 +171,10 @@ impl Builder<'_> {
     fn router(&mut self, label: &str, op: Routing<ValueId>) {
         self.graph.add(label, Purpose::Forward, Op::Routing(op));
     }
+}
+
+fn product() -> Formula {
+    Formula::of(2, |builder, factors| vec![builder.binary(Binary::Multiply, factors[0], factors[1])])
 }
 
 fn rule(moe: &Mixture, trains: bool) -> RouterRule {

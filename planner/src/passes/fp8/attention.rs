@@ -21,6 +21,11 @@ pub fn quantise(casts: &mut Casts, id: OpId, op: Attention<ValueId>) -> Result<(
             "FP8 for `{core}` has no dropout; set the model's `dropout {{ attention = 0 }}`, or leave `{core}` in BF16"
         )));
     }
+    if op.sinks.is_some() || shape.cap.is_some() {
+        return Err(Error::Invalid(format!(
+            "FP8 for `{core}` has no sinks and no cap; leave `{core}` in BF16"
+        )));
+    }
     let (purpose, queries) = (step.purpose, casts.graph.shape(op.q).row_count());
     if !shape.folded.is_one() && !queries.is_multiple_of(256) {
         return Err(Error::Invalid(format!(

@@ -40,6 +40,12 @@ pub const PATTERNS: &[Pattern] = &[
         made: |op, _| matches!(op, Op::Matmul(op) if op.addend.is_some()),
     },
     Pattern {
+        name: "norm_residual",
+        description: "a residual is added by the norm of a part's result",
+        rewrite: patterns::norm_residual,
+        made: |op, _| matches!(op, Op::Norm(op) if op.addend.is_some()),
+    },
+    Pattern {
         name: "residual_gradient",
         description: "a residual's gradient is added by the norm's",
         rewrite: patterns::residual_gradient,

@@ -1,7 +1,7 @@
 //! The patterns that fold an op into its neighbour, to save a pass over the activations.
 
 use shardwright_plan::Op;
-use shardwright_plan::op::{HeadNorm, Matmul, NormGrad, NormKind, Rope, RopeGrad};
+use shardwright_plan::op::{HeadNorm, Matmul, Norm, NormGrad, NormKind, Rope, RopeGrad};
 
 use super::{absorb, sole_reader, sole_sum};
 use crate::ir::{Graph, OpId, ValueId};
@@ -16,6 +16,12 @@ pub fn residual(graph: &mut Graph, id: OpId) -> Option<()> {
     let Op::Matmul(op @ Matmul { addend: None, accumulate: false, .. }) = graph.op(id) else { return None };
     let (sum, addend, out) = sole_sum(graph, op.out).filter(|&(_, other, _)| !is_row(graph, other))?;
     absorb(graph, id, sum, Op::Matmul(Matmul { addend: Some(addend), out, ..op }))
+}
+
+pub fn norm_residual(graph: &mut Graph, id: OpId) -> Option<()> {
+    let Op::Norm(op @ Norm { addend: None, .. }) = graph.op(id) else { return None };
+    let (sum, addend, out) = sole_sum(graph, op.out).filter(|&(_, other, _)| !is_row(graph, other))?;
+    absorb(graph, id, sum, Op::Norm(Norm { addend: Some(addend), out, ..op }))
 }
 
 pub fn residual_gradient(graph: &mut Graph, id: OpId) -> Option<()> {
@@ -41,10 +47,14 @@ pub fn late_rounding(graph: &mut Graph, id: OpId) -> Option<()> {
 pub fn qk_norm_rope(graph: &mut Graph, id: OpId) -> Option<()> {
     let head_norm = |graph: &Graph, kind, eps, weight, head_dim| {
         let per_head = matches!(graph.shape(weight).cols[..], [dim] if dim.size == head_dim);
-        (kind == NormKind::Rms && per_head).then_some(HeadNorm { eps, weight })
+        (kind != NormKind::Layer && per_head).then_some(HeadNorm {
+            eps,
+            offset: kind == NormKind::OffsetRms,
+            weight,
+        })
     };
     if let Op::Norm(norm) = graph.op(id) {
-        let reader = sole_reader(graph, norm.out).filter(|_| norm.bias.is_none())?;
+        let reader = sole_reader(graph, norm.out).filter(|_| norm.bias.or(norm.addend).is_none())?;
         let Op::Rope(rope @ Rope { norm: None, .. }) = graph.op(reader) else { return None };
         let fused = Some(head_norm(graph, norm.kind, norm.eps, norm.weight, rope.head_dim)?);
         return absorb(graph, reader, id, Op::Rope(Rope { norm: fused, x: norm.x, ..rope }));

@@ -228,13 +228,13 @@ impl Pass<'_> {
             )
         };
         match &value.home {
-            Home::Column(column, Share { depth, .. }) => {
+            Home::Column(column, share) => {
                 let tokens = |folded| {
                     having(&|factor, on| {
                         on == On::Split(Axis::Tokens) && (factor.role == Role::Folded) == folded
                     })
                 };
-                let share = Share { folded: tokens(true), parts: tokens(false), depth: *depth };
+                let share = Share { folded: tokens(true), parts: tokens(false), ..*share };
                 return forward::column(&mut self.new, *column, share, shape);
             }
             Home::Weight(slots) if shape.has(Axis::Experts) => {

@@ -101,7 +101,7 @@ fn spans_groups_and_slices() {
         body,
         |b| {
             b.stages[0].columns[0].share =
-                Share { folded: b.mesh.context(), parts: b.mesh.context(), depth: 0 }
+                Share { folded: b.mesh.context(), parts: b.mesh.context(), ..Share::ALL }
         },
         "are not separate digits",
     );

@@ -10,7 +10,7 @@ use shardwright_plan::op::{Attention, AttentionGrad, AttentionShape, Mask};
 
 use super::Checked;
 use super::dropout::Lane;
-use super::math::{add_to, combine, dot, exp, larger, update, vectorised};
+use super::math::{add_to, combine, dot, exp, larger, tanh, update, vectorised};
 use super::matmul::{Factor, multiply};
 use super::memory::{View, pieces};
 use super::sums::rows_of;
@@ -28,6 +28,7 @@ struct Geometry {
     head_dim: usize,
     value_dim: usize,
     scale: f32,
+    cap: Option<f32>,
     window: usize,
     /// The queries are `run` places from each of these, as far as there are places.
     starts: [usize; 2],
@@ -50,6 +51,7 @@ impl Geometry {
             head_dim: shape.head_dim as usize,
             value_dim: values.cols() / shape.kv_heads as usize,
             scale: shape.scale,
+            cap: shape.cap,
             window: shape.window.unwrap_or(u64::MAX).min(tokens as u64) as usize,
             starts,
             run,
@@ -136,7 +138,7 @@ fn for_each_block<T: Default, Blocks: Iterator<Item = Tokens>>(
 
 pub fn forward(op: &Attention<View>, rank: u32) -> Checked {
     let geometry = Geometry::of(op.shape, op.v, rank);
-    let Geometry { heads, group, value_dim, scale, window, .. } = geometry;
+    let Geometry { heads, group, value_dim, scale, cap, window, .. } = geometry;
     let (documents, blocks) = (documents(op.positions)?, |document: &Tokens| geometry.queries(document));
     // A query is a column of each tile, so the softmax needs no sums across the lanes of a vector.
     for_each_block(&documents, blocks, heads, |tiles: &mut [Tile; 4], document, queries, head| {
@@ -145,6 +147,10 @@ pub fn forward(op: &Attention<View>, rank: u32) -> Checked {
         out.shape(value_dim, width).fill(0.0);
         // The lowest finite number, so that a query that sees no key of a block subtracts no infinity.
         let (mut top, mut total) = ([f32::MIN; BLOCK], [0.0; BLOCK]);
+        if let Some(sinks) = op.sinks {
+            top.iter_mut().zip(geometry.rows(queries)).for_each(|(top, row)| *top = sinks.get(row, head));
+            total.fill(1.0);
+        }
         for keys in pieces(document.clone(), BLOCK).filter(|keys| geometry.meet(queries, keys)) {
             let k = spare.widened(geometry.head(op.k, &keys, head / group));
             multiply(
@@ -154,6 +160,7 @@ pub fn forward(op: &Attention<View>, rank: u32) -> Checked {
                 false,
             );
             update(scores, move |score| score * scale);
+            cap.inspect(|&cap| update(scores, move |score| cap * tanh(score / cap)));
             for (key, row) in keys.clone().zip(scores.chunks_exact_mut(width)) {
                 fill_outside(row, within(queries, key..key + window), f32::NEG_INFINITY);
             }
@@ -222,7 +229,7 @@ impl Backward<'_> {
 
     /// The probabilities of the keys in hand after any dropout, and the gradient of `q kᵀ`. A query is a row.
     fn scores(&self, tiles: &mut GradientTiles, queries: &Tokens, keys: &Tokens, head: usize) {
-        let (op, Geometry { scale, window, .. }) = (self.op, self.geometry);
+        let (op, Geometry { scale, cap, window, .. }) = (self.op, self.geometry);
         let GradientTiles { k, v, probabilities, dscores, spare, .. } = tiles;
         for (out, left, right) in [(&mut *probabilities, op.q, k), (&mut *dscores, op.dy, v)] {
             let left = Factor::plain(spare.widened(self.geometry.query_head(left, queries, head)));
@@ -239,8 +246,12 @@ impl Backward<'_> {
             vectorised! {
                 for (key, (p, ds)) in keys.clone().zip(probabilities.iter_mut().zip(&mut *dscores)) {
                     let kept = factor.as_ref().map_or(1.0, |factor| factor(query.wrapping_sub(key)));
-                    let probability = exp(*p * scale - lse);
-                    (*p, *ds) = (probability * kept, probability * (*ds * kept - delta) * scale);
+                    let (score, slope) = cap.map_or((*p * scale, scale), |cap| {
+                        let share = tanh(*p * scale / cap);
+                        (cap * share, scale * (1.0 - share * share))
+                    });
+                    let probability = exp(score - lse);
+                    (*p, *ds) = (probability * kept, probability * (*ds * kept - delta) * slope);
                 }
                 fill_outside(probabilities, seen.clone(), 0.0);
                 fill_outside(dscores, seen, 0.0);
@@ -301,6 +312,12 @@ pub fn backward(op: &AttentionGrad<View>, rank: u32) -> Checked {
         let out = out.load(op.out.row_range(token..token + 1)).chunks_exact(value_dim);
         let dy = dy.load(op.dy.row_range(token..token + 1)).chunks_exact(value_dim);
         out.zip(dy).enumerate().for_each(|(head, (out, dy))| op.scratch.store(head, token, &[dot(out, dy)]));
+        for (head, [sinks, dsinks]) in
+            op.sinks.into_iter().flat_map(|both| (0..heads).map(move |head| (head, both)))
+        {
+            let share = exp(sinks.get(token, head) - op.stats.get(head, token));
+            dsinks.store(token, head, &[-share * op.scratch.get(head, token)]);
+        }
     });
     op.dq.zero();
 

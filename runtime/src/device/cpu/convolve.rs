@@ -36,13 +36,18 @@ fn strip(op: &Convolve<View>, channels: Range<usize>) {
         sum[..width].iter_mut().zip(a.iter().zip(b)).for_each(|(sum, (a, b))| *sum += a * b);
     };
     let (mut out, mut slopes) = (vec![0.0; x.len()], Vec::new());
+    op.bias.inspect(|bias| out.chunks_mut(width).for_each(|row| bias.load(0, channels.start, row)));
     products().for_each(|[to, from, tap]| add(&mut out[to..], &x[from..], &weights[tap..]));
     Machine::new(&op.activation).transform(&mut out, &mut slopes);
     if let Some(dy) = op.dy {
         let dsums: Vec<_> = read(dy).iter().zip(slopes).map(|(dy, slope)| dy * slope).collect();
         out.fill(0.0);
         products().for_each(|[to, from, tap]| add(&mut out[from..], &dsums[to..], &weights[tap..]));
-        if let Some([dweight, _]) = op.dweight {
+        for (at, dbias) in op.dbias.into_iter().flat_map(|dbias| (0..width).map(move |at| (at, dbias))) {
+            let (channel, term) = (channels.start + at, dsums[at..].iter().step_by(width).sum::<f32>());
+            dbias.store(0, channel, &[dbias.get(0, channel) + term]);
+        }
+        if let Some(dweight) = op.dweight {
             let mut terms = vec![0.0; weights.len()];
             products().for_each(|[to, from, tap]| add(&mut terms[tap..], &dsums[to..], &x[from..]));
             for (at, term) in terms.into_iter().enumerate() {

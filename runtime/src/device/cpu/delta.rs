@@ -18,7 +18,7 @@ pub fn delta(op: &Delta<View>) {
     (0..(bounds.len() - 1) * key_heads).into_par_iter().for_each(|task| {
         let (document, key_head) = (bounds[task / key_heads]..bounds[task / key_heads + 1], task % key_heads);
         let group = op.beta.cols() / key_heads;
-        let [q, k] = [op.q, op.k].map(|x| Units::of(x, document.clone(), key_head, op.key_dim as usize));
+        let [q, k] = [op.q, op.k].map(|x| Units::of(op, x, document.clone(), key_head));
         let heads = (key_head * group..(key_head + 1) * group).map(|index| Head {
             op,
             index,
@@ -26,7 +26,7 @@ pub fn delta(op: &Delta<View>) {
             q: &q,
             k: &k,
             value_dim: op.v.cols() / op.beta.cols(),
-            scale: 1.0 / (op.key_dim as f32).sqrt(),
+            scale: if op.corrects { 1.0 / (op.key_dim as f32).sqrt() } else { 1.0 },
         });
         let Some(gradients) = &op.gradients else { return heads.for_each(|head| head.forward()) };
         let mut sums = [vec![0.0; q.values.len()], vec![0.0; k.values.len()]];
@@ -41,24 +41,26 @@ fn add_scaled(sum: &mut [f32], by: f32, x: &[f32]) {
     sum.iter_mut().zip(x).for_each(|(sum, x)| *sum += by * x);
 }
 
-/// One head of a document's queries or keys, each divided by its length.
+/// One head of a document's queries or keys, each divided by its length if the rule `corrects`.
 struct Units {
+    corrects: bool,
     width: usize,
     values: Vec<f32>,
     factors: Vec<f32>,
 }
 
 impl Units {
-    fn of(x: View, document: Range<usize>, head: usize, width: usize) -> Self {
+    fn of(op: &Delta<View>, x: View, document: Range<usize>, head: usize) -> Self {
+        let (corrects, width) = (op.corrects, op.key_dim as usize);
         let mut values = vec![0.0; document.len() * width];
         let shorten = |(row, token): (&mut [f32], usize)| {
             x.load(token, head * width, row);
-            let factor = 1.0 / (dot(row, row) + Delta::EPS).sqrt();
+            let factor = if corrects { 1.0 / (dot(row, row) + Delta::EPS).sqrt() } else { 1.0 };
             row.iter_mut().for_each(|value| *value *= factor);
             factor
         };
         let factors = values.chunks_mut(width).zip(document).map(shorten).collect();
-        Units { width, values, factors }
+        Units { corrects, width, values, factors }
     }
 
     fn row(&self, token: usize) -> &[f32] {
@@ -67,7 +69,7 @@ impl Units {
 
     fn backward(&self, mut gradients: Vec<f32>, out: View, head: usize) {
         for (token, row) in gradients.chunks_mut(self.width).enumerate() {
-            let along = dot(row, self.row(token));
+            let along = if self.corrects { dot(row, self.row(token)) } else { 0.0 };
             add_scaled(row, -along, self.row(token));
             row.iter_mut().for_each(|value| *value *= self.factors[token]);
             out.store(token, head * self.width, row);
@@ -118,7 +120,9 @@ impl Head<'_> {
         let ((kept, beta), key, mut miss) =
             (self.gates(token), self.k.row(token), self.read(self.op.v, token));
         state.iter_mut().for_each(|value| *value *= kept);
-        self.recall(&mut miss, -1.0, state, key);
+        if self.op.corrects {
+            self.recall(&mut miss, -1.0, state, key);
+        }
         self.write(state, beta, key, &miss);
         miss
     }
@@ -150,15 +154,16 @@ impl Head<'_> {
                 self.write(&mut dstate, self.scale, self.q.row(token), &dy);
                 self.recall(&mut dwritten, 1.0, &dstate, key);
                 let dv: Vec<_> = dwritten.iter().map(|value| beta * value).collect();
+                let recalled = f32::from(self.op.corrects);
                 let rows = [&state, &before, &dstate].map(|all| all.chunks(self.value_dim));
                 let [afters, befores, dstates] = rows;
                 for (at, ((after, before), dstate)) in
                     (token * key.len()..).zip(afters.zip(befores).zip(dstates))
                 {
                     dq[at] += self.scale * dot(after, &dy);
-                    dk[at] += beta * dot(dstate, &miss) - kept * dot(before, &dv);
+                    dk[at] += beta * dot(dstate, &miss) - recalled * kept * dot(before, &dv);
                 }
-                self.write(&mut dstate, -1.0, key, &dv);
+                self.write(&mut dstate, -recalled, key, &dv);
                 dstate.iter_mut().for_each(|value| *value *= kept);
                 let place = self.first + token;
                 gradients.ddecay.store(place, self.index, &[dot(&dstate, &before)]);

@@ -9,7 +9,7 @@ use shardwright_plan::op::{Dispatch, Experts, Map};
 use shardwright_plan::rounds::{Grouped, RoundStep};
 
 use super::formula::map;
-use super::math::add_to;
+use super::math::{add_to, update};
 use super::matmul::{Factor, product};
 use super::memory::View;
 use super::routing::chosen;
@@ -87,24 +87,22 @@ pub fn step<'a>(
             });
         }
         RoundStep::Grouped { form, starts, a, b, bias, out } => {
-            let ([a, b, out], groups) = ([a, b, out].map(&view), groups(view(starts)));
-            for (expert, rows) in groups.iter().cloned().enumerate().filter(|(_, rows)| !rows.is_empty()) {
-                let own = |all: View<'a>| {
-                    all.row_range(
-                        expert * all.rows() / groups.len()..(expert + 1) * all.rows() / groups.len(),
-                    )
-                };
-                let part = |all: View<'a>| all.row_range(rows.clone());
-                let (out, a, b, add) = match *form {
-                    Grouped::Forward => {
-                        (part(out), Factor::plain(part(a)), Factor::transposed(own(b)), false)
-                    }
-                    Grouped::Input { add } => (part(out), Factor::plain(part(a)), Factor::plain(own(b)), add),
-                    Grouped::Weight => (own(out), Factor::transposed(part(a)), Factor::plain(part(b)), true),
-                };
-                let bias = bias.as_ref().map(|bias| own(view(bias)));
+            let add = matches!(form, Grouped::Weight | Grouped::Input { add: true });
+            each_product(*form, [starts, a, b, out].map(&view), |expert, out, a, b| {
+                let bias = bias.as_ref().map(|bias| view(bias).row_range(expert..expert + 1));
                 product(out, a, b, bias.or(add.then_some(out)).as_slice());
-            }
+            });
+        }
+        RoundStep::Adapt { form, add, factor, starts, a, b, out } => {
+            let mut sums = Tile::default();
+            each_product(*form, [starts, a, b, out].map(&view), |_, out, a, b| {
+                product(sums.shape(out.rows(), out.cols()).view(), a, b, &[]);
+                update(&mut sums, |sum| factor * sum);
+                if *add {
+                    add_to(&mut sums, &Tile::of(out));
+                }
+                sums.store(out);
+            });
         }
         RoundStep::Bias { gradient, starts, bias, rows } => {
             for (expert, own) in
@@ -127,13 +125,39 @@ pub fn step<'a>(
     }
 }
 
+/// Calls `f(expert, out, a, b)` for each expert that has rows.
+fn each_product<'a>(
+    form: Grouped,
+    [starts, a, b, out]: [View<'a>; 4],
+    mut f: impl FnMut(usize, View<'a>, Factor<'a>, Factor<'a>),
+) {
+    let groups = groups(starts);
+    for (expert, rows) in groups.iter().enumerate().filter(|(_, rows)| !rows.is_empty()) {
+        let own = |all: View<'a>| {
+            all.row_range(expert * all.rows() / groups.len()..(expert + 1) * all.rows() / groups.len())
+        };
+        let part = |all: View<'a>| all.row_range(rows.clone());
+        match form {
+            Grouped::Forward => f(expert, part(out), Factor::plain(part(a)), Factor::transposed(own(b))),
+            Grouped::Input { .. } => f(expert, part(out), Factor::plain(part(a)), Factor::plain(own(b))),
+            Grouped::Weight => f(expert, own(out), Factor::transposed(part(a)), Factor::plain(part(b))),
+        }
+    }
+}
+
+/// The first rows of `both`, as many as `like` has, in parts of its width: any gate, and up.
+fn sides<'a>(both: View<'a>, like: View) -> Vec<View<'a>> {
+    let both = both.row_range(0..like.rows());
+    if both.cols() == like.cols() { vec![both] } else { both.halves().into() }
+}
+
 pub fn activate(activation: &Formula, gate_up: View, weights: View, out: View) {
-    let weighted = Formula::of(3, |builder, inputs| {
+    let weighted = Formula::of(activation.inputs + 1, |builder, inputs| {
         let result = builder.call(activation, inputs)[0];
-        vec![builder.binary(Binary::Multiply, inputs[2], result)]
+        vec![builder.binary(Binary::Multiply, inputs[activation.inputs], result)]
     });
-    let [gate, up] = gate_up.row_range(0..out.rows()).halves();
-    map(&Map::plain(weighted, out.cols() as u64, [gate, up, weights.row_range(0..out.rows())], vec![out]), 0);
+    let inputs = sides(gate_up, out).into_iter().chain([weights.row_range(0..out.rows())]);
+    map(&Map::plain(weighted, out.cols() as u64, inputs, vec![out]), 0);
 }
 
 /// Overwrites `dy` with the activation.
@@ -145,18 +169,18 @@ pub fn activate_grad(
     dgate_up: View,
     dweights: View,
 ) {
-    let weighted = Formula::of(4, |builder, inputs| {
-        let (upstream, weight) = (inputs[2], inputs[3]);
+    let count = gradient.inputs - 1;
+    let weighted = Formula::of(count + 2, |builder, inputs| {
+        let (upstream, weight) = (inputs[count], inputs[count + 1]);
         let scaled = builder.binary(Binary::Multiply, weight, upstream);
-        let results = builder.call(gradient, &[inputs[0], inputs[1], scaled]);
-        let [again, dweight] =
-            [weight, upstream].map(|factor| builder.binary(Binary::Multiply, factor, results[2]));
-        vec![results[0], results[1], again, dweight]
+        let results = builder.call(gradient, &[&inputs[..count], &[scaled]].concat());
+        let products =
+            [weight, upstream].map(|factor| builder.binary(Binary::Multiply, factor, results[count]));
+        [&results[..count], &products].concat()
     });
-    let [gate_up, weights, dgate_up, dweights] =
-        [gate_up, weights, dgate_up, dweights].map(|all| all.row_range(0..dy.rows()));
-    let ([gate, up], [dgate, dup]) = (gate_up.halves(), dgate_up.halves());
-    let op = Map::plain(weighted, dy.cols() as u64, [gate, up, dy, weights], vec![dgate, dup, dy]);
+    let [weights, dweights] = [weights, dweights].map(|all| all.row_range(0..dy.rows()));
+    let (inputs, outputs) = ([sides(gate_up, dy), vec![dy, weights]], [sides(dgate_up, dy), vec![dy]]);
+    let op = Map::plain(weighted, dy.cols() as u64, inputs.concat(), outputs.concat());
     map(&Map { sums: vec![dweights], ..op }, 0);
 }
 

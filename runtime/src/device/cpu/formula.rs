@@ -82,7 +82,7 @@ fn unary(op: Unary, x: &[f32], out: &mut [f32]) {
         Unary::Sigmoid => each!(out, x, |&x| sigmoid(x)),
         Unary::NormalCdf => each!(out, x, |&x| normal_cdf(x)),
         Unary::Detach => out.copy_from_slice(x),
-        Unary::Expm1 | Unary::Log | Unary::Log1p | Unary::Sin | Unary::Cos => {
+        Unary::Expm1 | Unary::Log | Unary::Log1p | Unary::Sin | Unary::Cos | Unary::Floor => {
             out.iter_mut().zip(x).for_each(|(out, &x)| *out = op.apply(x.into()) as f32)
         }
     }

@@ -11,7 +11,7 @@ use super::memory::View;
 const BLOCK: usize = KEY_BLOCK as usize;
 
 pub fn forward(op: &AttentionFp8<View>, rank: u32) {
-    let AttentionShape { heads, kv_heads, head_dim, scale, window, folded } = op.shape;
+    let AttentionShape { heads, kv_heads, head_dim, scale, window, folded, .. } = op.shape;
     let [heads, kv_heads, dim] = [heads, kv_heads, head_dim].map(|count| count as usize);
     let [q, k, v] = [op.q, op.k, op.v_transposed].map(|x| widened(x.values, Scaling::Tensor, x.factors));
     let (value_dim, v_cols) = (op.out.cols() / heads, op.v_transposed.values.cols());

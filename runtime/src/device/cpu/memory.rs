@@ -198,6 +198,13 @@ impl<'a> View<'a> {
         View { start, dtype, rows, cols, stride: cols, ..self }
     }
 
+    /// As `Tensor::by_heads`.
+    pub fn by_heads(self, heads: Option<u64>) -> Self {
+        heads.map_or(self, |heads| {
+            self.carve(0, self.dtype, self.rows * heads as usize, self.cols / heads as usize)
+        })
+    }
+
     /// A dense view as one row.
     pub fn flat(self) -> Self {
         self.carve(0, self.dtype, 1, self.rows * self.cols)

@@ -173,10 +173,12 @@ fn execute(op: &Op<View>, targets: &[u32], rank: u32, link: Option<&Link>) -> Ch
         Op::Shuffle { how, parts, x, out } => elementwise::shuffle(how, parts, x, out),
         Op::Scale { factor, x, out } => elementwise::scale(factor, x, out),
         Op::Dropout { ref mask, x, out } => dropout::dropout(mask, rank, x, out),
-        Op::Columns { first, spread: false, x, out } => {
+        Op::Columns { first, spread: false, heads, x, out } => {
+            let [x, out] = [x, out].map(|one| one.by_heads(heads));
             elementwise::copy(x.columns(first as usize..first as usize + out.cols()), out)
         }
-        Op::Columns { first, spread: true, x, out } => {
+        Op::Columns { first, spread: true, heads, x, out } => {
+            let [x, out] = [x, out].map(|one| one.by_heads(heads));
             out.zero();
             elementwise::copy(x, out.columns(first as usize..first as usize + x.cols()));
         }

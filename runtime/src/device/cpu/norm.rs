@@ -26,7 +26,7 @@ impl Normaliser {
     }
 
     fn of_heads(norm: &HeadNorm<View>) -> Self {
-        Normaliser::new(NormKind::Rms, norm.eps, norm.weight)
+        Normaliser::new(if norm.offset { NormKind::OffsetRms } else { NormKind::Rms }, norm.eps, norm.weight)
     }
 
     fn centre(&self, x: &mut [f32]) {
@@ -96,12 +96,16 @@ pub fn norm(op: &Norm<View>) {
     let norm = Normaliser::new(op.kind, op.eps, op.weight);
     let bias = op.bias.map(Tile::of);
     rows_of(op.x).for_each_init(
-        || Tile::row(op.x.cols()),
-        |x, row| {
+        || [(); 2].map(|()| Tile::row(op.x.cols())),
+        |[x, addend], row| {
             op.x.load(row, 0, x);
             norm.forward(x);
             if let Some(bias) = &bias {
                 x.chunks_exact_mut(bias.len()).for_each(|x| add_to(x, bias));
+            }
+            if let Some(view) = op.addend {
+                view.load(row, 0, addend);
+                add_to(x, addend);
             }
             op.out.store(row, 0, x);
         },
@@ -123,8 +127,16 @@ pub fn norm_grad(op: &NormGrad<View>) {
 }
 
 /// Rotates each head by the angles of a row of the table, forwards (1) or back (-1).
-fn rotate(row: &mut [f32], head_dim: usize, angles: &[f32], direction: f32) {
+fn rotate(row: &mut [f32], (head_dim, interleaved): (usize, bool), angles: &[f32], direction: f32) {
     let (cosines, sines) = angles.split_at(angles.len() / 2);
+    if interleaved {
+        for head in row.chunks_exact_mut(head_dim) {
+            for ([a, b], (cos, sin)) in head.as_chunks_mut().0.iter_mut().zip(cosines.iter().zip(sines)) {
+                (*a, *b) = (*a * cos - *b * direction * sin, *b * cos + *a * direction * sin);
+            }
+        }
+        return;
+    }
     vectorised! {
         for head in row.chunks_exact_mut(head_dim) {
             let (first, second) = head.split_at_mut(cosines.len());
@@ -147,7 +159,7 @@ pub fn rope(op: &Rope<View>) -> Checked {
                 norm.forward(x);
             }
             op.table.load(op.positions.index(row), 0, angles);
-            rotate(x, op.head_dim as usize, angles, 1.0);
+            rotate(x, (op.head_dim as usize, op.interleaved), angles, 1.0);
             op.out.store(row, 0, x);
         },
     );
@@ -160,7 +172,7 @@ pub fn rope_grad(op: &RopeGrad<View>) -> Checked {
     gradient_rows(op.dx, op.head_dim as usize, op.partials, |row, [x, dy, angles], dweight| {
         op.dy.load(row, 0, dy);
         op.table.load(op.positions.index(row), 0, angles.shape(1, op.table.cols()));
-        rotate(dy, op.head_dim as usize, angles, -1.0);
+        rotate(dy, (op.head_dim as usize, op.interleaved), angles, -1.0);
         if let Some((norm, input)) = &norm {
             input.load(row, 0, x);
             norm.backward(x, dy, dweight);

@@ -2,14 +2,26 @@
 
 use super::{Export, ExportOptions, Source, Tensor, disagrees};
 use crate::Notice;
+use crate::weights::peft::file_shape;
 
 impl Export<'_> {
     pub(super) fn list_adapter(&mut self, options: &ExportOptions) -> Result<(), String> {
         let peft = self.mapping.adapters.as_ref().ok_or("it has no adapters")?.peft.as_ref()?;
         for (parameter, name) in &peft.tensors {
             let (shape, _) = self.run.shapes.get(parameter.as_str()).ok_or_else(|| disagrees(parameter))?;
-            let source = Source::Parameter(parameter.clone());
-            self.tensors.push(Tensor { name: name.clone(), shape: shape.clone(), dtype: self.dtype, source });
+            let sharing = peft.tensors.iter().filter(|(_, other)| other == name);
+            let parts: Vec<_> = sharing
+                .filter_map(|(own, _)| Some((own.clone(), peft.expert_rows.get(own)?.clone())))
+                .collect();
+            let source = if parts.is_empty() {
+                Source::Parameter(parameter.clone())
+            } else {
+                Source::OfExperts(parts)
+            };
+            let shape = file_shape(peft, parameter, shape).ok_or_else(|| disagrees(parameter))?;
+            if self.tensors.iter().all(|tensor| tensor.name != *name) {
+                self.tensors.push(Tensor { name: name.clone(), shape, dtype: self.dtype, source });
+            }
         }
 
         // PEFT takes all else from the base model, so the run's record names that only if all else is still the base's.

@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 
 use safetensors::Dtype;
 use serde_json::{Map, Value};
-use shardwright_plan::{HfMapping, Layout, Precision};
+use shardwright_plan::{HfMapping, HfTensor, Layout, Precision};
 
 pub(crate) use self::rounding::round_unbiased;
 pub(crate) use self::staging::Staging;
@@ -24,6 +24,7 @@ use crate::files::tensors::TensorFiles;
 use crate::weights::checkpoint::Origin;
 use crate::weights::companions::Companions;
 use crate::weights::hf_tensors::{Assembled, assemble};
+use crate::weights::peft::expert_place;
 use crate::{Error, Notice, Result};
 
 /// The type of an export's numbers.
@@ -127,6 +128,8 @@ pub(crate) struct Tensor {
 enum Source {
     Parameter(String),
     Assembled(Assembled),
+    /// The `B`s of routed experts that share a tensor of PEFT's.
+    OfExperts(Vec<(String, HfTensor)>),
     /// The base model's tensor of the same name.
     Base,
 }
@@ -181,8 +184,9 @@ impl<'a> Export<'a> {
         let shape = |name: &str| run.shapes.get(name).map(|(shape, _)| shape.clone());
         for (weight, [a, b]) in mapping.adapters.iter().flat_map(|adapters| &adapters.pairs) {
             let [own, a, b] = [weight, a, b].map(|name| shape(name).unwrap_or_default());
-            if !matches!((&own[..], &a[..]), (&[rows, cols], &[rank, inputs]) if cols == inputs && b == [rows, rank])
-            {
+            let fits = matches!((&own[..], &a[..]), ([experts @ .., rows, cols], [.., rank, _])
+                if a == [experts, &[*rank, *cols]].concat() && b == [experts, &[*rows, *rank]].concat());
+            if !fits {
                 return Err(disagrees(weight));
             }
         }
@@ -212,7 +216,8 @@ impl<'a> Export<'a> {
         let is_other = |name: &&str| starts.iter().any(|start| name.starts_with(*start));
         let found = base.names().filter(is_other).filter_map(|name| Some((name, Weight::find(base, name)?)));
         let found: Vec<_> = found.collect();
-        let scales: Vec<_> = found.iter().flat_map(|(name, weight)| weight.names(name).skip(1)).collect();
+        let scales: Vec<_> =
+            found.iter().flat_map(|(name, weight)| weight.names(name).into_iter().skip(1)).collect();
         for (name, weight) in found.into_iter().filter(|(name, _)| scales.iter().all(|scale| scale != name)) {
             let (shape, dtype) = (weight.stored.shape.to_vec(), weight.stored.dtype);
             weight.fault(name, &shape).map_or(Ok(()), Err)?;
@@ -235,6 +240,17 @@ impl<'a> Export<'a> {
         let elements = |name: &str| self.run.shapes[name].0.iter().product::<usize>() as u64;
         match &tensor.source {
             Source::Parameter(name) => read(name, 0..elements(name)),
+            Source::OfExperts(parts) => {
+                let mut values = vec![0.0; tensor.shape.iter().product()];
+                for (name, rows) in parts {
+                    let place = expert_place(rows, &self.run.shapes[name.as_str()].0);
+                    read(name, 0..elements(name))?
+                        .into_iter()
+                        .enumerate()
+                        .for_each(|(at, value)| values[place(at)] = value);
+                }
+                Ok(values)
+            }
             Source::Base => {
                 let mut values = vec![0.0; tensor.shape.iter().product()];
                 Weight::find(&self.run.base, &tensor.name).expect("it was listed").read(0, &mut values);

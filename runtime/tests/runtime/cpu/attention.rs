@@ -34,12 +34,23 @@ fn check(shape: AttentionShape, documents: &[usize]) {
         let dq = rig.blank(DType::F32, n, cols);
         let [qs, ks, vs, dys] = [q, k, v, dy].map(|tensor| rig.get(tensor));
 
-        rig.run(Op::Attention(Attention { shape, dropout: None, positions, q, k, v, out, stats }));
+        rig.run(Op::Attention(Attention {
+            shape,
+            dropout: None,
+            sinks: None,
+            positions,
+            q,
+            k,
+            v,
+            out,
+            stats,
+        }));
         rig.check(out, &attend(shape, &places, [&qs, &ks, &vs]));
 
         let op = AttentionGrad {
             shape,
             dropout: None,
+            sinks: None,
             positions,
             remaining,
             q,
@@ -64,8 +75,15 @@ fn check(shape: AttentionShape, documents: &[usize]) {
     }
 }
 
-const SHAPE: AttentionShape =
-    AttentionShape { heads: 4, kv_heads: 2, head_dim: 6, scale: 0.4, window: None, folded: Span::ONE };
+const SHAPE: AttentionShape = AttentionShape {
+    heads: 4,
+    kv_heads: 2,
+    head_dim: 6,
+    scale: 0.4,
+    window: None,
+    cap: None,
+    folded: Span::ONE,
+};
 
 #[test]
 fn documents_of_any_length_with_grouped_heads() {
@@ -75,7 +93,15 @@ fn documents_of_any_length_with_grouped_heads() {
 #[test]
 fn wide_heads() {
     check(
-        AttentionShape { heads: 1, kv_heads: 1, head_dim: 80, scale: 0.1, window: None, folded: Span::ONE },
+        AttentionShape {
+            heads: 1,
+            kv_heads: 1,
+            head_dim: 80,
+            scale: 0.1,
+            window: None,
+            cap: None,
+            folded: Span::ONE,
+        },
         &[70, 17],
     );
 }
@@ -90,13 +116,20 @@ fn windows_within_and_across_blocks() {
 #[test]
 fn huge_scores_do_not_overflow_and_documents_share_nothing() {
     let mut rig = Rig::default();
-    let shape =
-        AttentionShape { heads: 1, kv_heads: 1, head_dim: 1, scale: 1.0, window: None, folded: Span::ONE };
+    let shape = AttentionShape {
+        heads: 1,
+        kv_heads: 1,
+        head_dim: 1,
+        scale: 1.0,
+        window: None,
+        cap: None,
+        folded: Span::ONE,
+    };
     let positions = rig.indices(&[0, 0, 1, 2]);
     let [q, k, v] = [[f64::NAN, 1e4, 1e4, -1e4], [f64::NAN, 1.0, 2.0, 3.0], [f64::NAN, 5.0, 6.0, 7.0]]
         .map(|values| rig.dense(DType::F32, 4, 1, |row, _| values[row]));
     let (out, stats) = (rig.blank(DType::F32, 4, 1), rig.blank(DType::F32, 1, 128));
-    rig.run(Op::Attention(Attention { shape, dropout: None, positions, q, k, v, out, stats }));
+    rig.run(Op::Attention(Attention { shape, dropout: None, sinks: None, positions, q, k, v, out, stats }));
     assert!(rig.get(out)[0][0].is_nan());
     assert_eq!(rig.get(out)[1..], [[5.0], [6.0], [5.0]]);
 }

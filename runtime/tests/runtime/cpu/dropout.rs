@@ -62,8 +62,15 @@ fn elements_are_dropped_independently_and_a_key_of_zero_drops_none() {
 fn attention_drops_probabilities_after_the_softmax() {
     let mut rig = Rig::default();
     let head_dim = SIZE as u64;
-    let shape =
-        AttentionShape { heads: 2, kv_heads: 1, head_dim, scale: 0.1, window: None, folded: Span::ONE };
+    let shape = AttentionShape {
+        heads: 2,
+        kv_heads: 1,
+        head_dim,
+        scale: 0.1,
+        window: None,
+        cap: None,
+        folded: Span::ONE,
+    };
     let positions = rig.indices(&Vec::from_iter(0..SIZE));
     let (q, k) = (rig.random(DType::F32, SIZE, 2 * SIZE), rig.random(DType::F32, SIZE, SIZE));
     // With these values, the output is the probabilities.
@@ -71,7 +78,7 @@ fn attention_drops_probabilities_after_the_softmax() {
     let [none, off, on] = [None, Some(0), Some(5)].map(|key| {
         let (out, stats) = (rig.blank(DType::F32, SIZE, 2 * SIZE), rig.blank(DType::F32, 2, SIZE));
         let dropout = key.map(|key| mask(&mut rig, key, 1));
-        rig.run(Op::Attention(Attention { shape, dropout, positions, q, k, v, out, stats }));
+        rig.run(Op::Attention(Attention { shape, dropout, sinks: None, positions, q, k, v, out, stats }));
         rig.get(out)
     });
     assert_eq!(off, none);

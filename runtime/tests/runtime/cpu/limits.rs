@@ -11,7 +11,7 @@ fn rows_past_two_to_the_31_elements() {
     let (x, out, weight) =
         (far, Tensor { offset: 1056, ..far }, Tensor::dense(BaseId(0), 0, DType::Bf16, 1, 4));
     let bytes = |values: [f32; 4]| bytemuck::bytes_of(&values.map(bf16::from_f32)).to_vec();
-    let norm = Op::Norm(Norm { kind: NormKind::Rms, eps: 0.0, x, weight, bias: None, out });
+    let norm = Op::Norm(Norm { kind: NormKind::Rms, eps: 0.0, x, weight, bias: None, addend: None, out });
     let mut device = backend(&norm, 2048 + far.extent_bytes()).unwrap();
     device.write(weight.offset, &bytes([1.0, 2.0, 3.0, 4.0])).unwrap();
     device.write(x.row_range(1, 1).offset, &bytes([8.0, -8.0, 8.0, -8.0])).unwrap();
@@ -49,8 +49,15 @@ fn bad_columns_are_errors() {
     let (negative, falling) = (rig.dense(DType::I32, 2, 1, |row, _| -(row as f64)), rig.indices(&[1, 0]));
     let (rising, stats) = (rig.indices(&[0, 1]), rig.blank(DType::F32, 1, 128));
     let [x, out] = [(); 2].map(|()| rig.random(DType::F32, 2, 4));
-    let shape =
-        AttentionShape { heads: 1, kv_heads: 1, head_dim: 4, scale: 1.0, window: None, folded: Span::ONE };
+    let shape = AttentionShape {
+        heads: 1,
+        kv_heads: 1,
+        head_dim: 4,
+        scale: 1.0,
+        window: None,
+        cap: None,
+        folded: Span::ONE,
+    };
     for (op, expected) in [
         (Op::Embed { ranks: Span::ONE, ids: negative, table: x, out }, "`ids[1]` is -1, outside 0..2"),
         (
@@ -61,6 +68,7 @@ fn bad_columns_are_errors() {
             Op::Attention(Attention {
                 shape,
                 dropout: None,
+                sinks: None,
                 positions: falling,
                 q: x,
                 k: x,

@@ -123,12 +123,14 @@ fn folded_queries_give_their_rows_and_their_terms_of_the_whole() {
         let [out, dq, dk, dv] = [24, 24, 12, 12].map(|cols| rig.blank(DType::F32, n, cols));
         let mut ops = |folded: Span| {
             let rows = n as u64 / u64::from(folded.size);
-            let shape = AttentionShape { heads: 4, kv_heads: 2, head_dim: 6, scale: 0.4, window, folded };
+            let shape =
+                AttentionShape { heads: 4, kv_heads: 2, head_dim: 6, scale: 0.4, window, cap: None, folded };
             let [stats, scratch] = [(); 2].map(|()| rig.blank(DType::F32, 4, stats_cols(rows) as usize));
             let [q, dy, out, dq] = [q, dy, out, dq].map(|tensor| tensor.row_range(0, rows));
             let gradient = AttentionGrad {
                 shape,
                 dropout: None,
+                sinks: None,
                 positions,
                 remaining,
                 q,
@@ -144,7 +146,17 @@ fn folded_queries_give_their_rows_and_their_terms_of_the_whole() {
                 partial_kv: None,
             };
             [
-                Op::Attention(Attention { shape, dropout: None, positions, q, k, v, out, stats }),
+                Op::Attention(Attention {
+                    shape,
+                    dropout: None,
+                    sinks: None,
+                    positions,
+                    q,
+                    k,
+                    v,
+                    out,
+                    stats,
+                }),
                 Op::AttentionGrad(gradient),
             ]
         };

@@ -152,7 +152,7 @@ fn norms_and_their_gradients() {
             let mut rig = Rig::default();
             let (x, weight) = (rig.random_view(dtype, n, cols), rig.random(dtype, 1, width));
             let (bias, out) = (extras.then(|| rig.random(dtype, 1, width)), rig.blank_view(dtype, n, cols));
-            rig.run(Op::Norm(Norm { kind, eps: EPS, x, weight, bias, out }));
+            rig.run(Op::Norm(Norm { kind, eps: EPS, x, weight, bias, addend: None, out }));
             let (xs, ws, bs) =
                 (rig.get(x), rig.get(weight), bias.map(|bias| rig.get(bias)[0].repeat(cols / width)));
             rig.check(out, &zip(&norm(kind, &xs, &ws), &vec![bs.unwrap_or(vec![0.0; cols])], |a, b| a + b));
@@ -197,13 +197,15 @@ fn rope_and_its_gradient() {
                 (_, x, _) => x[col],
             })
         };
-        let (norm, head_dim) = (normed.then_some(HeadNorm { eps: EPS, weight }), head_dim as u64);
+        let (norm, head_dim) =
+            (normed.then_some(HeadNorm { eps: EPS, offset: false, weight }), head_dim as u64);
 
         let dy = rig.random_view(DType::F32, n, cols);
         let (dx, dys) = (if dtype == DType::F32 { dy } else { rig.blank_view(dtype, n, cols) }, rig.get(dy));
         let (input, partials) = normed.then(|| (x, rig.blank(DType::F32, 3, head_dim as usize))).unzip();
         rig.run(Op::RopeGrad(RopeGrad {
             head_dim,
+            interleaved: false,
             norm: norm.clone(),
             positions,
             table,
@@ -219,7 +221,7 @@ fn rope_and_its_gradient() {
             });
         }
 
-        rig.run(Op::Rope(Rope { head_dim, norm, positions, table, x, out: x }));
+        rig.run(Op::Rope(Rope { head_dim, interleaved: false, norm, positions, table, x, out: x }));
         rig.check(x, &rope(&xs, &ws));
     }
 }

@@ -1,5 +1,7 @@
 //! A body of one op over operands with given contents, for kernel tests and benchmarks.
 
+mod recurrent;
+
 use std::sync::Arc;
 
 use float8::{F8E4M3, F8E5M2};
@@ -7,6 +9,8 @@ use half::bf16;
 use shardwright_driver::Standalone;
 use shardwright_plan::*;
 use shardwright_runtime::backend::{Backend, DeviceError};
+
+pub use self::recurrent::DeltaShape;
 
 /// Lays out operands. Whatever is given no contents, the gaps between them too, is NaN.
 #[derive(Default)]
@@ -17,6 +21,8 @@ pub struct Probe {
     /// Hopper's, if none.
     capability: Option<u32>,
     pub deterministic: bool,
+    /// Whether attention has sinks.
+    pub sinks: bool,
     /// `normal` repeats its numbers after so many, which are faster to make.
     pub period: Option<u64>,
 }
@@ -137,6 +143,7 @@ impl Probe {
         let (dk, dv) = (dkv.columns(0, kv_cols), dkv.columns(kv_cols, v_cols));
         let shares = if dtype == DType::Bf16 { shape.shares(n) } else { 1 };
         let partial_kv = (shares > 1).then(|| self.blank(dtype, n, shares * dkv.cols));
+        let sinks = self.sinks.then(|| self.normal(dtype, rows, shape.heads, 2.0));
         let gradient = op::AttentionGrad {
             shape,
             dropout: None,
@@ -153,9 +160,10 @@ impl Probe {
             dv,
             scratch,
             partial_kv,
+            sinks: sinks.map(|sinks| [sinks, self.blank(dtype, rows, shape.heads)]),
         };
         [
-            Op::Attention(op::Attention { shape, dropout: None, positions, q, k, v, out, stats }),
+            Op::Attention(op::Attention { shape, dropout: None, positions, q, k, v, sinks, out, stats }),
             Op::AttentionGrad(gradient),
         ]
     }

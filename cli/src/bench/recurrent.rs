@@ -1,0 +1,88 @@
+//! The delta rule or the convolution alone, forward and backward, with one document a row.
+
+use anyhow::Result;
+use clap::Args;
+use serde_json::{Value, json};
+use shardwright_plan::DType::{Bf16, F32};
+use shardwright_plan::Op;
+use shardwright_plan::formula::{Binary, Formula, Unary};
+use shardwright_planner::cost;
+use shardwright_runtime::cuda::CudaBackend;
+
+use super::kernels::{Table, time_probe};
+use super::size;
+use crate::probe::{DeltaShape, Probe};
+
+#[derive(Args)]
+struct Batch {
+    #[arg(long, default_value_t = 4, value_parser = size())]
+    rows: u64,
+    #[arg(long, default_value_t = 4096, value_parser = size())]
+    seq: u64,
+}
+
+#[derive(Args)]
+pub struct DeltaArgs {
+    #[command(flatten)]
+    batch: Batch,
+    #[arg(long, default_value_t = 16, value_parser = size())]
+    key_heads: u64,
+    /// [default: --key-heads]
+    #[arg(long, value_parser = size())]
+    value_heads: Option<u64>,
+    #[arg(long, default_value_t = 128, value_parser = size())]
+    key_dim: u64,
+    #[arg(long, default_value_t = 128, value_parser = size())]
+    value_dim: u64,
+    /// Time Mamba-2's scan
+    #[arg(long)]
+    scan: bool,
+}
+
+#[derive(Args)]
+pub struct ConvolveArgs {
+    #[command(flatten)]
+    batch: Batch,
+    #[arg(long, default_value_t = 6144, value_parser = size())]
+    channels: u64,
+    #[arg(long, default_value_t = 4, value_parser = size())]
+    taps: u64,
+}
+
+pub fn delta(args: &DeltaArgs, repeats: u32) -> Result<(Value, Table)> {
+    let &DeltaArgs { key_heads, value_heads, key_dim, value_dim, scan, .. } = args;
+    let heads = value_heads.unwrap_or(key_heads);
+    let shape = DeltaShape { key_heads, heads, key_dim, value_dim, corrects: !scan };
+    let widths = [heads.max(key_heads), key_dim.max(value_dim), 8];
+    time(&args.batch, widths, repeats, |probe, lengths| probe.delta(Bf16, shape, lengths, &[0.06]))
+}
+
+pub fn convolve(args: &ConvolveArgs, repeats: u32) -> Result<(Value, Table)> {
+    let silu = Formula::of(1, |builder, inputs| {
+        let gate = builder.unary(Unary::Sigmoid, inputs[0]);
+        vec![builder.binary(Binary::Multiply, inputs[0], gate)]
+    });
+    let sizes = [args.channels, args.taps];
+    time(&args.batch, [args.channels, args.taps, 1], repeats, |probe, lengths| {
+        probe.convolve(Bf16, sizes, false, &silu, lengths)
+    })
+}
+
+/// The product of `widths` bounds a token's operands, in words.
+fn time(
+    &Batch { rows, seq }: &Batch,
+    widths: [u64; 3],
+    repeats: u32,
+    ops: impl FnOnce(&mut Probe, &[u32]) -> [Op; 2],
+) -> Result<(Value, Table)> {
+    let device = super::gpu_that_holds(&[[rows, seq, F32.bytes()], widths].concat())?;
+    let mut probe = Probe::default();
+    probe.period = Some(1_000_003);
+    let ops = ops(&mut probe, &vec![seq as u32; rows as usize]);
+    let body = probe.body(ops.to_vec(), rows, seq)?;
+    let mut gpu = CudaBackend::new(body.clone(), 0)?;
+    probe.load(&mut gpu)?;
+    let (ms, table) = time_probe(&mut gpu, &body, 0, repeats, true)?;
+    let bytes: f64 = ops.iter().map(|op| cost(op, &body.batch).bytes).sum();
+    Ok((json!({ "device": device, "ms": ms, "gb_per_s": bytes / ms / 1e6 }), table))
+}
