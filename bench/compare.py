@@ -25,7 +25,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from peers.cases import ATTENTIONS, HEADS, LAYERS
+from peers.cases import ATTENTIONS, CHANNELS, DECAYS, DELTA_HEADS, HEADS, LAYERS
 from start import first_step
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -161,13 +161,13 @@ class Suite:
         own = partial(self.ours, f"{words} --spec", ROOT / "examples/layers/cispo.sw")
         return in_turn(self.rounds, own=own, grpo=partial(self.ours, f"{words} --loss grpo"))
 
-    def start(self) -> list[Row]:
+    def start(self, model: str = SMALLEST) -> list[Row]:
         """Seconds from the start of `train` to the end of its first step, drawing the weights included."""
         data, draw = self.folder / "tokens.jsonl", random.Random(0)
         rows = ({"input_ids": draw.choices(range(151936), k=4097)} for _ in range(16))
         data.write_text("".join(json.dumps(row) + "\n" for row in rows))
         env = os.environ | {"SHARDWRIGHT_CACHE": tempfile.mkdtemp(dir=self.folder)}
-        plan = self.plan(example(SMALLEST), BF16_STATE)
+        plan = self.plan(example(model), BF16_STATE)
         command = [self.binary, "train", plan, "--data", data, "--steps", "100"]
         return [
             {"cache": cache, "seconds": first_step([*command, "--device", "cuda"], env)[0]}
@@ -193,8 +193,22 @@ class Suite:
         yield "lora/ours", partial(self.step, LORA_MODEL, "plain", FP32_STATE)
         for peer in ("compile", "liger"):
             yield f"lora/{peer}", partial(self.peer, f"step {LORA_MODEL} {peer}")
-        for model in ("qwen3.5-0.8b", "qwen3.5-35b-a3b-4l", "gemma3-1b"):
+        for model in ("qwen3.5-0.8b", "qwen3.5-35b-a3b-4l", "gemma3-1b", "gpt-oss-20b-4l"):
             yield f"families/{model}/ours", partial(self.step, model, "plain", BF16_STATE)
+            yield f"families/{model}/start", partial(self.start, model)
+            yield f"families/{model}/compile", partial(self.peer, f"step {model} compile")
+        for kind, words, sizes in [
+            ("delta", "delta --key-heads", DELTA_HEADS),
+            ("errors", "delta --errors --rows 1 --seq 1024 --decay", DECAYS),
+            ("convolve", "convolve --channels", CHANNELS),
+        ]:
+            for size in sizes:
+                shape = f"{kind}-{size}"
+                yield (
+                    f"recurrent/{shape}/ours",
+                    partial(self.ours, f"{words} {size} --repeats 20", shape=shape),
+                )
+        yield "recurrent/peers", partial(self.peer, "recurrent")
         yield "layers/warm", partial(self.layers_peer, "warm")
         for name in LAYERS:
             yield f"layers/{name}/ours", partial(self.step, f"layers/{name}", "plain", BF16_STATE)

@@ -43,8 +43,12 @@ def parse() -> argparse.Namespace:
     ]:
         command = commands.add_parser(name, help=about)
         command.add_argument("--examples", nargs="+", choices=cases.LAYERS, default=list(cases.LAYERS))
+    commands.add_parser("recurrent", help="fla's delta rule, with its errors, and its convolution")
     commands.add_parser("card", help="the sustained rates of a GEMM in BF16 and FP8, and of a copy")
-    return parser.parse_args()
+    args = parser.parse_args()
+    if args.smoke and args.what == "recurrent":
+        parser.error("fla's kernels do not run on the CPU")
+    return args
 
 
 def trials(args: argparse.Namespace) -> Iterator[Trial]:
@@ -66,6 +70,16 @@ def trials(args: argparse.Namespace) -> Iterator[Trial]:
         from peers import layers
 
         yield {"peer": "compile"}, partial(layers.warm, meter, args.examples)
+    elif args.what == "recurrent":
+        from peers import recurrent
+
+        for kind, measure_at, sizes in [
+            ("delta", recurrent.delta, cases.DELTA_HEADS),
+            ("errors", recurrent.errors, cases.DECAYS),
+            ("convolve", recurrent.convolve, cases.CHANNELS),
+        ]:
+            for size in sizes:
+                yield {"shape": f"{kind}-{size}", "peer": "fla"}, partial(measure_at, meter, size)
     elif args.what == "card":
         for kind in libraries.GEMM_TYPES:
             yield {"peer": f"gemm-{kind}"}, partial(libraries.gemm, meter, kind)

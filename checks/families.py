@@ -51,13 +51,20 @@ class Check(harness.Verdict):
         source, plan = run.with_suffix(".sw"), run.with_suffix(".plan")
         data = harness.write_lines(
             run.with_suffix(".jsonl"),
-            ({"input_ids": ids} | ({"returns": [1] * (len(ids) - 1)} if role == "critic" else {}) for ids in self.documents),
+            (
+                {"input_ids": ids} | ({"returns": [1] * (len(ids) - 1)} if role == "critic" else {})
+                for ids in self.documents
+            ),
         )
         source.write_text(spec)
         self.binary.run("compile", source, "-o", plan, role=role, precision="fp32", seq=160, global_batch=1)
-        self.binary.run("train", plan, weights=self.source, data=data, steps=2, lr=0.01, out=run, device="cpu")
+        self.binary.run(
+            "train", plan, weights=self.source, data=data, steps=2, lr=0.01, out=run, device="cpu"
+        )
         lines = harness.read_lines(self.binary.run("score", plan, weights=run, data=data, device="cpu"))
-        self.scores = torch.tensor([score for line in lines for score in line["values" if role == "critic" else "logprobs"]])
+        self.scores = torch.tensor(
+            [score for line in lines for score in line["values" if role == "critic" else "logprobs"]]
+        )
 
     def export(self, kind: str, run: Path, *flags: str) -> Path | None:
         folder = run.with_name(f"{run.name}-{kind}")
@@ -65,7 +72,11 @@ class Check(harness.Verdict):
         if done.returncode == 0:
             return folder
         what, cause = f"{self.source.name}, {folder.name}", " ".join(done.stderr.split())
-        if run.name != "whole" and (run.name, kind) != ("lora", "hf") and any(words in cause for words in NO_FORM):
+        if (
+            run.name != "whole"
+            and (run.name, kind) != ("lora", "hf")
+            and any(words in cause for words in NO_FORM)
+        ):
             print(f"none {what}: {cause}")
         else:
             self.require(False, f"{what}: {cause}")
@@ -100,7 +111,11 @@ class Check(harness.Verdict):
         self.tune(work / "lora", f"{spec}\nlora {{ rank = 8, alpha = 16, targets = [{targets}] }}\n")
         self.whole(work / "lora")
         if folder := self.export("peft", work / "lora"):
-            self.at_most(f"{source.name}, {folder.name}", self.gap(PeftModel.from_pretrained(base, folder).eval()), TOLERANCE)
+            self.at_most(
+                f"{source.name}, {folder.name}",
+                self.gap(PeftModel.from_pretrained(base, folder).eval()),
+                TOLERANCE,
+            )
 
         self.tune(work / "critic", spec, "critic")
         self.whole(work / "critic")

@@ -1,5 +1,6 @@
 """Real architectures with seeded random weights, written as Hugging Face folders without the network."""
 
+import copy
 import json
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -34,6 +35,19 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "num_attention_heads": 32,
         "tie_word_embeddings": False,
     },
+    "qwen3.5-0.8b": {
+        "model_type": "qwen3_5_text",
+        "architectures": ["Qwen3_5ForCausalLM"],
+        "hidden_size": 1024,
+        "intermediate_size": 3584,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "linear_num_value_heads": 16,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+        "vocab_size": 248320,
+        "tie_word_embeddings": True,
+    },
     # Small enough for a CPU, with room for GPT-2's tokens.
     "tiny": QWEN3
     | {
@@ -64,27 +78,13 @@ CONFIGS: dict[str, dict[str, Any]] = {
 
 
 def shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
-    """Listed here because transformers takes seconds to build a model. Loading checks the list."""
-    hidden, ffn, head = config["hidden_size"], config["intermediate_size"], config["head_dim"]
-    queries, keys = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
-    layer: dict[str, tuple[int, ...]] = {
-        "input_layernorm": (hidden,),
-        "self_attn.q_proj": (queries, hidden),
-        "self_attn.k_proj": (keys, hidden),
-        "self_attn.v_proj": (keys, hidden),
-        "self_attn.o_proj": (hidden, queries),
-        "post_attention_layernorm": (hidden,),
-        "mlp.gate_proj": (ffn, hidden),
-        "mlp.up_proj": (ffn, hidden),
-        "mlp.down_proj": (hidden, ffn),
-    }
-    if config["model_type"] == "qwen3":
-        layer |= {"self_attn.q_norm": (head,), "self_attn.k_norm": (head,)}
-    modules: dict[str, tuple[int, ...]] = {"embed_tokens": (config["vocab_size"], hidden), "norm": (hidden,)}
-    for index in range(config["num_hidden_layers"]):
-        modules |= {f"layers.{index}.{name}": shape for name, shape in layer.items()}
-    untied = {} if config["tie_word_embeddings"] else {"lm_head.weight": modules["embed_tokens"]}
-    return {f"model.{name}.weight": shape for name, shape in modules.items()} | untied
+    import transformers
+
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(**copy.deepcopy(config))
+        )
+    return {name: tuple(weight.shape) for name, weight in model.named_parameters()}
 
 
 def write_random(architecture: str, folder: Path, seed: int) -> Path:
@@ -93,6 +93,12 @@ def write_random(architecture: str, folder: Path, seed: int) -> Path:
     def draw(name: str, shape: tuple[int, ...]) -> torch.Tensor:
         generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
         mean, deviation = (1.0, 0.1) if len(shape) == 1 else (0.0, 0.02)
+        if config["model_type"] == "qwen3_5_text":
+            # Its other norms add 1. Some heads' states last for hundreds of tokens, and some for a few.
+            mean *= "linear_attn" in name
+            mean, deviation = (
+                (-3.0, 2.0) if "A_log" in name else (mean, 0.3 if "conv1d" in name else deviation)
+            )
         return torch.empty(shape).normal_(mean, deviation, generator=generator).bfloat16()
 
     config = CONFIGS[architecture]

@@ -140,6 +140,28 @@ def sharing(check: Check) -> None:
             check.expect(f"  {kernels} leave {sorted(left)} multiprocessors", left >= spared)
 
 
+def hybrid(check: Check) -> None:
+    """The example of LoRA on Qwen3.5-35B-A3B, in its layout and at its widths, but otherwise cut down."""
+    spec = (Path(__file__).resolve().parent.parent / "examples/qwen3.5-35b-a3b-lora.sw").read_text()
+    for whole, cut in [
+        ("[delta * 3, full] * 10", "delta, full"),
+        ("248320", "1024"),
+        ("experts = 256", "experts = 16"),
+    ]:
+        spec = spec.replace(whole, cut)
+    (check.work / "hybrid.sw").write_text(spec)
+    command = "compile hybrid.sw --force --seq 256 --micro-batch 1 --global-batch 8"
+    check.run(f"{command} -o p.plan")
+    ranks = check.job(8, "train p.plan --data d.jsonl --steps 6 --lr 1e-3 --out hybrid --log hybrid.jsonl")
+    check.expect("Qwen3.5 with LoRA, ep 8 and ZeRO 3 trains", all(not rank[0] for rank in ranks), ranks[0][1])
+    check.run(f"{command} -o one.plan --dp 1 --ep 1 --zero 0")
+    check.run("train one.plan --data d.jsonl --steps 6 --lr 1e-3 --out alone --log alone.jsonl --device cuda")
+    logs = [harness.read_lines((check.work / f"{name}.jsonl").read_text()) for name in ("hybrid", "alone")]
+    for key, limit in [("loss", 1e-3), ("grad_norm", 2e-2)]:
+        gap = harness.worst(abs(own[key] / alone[key] - 1) for own, alone in zip(*logs, strict=True))
+        check.at_most(f"  its {key} against one device's", gap, limit)
+
+
 def faults(check: Check) -> None:
     check.run("compile dense.sw -o p.plan --force --dp 2")
     for fault, claim, cause, state in [
@@ -170,7 +192,7 @@ def main() -> None:
         documents = ({"input_ids": seeded.choices(range(1024), k=200)} for _ in range(200))
         harness.write_lines(work / "d.jsonl", documents)
         check = Check(str(binary.path), work)
-        for part in (libraries, sharing, faults):
+        for part in (libraries, sharing, hybrid, faults):
             part(check)
             harness.say(f"{part.__name__} checked")
     check.exit()

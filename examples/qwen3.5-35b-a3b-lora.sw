@@ -24,6 +24,6 @@ model "qwen3.5-35b-a3b" {
   head lm { tied = false }
 }
 
-lora { rank = 16, alpha = 32, targets = [attention, mlp.shared] }
+lora { rank = 16, alpha = 32, targets = [attention, mlp.shared, mlp.experts] }
 train { seq = 4096, micro_batch = 2, global_batch = 16, optimizer = adamw(lr = 2e-4) }
 parallel { dp = 8, ep = 8, zero = 3 }

@@ -1,7 +1,7 @@
 """The sizes that both sides are timed at, and the names of the peers. It imports no PyTorch."""
 
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,8 @@ class Model:
     seq: int = 4096
     micro_batch: int = 4
     global_batch: int = 16
+    # Keys of its config whose defaults are not the model's.
+    keys: dict[str, Any] = field(default_factory=dict)
 
     def tiny(self) -> "Model":
         narrow = replace(self, vocab=256, hidden=64, layers=2, heads=4, kv_heads=2, head_dim=16, ffn=32)
@@ -52,6 +54,22 @@ MODELS = {
     "qwen3-8b-lora": Model(
         "qwen3", vocab=151936, hidden=4096, layers=36, heads=32, kv_heads=8, head_dim=128, ffn=12288,
         lora_rank=16, micro_batch=1, global_batch=4,
+    ),
+    "qwen3.5-0.8b": Model(
+        "qwen3_5_text", vocab=248320, hidden=1024, layers=24, heads=8, kv_heads=2, head_dim=256, ffn=3584,
+        tied=True, keys={"linear_num_value_heads": 16},
+    ),
+    "qwen3.5-35b-a3b-4l": Model(
+        "qwen3_5_moe_text", vocab=248320, hidden=2048, layers=4, heads=16, kv_heads=2, head_dim=256, ffn=512,
+        experts=Experts(count=256, top_k=8),
+    ),
+    "gemma3-1b": Model(
+        "gemma3_text", vocab=262144, hidden=1152, layers=26, heads=4, kv_heads=1, head_dim=256, ffn=6912,
+        tied=True, keys={"sliding_window": 512},
+    ),
+    "gpt-oss-20b-4l": Model(
+        "gpt_oss", vocab=201088, hidden=2880, layers=4, heads=64, kv_heads=8, head_dim=64, ffn=2880,
+        experts=Experts(count=32, top_k=4), micro_batch=2,
     ),
 }  # fmt: skip
 STEP_PEERS = ["compile", "liger", "torchao"]
@@ -94,5 +112,11 @@ ATTENTIONS = {
     "16x128": Attention(rows=4, heads=16, head_dim=128),
     "32x128": Attention(rows=2, heads=32, head_dim=128),
     "32x64": Attention(rows=4, heads=32, head_dim=64),
+    "16x256": Attention(rows=4, heads=16, head_dim=256, kv_heads=4),
+    "8x256": Attention(rows=4, heads=8, head_dim=256, kv_heads=2),
 }
 TINY_ATTENTION = Attention(rows=1, heads=4, head_dim=16, kv_heads=2, seq=32)
+
+# The delta rule's counts of heads, and its mean rates of decay: a state that lasts, a usual one, and one that does not.
+DELTA_HEADS, DECAYS = [16, 32], [1e-5, 0.06, 5.0]
+CHANNELS = [6144, 12288]

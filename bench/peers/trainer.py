@@ -11,6 +11,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from . import recurrent
 from .cases import Model
 from .meter import Figures, Meter
 from .output_layer import whole_logits
@@ -30,6 +31,7 @@ def configuration(model: Model) -> transformers.PretrainedConfig:
         num_key_value_heads=model.kv_heads,
         head_dim=model.head_dim,
         intermediate_size=model.ffn,
+        **model.keys,
     )
     config.tie_word_embeddings, config.max_position_embeddings = model.tied, model.seq
     config.use_cache = False
@@ -62,12 +64,35 @@ def prepare(network: nn.Module, model: Model, peer: str, smoke: bool) -> Loss:
     return torch.compile(whole_logits, dynamic=False)
 
 
+def patch_delta_layers(family: str) -> None:
+    """Whatever else is installed, Qwen3.5 then runs fla's kernels, outside the compiled graphs."""
+    rule, convolution = recurrent.fla_rule(), recurrent.fla_convolution()
+
+    def mix(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **_: object) -> tuple[Tensor, None]:
+        return rule(q, k, v, g, beta), None
+
+    def convolve(channels_first: Tensor, weight: Tensor, *_: object, **__: object) -> Tensor:
+        return convolution(channels_first.mT, weight).mT
+
+    package = family.removesuffix("_text")
+    source = vars(importlib.import_module(f"transformers.models.{package}.modeling_{package}"))
+    source["torch_chunk_gated_delta_rule"] = torch.compiler.disable(mix)
+    source["causal_conv1d_fn"] = torch.compiler.disable(convolve)
+
+
 def measure(meter: Meter, model: Model, peer: str) -> Figures:
     torch.manual_seed(0)
     # Triton's interpreter has no BF16 arithmetic.
     dtype = torch.float32 if meter.smoke and peer == "liger" else torch.bfloat16
+    # These are for GPUs alone. cuDNN's attention has neither sinks nor a fast window.
+    is_flex = not meter.smoke and model.family in ("gemma3_text", "gpt_oss")
+    if not meter.smoke and model.family.startswith("qwen3_5"):
+        patch_delta_layers(model.family)
+    torch._dynamo.config.recompile_limit = 64
     with meter.device:
-        network = transformers.AutoModelForCausalLM.from_config(configuration(model), dtype=dtype)
+        network = transformers.AutoModelForCausalLM.from_config(
+            configuration(model), dtype=dtype, attn_implementation="flex_attention" if is_flex else None
+        )
     head = prepare(network, model, peer, meter.smoke)
 
     def loss_of(rows: Tensor) -> Tensor:

@@ -38,7 +38,7 @@ pub fn lower(op: &Op, setting: Setting, kernels: &mut Kernels) -> Result<Lowerin
         Op::Attention(op) => attention::forward(op, chosen, setting, kernels),
         Op::AttentionGrad(op) => attention::gradient(op, chosen, setting, kernels),
         Op::Convolve(op) => recurrent::convolve(op, kernels),
-        Op::Delta(op) => recurrent::delta(op, setting, kernels),
+        Op::Delta(op) => recurrent::delta(op, chosen, setting, kernels),
         Op::GatedMatmul { formula, x, weight, gate_up, out } => {
             gemm::gated(formula, [x, weight, gate_up, out], chosen, kernels)
         }

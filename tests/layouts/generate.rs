@@ -187,7 +187,7 @@ impl Random {
     fn mixer(&mut self, heads: u32, kv_heads: u32) -> String {
         let (value_dim, taps, flag) = (self.pick(&[8, 16]), self.pick(&[2, 4]), self.flag());
         let (sizes, window) = (
-            format!("{heads}, {kv_heads}, head_dim = {}", self.pick(&[8, 8, 6, 12])),
+            format!("{heads}, kv_heads = {kv_heads}, head_dim = {}", self.pick(&[8, 8, 6, 12])),
             self.pick(&["none", "5"]),
         );
         match self.below(11) {

@@ -79,7 +79,7 @@ fn trainer(source: &str, overrides: &Overrides, seed: u64, device: Device) -> Re
     for ParameterInfo { name, shape, .. } in adapters {
         trainer.set_parameter(
             &name,
-            &(0..shape[0] * shape[1]).map(|at| 0.1 * ((at * at) as f32).sin()).collect::<Vec<_>>(),
+            &(0..shape.iter().product()).map(|at| 0.1 * ((at * at) as f32).sin()).collect::<Vec<_>>(),
         )?;
     }
     Ok(trainer)

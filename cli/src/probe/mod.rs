@@ -21,6 +21,8 @@ pub struct Probe {
     /// Hopper's, if none.
     capability: Option<u32>,
     pub deterministic: bool,
+    /// Whether FP32 operands too hold only BF16's numbers, so that two probes can have the same.
+    pub is_coarse: bool,
     /// Whether attention has sinks.
     pub sinks: bool,
     /// `normal` repeats its numbers after so many, which are faster to make.
@@ -46,6 +48,9 @@ impl Probe {
         let tensor = self.blank(dtype, rows, cols);
         let values = values.take(tensor.elements() as usize);
         let bytes = match dtype {
+            DType::F32 if self.is_coarse => {
+                values.flat_map(|value| bf16::from_f32(value).to_f32().to_le_bytes()).collect()
+            }
             DType::F32 => values.flat_map(f32::to_le_bytes).collect(),
             DType::Bf16 => values.flat_map(|value| bf16::from_f32(value).to_le_bytes()).collect(),
             DType::E4m3 => values.map(|value| F8E4M3::from_f32(value).to_bits()).collect(),

@@ -97,6 +97,7 @@ pub fn select(op: &Op, target: Target, deterministic: bool) -> Implementation {
             (None, DType::Bf16) => Untuned,
             (None, _) => Plain("BF16"),
         },
+        Op::Delta(op) if is_tuned(&op.v) => Tuned,
         Op::Delta(op) if op.v.dtype == DType::Bf16 => Untuned,
         Op::Delta(_) => Plain("BF16"),
         Op::Zero { .. }
