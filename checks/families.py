@@ -1,7 +1,7 @@
 """Tunes the tiny model of each family in tests/fixtures, and checks its exports in transformers and PEFT.
 
-A whole model, a merged LoRA, an adapter and a critic must each compute our scores within 1e-4. An export must load
-with no tensor missing or left over, and keep its source's towers.
+A whole model, a merged LoRA, an adapter and a critic must each compute our scores within 1e-4. An export must
+load with no tensor missing or left over. An adapter must also score the same when we load it again.
 
     python checks/families.py [FAMILY ...]
 """
@@ -15,6 +15,8 @@ from typing import Any
 import torch
 import transformers
 from peft import PeftModel
+from safetensors.torch import load_file, save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import harness
 
@@ -106,8 +108,7 @@ class Check(harness.Verdict):
         self.whole(work / "whole")
 
         parts = re.findall(r"(\w+) = (?:normed_)?moe\(", spec)[:1]
-        # PEFT cannot adapt a part of a fused projection, and every family has this one whole.
-        targets = ", ".join(["attention.o", *(f"{part}.experts" for part in parts)])
+        targets = ", ".join(["layers", *(f"{part}.experts" for part in parts)])
         self.tune(work / "lora", f"{spec}\nlora {{ rank = 8, alpha = 16, targets = [{targets}] }}\n")
         self.whole(work / "lora")
         if folder := self.export("peft", work / "lora"):
@@ -116,9 +117,37 @@ class Check(harness.Verdict):
                 self.gap(PeftModel.from_pretrained(base, folder).eval()),
                 TOLERANCE,
             )
+            again = self.score(folder, work / "lora.jsonl")
+            self.at_most(
+                f"{source.name}, that adapter here", float((again - self.scores).abs().max()), TOLERANCE
+            )
 
         self.tune(work / "critic", spec, "critic")
         self.whole(work / "critic")
+
+    def mxfp4(self, work: Path) -> None:
+        """transformers unpacks random bytes, and we load them."""
+        config = transformers.AutoConfig.from_pretrained(
+            FIXTURES / "gpt_oss", hidden_size=32, intermediate_size=64
+        )
+        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).save_pretrained(work)
+        model, tensors = load(work)[0], load_file(work / "model.safetensors")
+        for name, weight in model.named_parameters():
+            if name.endswith("_proj"):
+                experts, inputs, outputs = tensors.pop(name).shape
+                blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+                scales = torch.randint(121, 125, blocks.shape[:-1], dtype=torch.uint8)
+                tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+                weight.data.copy_(convert_moe_packed_tensors(blocks, scales))
+        save_file(tensors, work / "model.safetensors")
+        self.scores = self.score(
+            work, harness.write_lines(work / "d.jsonl", ({"input_ids": ids} for ids in self.documents))
+        )
+        self.at_most("gpt_oss in MXFP4", self.gap(model), TOLERANCE)
+
+    def score(self, model: Path, data: Path) -> torch.Tensor:
+        scored = self.binary.run("score", model, data=data, precision="fp32", seq=160, device="cpu")
+        return torch.tensor([score for line in harness.read_lines(scored) for score in line["logprobs"]])
 
 
 def main() -> None:
@@ -134,6 +163,8 @@ def main() -> None:
     for name in args.families or known:
         with tempfile.TemporaryDirectory() as scratch:
             check.family(FIXTURES / name, Path(scratch))
+    with tempfile.TemporaryDirectory() as scratch:
+        check.mxfp4(Path(scratch))
     check.exit()
 
 

@@ -1,8 +1,9 @@
-//! Models with delta layers, and multimodal ones, from their files to an export.
+//! Hybrid, multimodal and quantised models, from their files to an export.
 
 use std::fs;
 use std::path::Path;
 
+use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde_json::{Value, json};
 
@@ -36,19 +37,39 @@ fn stored(folder: &Folder, model: &str, name: &str) -> (Dtype, Vec<usize>, Vec<u
 
 #[test]
 fn one_document_changes_no_bit_of_anothers_scores() {
-    let folder = folder("qwen3_next");
-    let before = scores(&folder, "base");
-    documents(&folder, 1);
-    let after = scores(&folder, "base");
-    assert_eq!([&before[0], &before[2]], [&after[0], &after[2]]);
-    assert_ne!(before[1], after[1]);
+    for fixture in [
+        "qwen3_next",
+        "nemotron_h",
+        "granitemoehybrid",
+        "lfm2",
+        "llama4_text",
+        "gpt_oss",
+        "gemma4",
+        "phi3_long",
+    ] {
+        let folder = folder(fixture);
+        let before = scores(&folder, "base");
+        documents(&folder, 1);
+        let after = scores(&folder, "base");
+        assert_eq!([&before[0], &before[2]], [&after[0], &after[2]], "{fixture}");
+        assert_ne!(before[1], after[1]);
+    }
 }
 
 #[test]
 fn an_export_scores_as_its_run_does() {
-    for (fixture, flags) in
-        [("qwen3_next", "--lora 4"), ("qwen3_5_text", ""), ("qwen3_5_moe", "--lora 4"), ("gemma3", "")]
-    {
+    for (fixture, flags) in [
+        ("qwen3_next", "--lora 4"),
+        ("qwen3_5_text", ""),
+        ("qwen3_5_moe", "--lora 4"),
+        ("gemma3", ""),
+        ("gpt_oss", ""),
+        ("llama4", ""),
+        ("nemotron_h", "--lora 4"),
+        ("gemma4", ""),
+        ("granitemoehybrid", ""),
+        ("ministral3", ""),
+    ] {
         let folder = folder(fixture);
         folder.ok(&format!(
             "train base --data ids.jsonl --seq 128 --steps 2 --lr 0.01 --device cpu --out run {flags}"
@@ -84,4 +105,86 @@ fn an_export_keeps_the_tower_the_config_and_each_tensors_type() {
         assert_eq!(own[key], source[key], "{key}");
     }
     assert_eq!(folder.text("hf/preprocessor_config.json"), "{}");
+}
+
+#[test]
+fn a_joined_module_and_routed_experts_each_have_one_adapter_as_in_peft() {
+    let folder = folder("qwen3_5_moe");
+    folder.ok("import base -o q.sw");
+    folder.write("q.sw", folder.text("q.sw") + "lora { rank = 4, targets = [attention, mlp.experts] }");
+    folder.ok("compile q.sw -o q.plan --seq 128 --precision fp32 --tp 2 --sp --ep 2");
+    folder.ok("verify q.plan --device cpu --simulate");
+    folder.ok("train q.plan --data ids.jsonl --steps 2 --lr 0.01 --device cpu --simulate --out run");
+    folder.ok("export peft run -o adapter");
+    let tensors = folder.tensors("adapter/adapter_model.safetensors");
+    for (module, shapes) in [
+        ("0.linear_attn.in_proj_qkv", [[4, 16], [96, 4]]),
+        ("1.self_attn.q_proj", [[4, 16], [128, 4]]),
+        ("1.mlp.experts.base_layer", [[16, 16], [16, 16]]),
+        ("1.mlp.experts", [[16, 8], [16, 16]]),
+    ] {
+        let name = |side| format!("base_model.model.model.language_model.layers.{module}.lora_{side}.weight");
+        assert_eq!(["A", "B"].map(|side| tensors[&name(side)].0.clone()), shapes, "{module}");
+    }
+    let tuned = scores(&folder, "adapter").concat();
+    assert_close(&tuned, &scores(&folder, "run").concat(), 1e-5);
+    assert_ne!(tuned, scores(&folder, "base").concat());
+}
+
+#[test]
+fn mxfp4_experts_and_fp8_rows_load_as_the_numbers_that_they_stand_for() {
+    let folder = folder("gpt_oss");
+    let config = folder.text("base/config.json").replace("_size\": 16", "_size\": 32");
+    folder.write("wide.json", config);
+    folder.ok("import wide.json -o wide.sw");
+    folder.ok("compile wide.sw -o wide.plan --seq 128 --precision fp32");
+    folder.ok("train wide.plan --random-weights --data ids.jsonl --steps 1 --device cpu --out run");
+    folder.ok("export hf run -o packed");
+
+    let (experts, rows) =
+        ("model.layers.0.mlp.experts.gate_up_proj", "model.layers.0.self_attn.o_proj.weight");
+    let bytes = folder.bytes("packed/model.safetensors");
+    let mut tensors = SafeTensors::deserialize(&bytes).unwrap().tensors();
+    tensors.retain(|(name, _)| name != experts && name != rows);
+    // In turn 0.5, -6, 3 and -1.5, where each row has an exponent of its own; and ones, where each row has a scale.
+    let (nibbles, exponents) =
+        ([0xf1, 0xb5].repeat(4 * 64 * 8), Vec::from_iter((0..4 * 64).map(|row| 120 + (row % 7) as u8)));
+    let (ones, scales) =
+        ([0x38; 32 * 32], Vec::from_iter((0..32).flat_map(|row| (row as f32).to_le_bytes())));
+    for (name, dtype, shape, bytes) in [
+        (format!("{experts}_blocks"), Dtype::U8, vec![4, 64, 1, 16], &nibbles[..]),
+        (format!("{experts}_scales"), Dtype::U8, vec![4, 64, 1], &exponents),
+        (rows.into(), Dtype::F8_E4M3, vec![32, 32], &ones),
+        (format!("{rows}_scale"), Dtype::F32, vec![32, 1], &scales),
+    ] {
+        tensors.push((name, TensorView::new(dtype, shape, bytes).unwrap()));
+    }
+    folder.write("packed/model.safetensors", safetensors::serialize(tensors, None).unwrap());
+
+    let mut trainer = folder.trainer("wide.plan");
+    trainer.load_weights(&shardwright::runtime::ModelFolder::open(folder.path("packed")).unwrap()).unwrap();
+    for (side, name) in ["gate", "up"].into_iter().enumerate() {
+        let value =
+            |at: usize| [0.5, -6.0, 3.0, -1.5][at % 4] * 2f32.powi(((at / 32 * 2 + side) % 7) as i32 - 7);
+        let loaded = trainer.parameter(&format!("layers.0.mlp.experts.{name}.weight")).unwrap();
+        assert_eq!(loaded, Vec::from_iter((0..4 * 32 * 32).map(value)));
+    }
+    let loaded = trainer.parameter("layers.0.attention.o.weight").unwrap();
+    assert_eq!(loaded, Vec::from_iter((0..32 * 32).map(|at| (at / 32) as f32)));
+}
+
+#[test]
+fn a_config_with_pythons_infinity_trains_and_keeps_it() {
+    for fixture in ["nemotron_h", "granitemoehybrid"] {
+        let (folder, limit) = (folder(fixture), json!([0.0, { "__float__": "Infinity" }]));
+        let clean = scores(&folder, "base");
+        let config: Value = serde_json::from_str(&folder.text("base/config.json")).unwrap();
+        assert_eq!(config["time_step_limit"], limit);
+        folder.write("base/config.json", config.to_string().replace(&limit[1].to_string(), "Infinity"));
+        assert_eq!(scores(&folder, "base"), clean);
+        folder.ok("train base --data ids.jsonl --seq 128 --steps 1 --device cpu --out run");
+        folder.ok("export hf run -o hf");
+        let exported: Value = serde_json::from_str(&folder.text("hf/config.json")).unwrap();
+        assert_eq!(exported["time_step_limit"], limit, "{fixture}");
+    }
 }

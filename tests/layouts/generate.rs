@@ -202,7 +202,11 @@ impl Random {
             6 => format!("sink_gqa({sizes}, bias = {flag}, window = {window})"),
             7 => format!("gqa({sizes}, window = {window}, cap = 0.5, interleaved = {flag})"),
             8 => {
-                format!("chunked_gqa({sizes}, chunk = {}, qk_norm = {flag}, eps = 0.01)", self.pick(&[3, 5]))
+                format!(
+                    "chunked_gqa({sizes}, chunk = {}, {})",
+                    self.pick(&[3, 5]),
+                    if flag { "qk_norm = true, eps = 0.01" } else { "bias = true" }
+                )
             }
             9 => format!("tempered_gqa({sizes}, growth = 0.5, period = 3, window = {window})"),
             _ => format!("value_norm_gqa({sizes}, keys_as_values = {flag}, eps = 0.3, window = {window})"),

@@ -60,11 +60,12 @@ fn mapped(tensor: hf::Tensor) -> HfTensor {
 
 fn adapters(model: &Model, lora: &Lora, heads: &[Head]) -> Adapters {
     let weights = model.parameters_with(heads).into_iter().filter(|weight| lora.adapts(model, weight));
-    let pairs = weights.map(|weight| (weight.name.clone(), lora.adapters(&weight).map(|side| side.name)));
-    let peft = hf::adapter(model, lora, heads).map(|hf::Adapter { config, tensors, expert_rows }| Peft {
+    let pairs =
+        weights.map(|weight| (weight.name.clone(), lora.adapters(model, &weight).map(|side| side.name)));
+    let peft = hf::adapter(model, lora, heads).map(|hf::Adapter { config, tensors, joined_rows }| Peft {
         config: config.as_object().cloned().unwrap_or_default(),
         tensors,
-        expert_rows: expert_rows.into_iter().map(|(name, rows)| (name, mapped(rows))).collect(),
+        joined_rows: joined_rows.into_iter().map(|(name, rows)| (name, mapped(rows))).collect(),
     });
     Adapters { scale: lora.scale(), pairs: pairs.collect(), peft: peft.map_err(|why| why.to_string()) }
 }

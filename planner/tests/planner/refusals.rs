@@ -46,8 +46,7 @@ fn widths_that_the_kernels_cannot_take_are_refused() {
     let with = |from, to| qwen("").replace(from, to);
     check(&with("swiglu(64)", "swiglu(60)"), flags!(), "ffn = 60 in block `b` is not a multiple of 8");
     check(&with("swiglu(64)", "swiglu(60)"), flags!(), "it can be 56 or 64");
-    check(&with("qk_norm", "head_dim = 4, qk_norm"), flags!(), "accesses need; it can be 8");
-    check(&with("qk_norm", "head_dim = 264, qk_norm"), flags!(), "it can be up to 256");
+    check(&with("qk_norm", "head_dim = 520, qk_norm"), flags!(), "it can be up to 512");
     check(
         &with("hidden = 32", "hidden = 44").replace("qk_norm", "head_dim = 8, qk_norm"),
         flags!(),

@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 use crate::PlanInternals;
 use crate::base::text;
 use crate::files::checksum::Files;
-use crate::files::disk::{self, read_json};
+use crate::files::disk;
 use crate::files::folder::ModelFolder;
 use crate::files::names::{COMPANIONS, CONFIG, GENERATION, TEMPLATES, is_companion};
 use crate::{Error, Plan, Result, Tokenizer};
@@ -26,9 +26,16 @@ pub(crate) struct Companions {
     pub(crate) stop_ids: Vec<u32>,
 }
 
+/// `Infinity` and `NaN` take transformers' own spelling, which is JSON, and so reach an export.
+fn read_config(path: &Path) -> Result<Map<String, Value>> {
+    let text = disk::read_text(path)?;
+    let text = text::replace_non_finite(&text, |word| format!(r#"{{"__float__": "{word}"}}"#));
+    serde_json::from_str(&text).map_err(|cause| Error::file(path, cause))
+}
+
 impl ModelFolder {
     pub(crate) fn companions(&self) -> Result<Companions> {
-        let config = self.file(CONFIG)?.as_deref().map_or(Ok(Map::new()), read_json)?;
+        let config = self.file(CONFIG)?.as_deref().map_or(Ok(Map::new()), read_config)?;
         let templates = self.list(TEMPLATES)?;
         let mut files = BTreeMap::new();
         for name in

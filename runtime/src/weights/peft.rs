@@ -28,6 +28,7 @@ const VARIANTS: [&str; 10] = [
 /// Under any other named `init_lora_weights`, such as PiSSA, PEFT changes the base model as it loads.
 const PLAIN_STARTS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
 
+const MOST_ROWS: u64 = 1 << 26;
 const MERGE: &str = "PEFT's merge_and_unload makes a model that loads";
 
 /// What a LoRA in PEFT's format says of itself: all that is needed to compile a plan for it.
@@ -73,22 +74,23 @@ impl AdapterConfig {
 
 /// That of a parameter's tensor. None if its rows do not lie inside that.
 pub(super) fn file_shape(peft: &Peft, parameter: &str, shape: &[usize]) -> Option<Vec<usize>> {
-    match (shape, peft.expert_rows.get(parameter)) {
-        (&[experts, outputs, rank], Some(rows)) => {
-            let fits = rows.groups != Some(0)
-                && rows.total_rows <= 2 * outputs as u64
-                && rows.first_row <= outputs as u64;
+    let (experts, matrix) = (shape.iter().rev().skip(2).product::<usize>(), shape.last_chunk());
+    match (matrix, peft.joined_rows.get(parameter)) {
+        (Some(&[outputs, rank]), Some(rows)) => {
+            let fits =
+                rows.groups != Some(0) && rows.total_rows <= MOST_ROWS && rows.first_row <= rows.total_rows;
             (fits && rows.row(outputs, outputs - 1) < rows.total_rows as usize)
                 .then(|| vec![rows.total_rows as usize, rank * experts])
         }
-        (&[experts, rank, inputs], None) => Some(vec![experts * rank, inputs]),
-        (_, rows) => rows.is_none().then(|| shape.into()),
+        (Some(&[rank, inputs]), None) => Some(vec![experts * rank, inputs]),
+        (None, rows) => rows.is_none().then(|| shape.into()),
     }
 }
 
-/// Where PEFT's tensor has each element of routed experts' `B`, of `[experts, outputs, rank]`.
-pub(super) fn expert_place<'a>(rows: &'a HfTensor, shape: &[usize]) -> impl Fn(usize) -> usize + use<'a> {
-    let (experts, outputs, rank) = (shape[0], shape[1], shape[2]);
+/// Where PEFT's tensor has each element of a `B` that lies among others: of `[outputs, rank]`, for each of any experts.
+pub(super) fn joined_place<'a>(rows: &'a HfTensor, shape: &[usize]) -> impl Fn(usize) -> usize + use<'a> {
+    let (experts, matrix) = shape.split_at(shape.len() - 2);
+    let (experts, outputs, rank) = (experts.iter().product::<usize>(), matrix[0], matrix[1]);
     move |at| (rows.row(outputs, at / rank % outputs) * rank + at % rank) * experts + at / rank / outputs
 }
 
@@ -103,7 +105,7 @@ pub(crate) fn load(ranks: &mut Ranks, body: &Body, folder: &ModelFolder) -> Resu
         let mut uploader = Uploader::default();
         sources.iter().try_for_each(|(parameter, stored)| {
             let place =
-                peft.expert_rows.get(&parameter.name).map(|rows| expert_place(rows, &shape(parameter)));
+                peft.joined_rows.get(&parameter.name).map(|rows| joined_place(rows, &shape(parameter)));
             uploader.tensor(executor, parameter, WEIGHT, |first: usize, out: &mut [f32]| match &place {
                 Some(place) => {
                     (first..).zip(out.chunks_mut(1)).for_each(|(at, one)| stored.read(place(at), one))

@@ -46,6 +46,10 @@ family nemotron_h : glm4_moe {
   key use_conv_bias = flag(true, also = mamba_conv_bias)
   key use_bias = flag(false)
   key time_step_min = number(0.001, least = 0, also = mamba_dt_min)
+  notice time_step_min = when(
+    time_step_min > 0,
+    "is the least step, as in transformers; the model's own code has no such floor, and nor has `least_step = 0`",
+  )
   key mamba_hidden_act = choice(["silu", "swish"])
   let mamba_mixer = mamba2(
     heads = mamba_num_heads, head_dim = mamba_head_dim, groups = n_groups, state = ssm_state_size, taps = conv_kernel,

@@ -14,8 +14,8 @@ pub struct Adapter {
     pub config: Value,
     /// Each parameter's name, and its tensor's. The file holds them whole and not transposed.
     pub tensors: Vec<(String, String)>,
-    /// Where each `B` of routed experts lies among its tensor's rows.
-    pub expert_rows: Vec<(String, Tensor)>,
+    /// Where each `B` of routed experts, or of a part of a joined module, lies among its tensor's rows.
+    pub joined_rows: Vec<(String, Tensor)>,
 }
 
 /// How PEFT holds the adapter of one of routed experts' matrices.
@@ -69,20 +69,31 @@ pub fn adapter(model: &Model, lora: &Lora, heads: &[Head]) -> Result<Adapter, Ex
     let trained: BTreeSet<_> = parameters.iter().filter(trains).map(owner).collect();
     let (mut tensors, mut targets, mut saved, mut transposed) =
         (Vec::new(), Vec::new(), BTreeSet::new(), false);
-    let (mut expert_targets, mut expert_rows) = (BTreeSet::new(), Vec::new());
+    let (mut expert_targets, mut joined_rows) = (BTreeSet::new(), Vec::new());
     let pair = |weight, start: &str| {
         let name = |(adapter, side): (Parameter, _)| {
             (adapter.name, format!("base_model.model.{start}.lora_{side}.weight"))
         };
-        Vec::from_iter(lora.adapters(weight).into_iter().zip(["A", "B"]).map(name))
+        Vec::from_iter(lora.adapters(model, weight).into_iter().zip(["A", "B"]).map(name))
     };
     for parameter in &parameters {
         let (adapted, kept) = (lora.adapts(model, parameter), trained.contains(&owner(parameter)));
         if let Some(own) = (adapted && !kept).then(|| of_experts(&family, model, parameter)).flatten() {
             let pair = pair(parameter, &own.start);
-            expert_rows.push((pair[1].0.clone(), own.rows));
+            joined_rows.push((pair[1].0.clone(), own.rows));
             expert_targets.insert(own.target);
             tensors.extend(pair.into_iter().skip(usize::from(parameter.is_experts_gate())));
+            continue;
+        }
+        let is_part =
+            adapted && !kept && parameter.depth.is_none() && !lora.sharing(model, parameter).is_empty();
+        if let Some(rows) = is_part.then(|| tensor(&family, model, parameter)).flatten() {
+            let module = rows.name.trim_end_matches(".weight").to_string();
+            let (pair, is_first) = (pair(parameter, &module), rows.row_offset == 0);
+            tensors.extend(pair.iter().skip(usize::from(!is_first)).cloned());
+            targets.extend(is_first.then_some(module));
+            transposed |= rows.transposed;
+            joined_rows.push((pair[1].0.clone(), rows));
             continue;
         }
         if !adapted && !kept {
@@ -118,7 +129,7 @@ pub fn adapter(model: &Model, lora: &Lora, heads: &[Head]) -> Result<Adapter, Ex
     if !expert_targets.is_empty() {
         config["target_parameters"] = json!(expert_targets);
     }
-    Ok(Adapter { config, tensors, expert_rows })
+    Ok(Adapter { config, tensors, joined_rows })
 }
 
 /// The `lora` section that has a place for exactly the `tensors` of an adapter's file, or why there is none.
@@ -143,16 +154,18 @@ pub fn lora(model: &Model, rank: u64, alpha: f64, dropout: f64, tensors: &[Strin
             }
             continue;
         }
-        let whole =
-            tensor(&family, model, parameter).filter(|tensor| tensor.total_rows == parameter.shape[0]);
-        let Some(name) = whole.map(|tensor| tensor.name) else { continue };
+        let Some(Tensor { name, total_rows, .. }) = tensor(&family, model, parameter) else { continue };
+        let module = parameter.local_name().trim_end_matches(".weight");
+        let is_whole = total_rows == parameter.shape[0];
+        let fits = is_whole
+            || parameter.block(model).is_some_and(|block| !model.joined(block.layer(), module).is_empty());
         let sides = sides(name.trim_end_matches(".weight"));
-        if parameter.adaptable() && sides.iter().all(|side| left.contains(side.as_str())) {
+        if fits && parameter.adaptable() && sides.iter().all(|side| all.contains(side.as_str())) {
             sides.iter().for_each(|side| _ = left.remove(side.as_str()));
             adapted.push(parameter);
         }
         // A value head always trains.
-        if left.remove(name.as_str()) && !parameter.name.starts_with("value.") {
+        if is_whole && left.remove(name.as_str()) && !parameter.name.starts_with("value.") {
             trained.push(parameter);
         }
     }

@@ -129,8 +129,8 @@ fn typed(value: &Value, family: &Declaration, key: &Key) -> Result<Given, String
             return layers.map(Given::Layers).ok_or_else(|| must_be("a list of layers"));
         }
         KeyKind::LowerLimit => {
-            let is_open =
-                value.as_array().is_some_and(|ends| ends.len() == 2 && ends[1]["__float__"] == "Infinity");
+            let is_infinite = |end: &Value| end.get("__float__").unwrap_or(end) == "Infinity";
+            let is_open = value.as_array().is_some_and(|ends| ends.len() == 2 && is_infinite(&ends[1]));
             let start = value[0].as_f64().filter(|_| is_open);
             Expression::Number(Number::Real(start.ok_or_else(|| must_be("a range with no upper limit"))?))
         }

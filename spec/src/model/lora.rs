@@ -1,11 +1,13 @@
 //! Low-rank adapters on chosen matrices.
 
-use crate::{Model, Owner, Parameter, ParameterKind, Selector};
+use crate::model::layer::{Layer, Node, Value, path};
+use crate::{Family, Model, Owner, Parameter, ParameterKind, Selector};
 
 /// An adapted module computes `W x + bias + scale() * B (A x)`, where `A` is `<module>.lora_a.weight`, of
 /// `[rank, in]`, and `B` is `<module>.lora_b.weight`, of `[out, rank]`. Every role has the adapters.
 ///
-/// Routed experts have a pair for each expert, and as in PEFT, their gate has the `A` of their up projection.
+/// Routed experts have a pair for each expert, and as in PEFT, their gate has the `A` of their up projection. Likewise,
+/// projections that the family joins all have the first one's.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Lora {
     pub rank: u64,
@@ -27,14 +29,25 @@ impl Lora {
         self.targets.iter().any(|target| target.can_adapt(parameter) && target.matches(model, parameter))
     }
 
+    /// The modules that one adapter covers with an adapted weight's, in order, by their paths in the block.
+    pub(crate) fn sharing<'a>(&self, model: &'a Model, weight: &Parameter) -> Vec<&'a str> {
+        let joined = weight
+            .block(model)
+            .map(|block| model.joined(block.layer(), weight.local_name().trim_end_matches(".weight")));
+        let adapts = |module: &&str| {
+            self.adapts(model, &Parameter { name: weight.beside(module) + ".weight", ..weight.clone() })
+        };
+        joined.filter(|all| all.iter().all(adapts)).unwrap_or_default()
+    }
+
     /// `A` and `B` of an adapted weight.
-    pub fn adapters(&self, weight: &Parameter) -> [Parameter; 2] {
+    pub fn adapters(&self, model: &Model, weight: &Parameter) -> [Parameter; 2] {
         let module = weight.name.trim_end_matches(".weight");
         let (experts, matrix) = weight.shape.split_at(weight.shape.len() - 2);
-        let of_a = if weight.is_experts_gate() {
-            format!("{}up", module.trim_end_matches("gate"))
-        } else {
-            module.into()
+        let of_a = match self.sharing(model, weight).first() {
+            _ if weight.is_experts_gate() => format!("{}up", module.trim_end_matches("gate")),
+            Some(first) => weight.beside(first),
+            None => module.into(),
         };
         [(of_a + ".lora_a", [self.rank, matrix[1]]), (format!("{module}.lora_b"), [matrix[0], self.rank])]
             .map(|(name, shape)| Parameter {
@@ -48,7 +61,40 @@ impl Lora {
     }
 }
 
+impl Model {
+    /// The projections of a block that its family holds as one module with this one, in the order of their rows; or none.
+    /// A family that a spec may leave unsaid joins nothing here, so that saying it changes no parameter.
+    pub fn joined<'a>(&'a self, layer: &'a Layer, module: &str) -> Vec<&'a str> {
+        let Some(Family(family)) = self.family.as_ref().filter(|family| !family.0.is_implied) else {
+            return Vec::new();
+        };
+        let Some(own) = family.places.get(&path("layers", module)) else { return Vec::new() };
+        let others = family.places.iter().filter(|(_, other)| other.names[0] == own.names[0]);
+        let values = others.filter_map(|(key, _)| {
+            layer.values.iter().find(|value| {
+                key.strip_prefix("layers.") == Some(&value.name) && value.node.owns_parameters()
+            })
+        });
+        let input = |value: &Value| {
+            if let Node::Linear { x, .. } = value.node {
+                Some(x).filter(|_| layer.size(&value.dims) > 1)
+            } else {
+                None
+            }
+        };
+        let values: Vec<_> = values.collect();
+        let is_one = values.len() > 1
+            && values.iter().all(|value| input(value).is_some() && input(value) == input(values[0]));
+        values.into_iter().filter(|_| is_one).map(|value| value.name.as_str()).collect()
+    }
+}
+
 impl Parameter {
+    /// The whole name of another module of its block.
+    fn beside(&self, module: &str) -> String {
+        format!("{}{module}", &self.name[..self.name.len() - self.local_name().len()])
+    }
+
     /// Any `linear` of a block can take an adapter, unless it has a single output.
     pub fn adaptable(&self) -> bool {
         self.owner == Owner::Projection && self.shape[0] > 1

@@ -192,8 +192,10 @@ impl Model {
     fn with_adapters(&self, parameters: Vec<Parameter>) -> Vec<Parameter> {
         let Some(lora) = &self.lora else { return parameters };
         let with_adapters = |parameter: Parameter| {
-            let adapters = lora.adapts(self, &parameter).then(|| lora.adapters(&parameter));
-            let borrowed = usize::from(parameter.is_experts_gate());
+            let adapters = lora.adapts(self, &parameter).then(|| lora.adapters(self, &parameter));
+            let is_borrowed =
+                |[a, b]: &[Parameter; 2]| a.name.strip_suffix("a.weight") != b.name.strip_suffix("b.weight");
+            let borrowed = usize::from(adapters.as_ref().is_some_and(is_borrowed));
             std::iter::once(parameter).chain(adapters.into_iter().flatten().skip(borrowed))
         };
         parameters.into_iter().flat_map(with_adapters).collect()

@@ -182,7 +182,7 @@ fn models() {
     check_each(model_with, &[
         ("block b { mlp = swiglu(8) }", "`pre_norm` needs `attention`; add it, as in `attention = ...`"),
         ("block b : dense { attention = mha(5) }", "`head_dim` must be a whole number, not 12.8; its default does not fit; set `head_dim`"),
-        ("block b : dense { attention = gqa(4, 2) }", "only the first argument may go without its name; `gqa` takes `heads`, `kv_heads`, `head_dim`, `qk_norm`, `qkv_bias`, `output_bias`, `window`, `scale`"),
+        ("block b : dense { attention = gqa(4, 2) }", "only the first argument may go without its name; `gqa` takes `heads`, `kv_heads`, `head_dim`, `qk_norm`, `qkv_bias`, `output_bias`, `window`, `scale`, `cap`, `interleaved`"),
         ("block b : dense { attention.windw = 4 }", "`mha` has no `windw`; did you mean `window`?"),
         ("block b : dense { mlp.ffn = 4, mlp.ffn = 8 }", "`mlp.ffn` appears twice"),
         ("block b : dense { attention.head_dim = 7 }", "RoPE cannot rotate 7 dimensions of a head of 7; it rotates pairs: change `head_dim`, or give `rope` an even `dims` that fits in the head"),
@@ -191,7 +191,7 @@ fn models() {
         ("block dense : dense { }", "block `dense` appears twice"),
         ("positions = rope(fraction = 0.5, dims = 8)", "`rope` takes `fraction` or `dims`, not both"),
         ("positions = rope(scaling = yarn(4, original_positions = 8, mscale = 1))", "`mscale` and `mscale_all_dim` work only as a pair"),
-        ("positions = rope(scaling = llama3(4, original_positions = 8, low_freq_factor = 4))", "`low_freq_factor` = 4 must be below `high_freq_factor` = 4"),
+        ("positions = rope(scaling = llama3(4, original_positions = 8, low_freq_factor = 5))", "`low_freq_factor` = 5 must not be above `high_freq_factor` = 4"),
         ("positions = learned(8), max_positions = 16", "`max_positions` must be 8, the number of learned positions"),
         ("head lm { tied = yes }", "`tied` cannot be `yes`; it can be `true` or `false`"),
         ("head value { bias = true }", "head value has no `bias`; it takes no settings"),

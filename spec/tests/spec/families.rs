@@ -175,8 +175,9 @@ fn adapters_have_pefts_names() {
 fn what_is_not_built_or_not_the_family_is_refused_by_name() {
     for (family, changes, expected) in [
         ("qwen3", json!({ "linear_conv_kernel_dim": 4 }), "asks for linear attention"),
-        ("gpt_oss", json!({}), "or a family of your own with --family"),
-        ("gemma4", json!({ "text_config": { "query_pre_attn_scalar": 8 } }), "`shardwright library gemma3`"),
+        ("jamba", json!({}), "or a family of your own with --family"),
+        ("gemma5", json!({ "text_config": { "query_pre_attn_scalar": 8 } }), "`shardwright library gemma"),
+        ("gpt_oss", json!({ "rope_parameters": null }), "transformers would then assume a scaling"),
         ("llama", json!({ "vision_config": { "hidden_size": 8 } }), "asks for a vision tower"),
         ("deepseek_v2", json!({ "norm_topk_prob": true }), "`norm_topk_prob` is true"),
         ("deepseek_v3", json!({ "scoring_func": "softmax" }), "deepseek_v3 has only `sigmoid`"),

@@ -142,7 +142,7 @@ fn refusals() {
         (model_with("head mtp {}") + "train { recompute mtp = full }", "`recompute` applies to whole layers"),
         (spec_with("role r { heads = [lm, mtp] }"), "the model has no mtp head"),
         (
-            moe("") + "lora { rank = 2, targets = [mlp.experts] }",
+            moe("") + "lora { rank = 2, targets = [mlp.router] }",
             "this selector matches no matrix that can take",
         ),
         (spec_with("lora { rank = 2, targets = [] }"), "`targets` must be a list of at least one"),

@@ -18,7 +18,24 @@ pub fn config(family: &str, changes: Value) -> String {
     if ["deepseek_v2", "deepseek_v3", "glm4_moe_lite", "kimi_k2"].contains(&family) {
         (config["num_key_value_heads"], config["num_experts_per_tok"]) = (json!(4), json!(8));
     }
-    config["model_type"] = json!(family);
+    let needed = match family {
+        "gpt_oss" => json!({ "rope_parameters": { "rope_type": "default" } }),
+        "gemma4" | "gemma4_text" => json!({
+            "hidden_size_per_layer_input": 0,
+            "rope_parameters": { "full_attention": { "rope_type": "default" }, "sliding_attention": {} },
+        }),
+        "ministral3" | "mistral3" => json!({ "rope_parameters": {
+            "rope_type": "default", "llama_4_scaling_beta": 0.1, "original_max_position_embeddings": 16,
+        } }),
+        "granitemoehybrid" => json!({ "mamba_d_state": 128 }),
+        "mistral_small3" => json!({ "model_type": "mistral" }),
+        _ => json!({}),
+    };
+    match family {
+        "gemma4" | "mistral3" | "mistral_small3" => config["text_config"] = needed,
+        _ => config.as_object_mut().unwrap().extend(needed.as_object().unwrap().clone()),
+    }
+    config["model_type"] = json!(family.replace("mistral_small3", "mistral3"));
     config["vocab_size"] = json!(100);
     config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
     config.to_string()
@@ -207,12 +224,16 @@ fn a_key_that_changes_the_maths_is_refused_by_name() {
         ("qwen3", "layer_types", json!({ "layer_types": (["linear_attention"].repeat(4)) })),
         ("qwen3", "layer_types", json!({ "layer_types": (["sliding_attention"].repeat(4)) })),
         ("qwen3", "layer_types", json!({ "layer_types": ["full_attention"] })),
-        ("qwen3", "quantization_config", json!({ "quantization_config": { "quant_method": "fp8" } })),
+        ("qwen3", "quantization_config", json!({ "quantization_config": { "quant_method": "gptq" } })),
         ("gpt2", "scale_attn_by_inverse_layer_idx", json!({ "scale_attn_by_inverse_layer_idx": true })),
         ("gpt2", "add_cross_attention", json!({ "add_cross_attention": true })),
         ("gpt2", "activation_function", json!({ "activation_function": "relu" })),
         ("gpt2", "n_head", json!({ "n_head": 5 })),
-        ("phi3", "rope_scaling", json!({ "rope_scaling": { "type": "longrope" } })),
+        (
+            "phi3",
+            "rope_scaling.short_factor",
+            json!({ "rope_scaling": { "type": "su", "long_factor": [1] } }),
+        ),
         (
             "gemma3_text",
             "rope_parameters",

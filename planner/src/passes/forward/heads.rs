@@ -58,7 +58,7 @@ impl Builder<'_> {
             Shape::new(&[self.tokens], &[Axis::Stack.of(2), hidden]),
         );
         self.graph.join(&parts, both);
-        let merged = self.linear("merge", both, &[hidden]);
+        let merged = self.linear(["merge"; 2], both, &[hidden]);
         let y = self.layer("", self.model.block(mtp.block).layer(), merged);
         let h = self.model_norm("norm", y);
         self.head(Rule::CrossEntropy, h);

@@ -50,7 +50,14 @@ impl Builder<'_> {
                 Node::Input => x,
                 Node::Parameter { .. } => self.weight(&name, &[], &own),
                 Node::Position => self.column(Column::RealPosition),
-                Node::Linear { x, .. } => self.linear(&name, at(x), &own),
+                Node::Linear { x, .. } => {
+                    let first = self
+                        .model
+                        .lora
+                        .as_ref()
+                        .and_then(|_| self.model.joined(layer, &value.name).first().copied());
+                    self.linear([&name, &path(prefix, first.unwrap_or(&value.name))], at(x), &own)
+                }
                 Node::Norm { kind, offset, eps, over, by_key_head, x } => {
                     let over = dims(layer, &value.dims[value.dims.len() - over..]);
                     self.norm(&name, at(x), (&over, *by_key_head), norm_kind(*kind, *offset), *eps)

@@ -6,9 +6,11 @@ mod layer;
 mod mixture;
 mod recurrent;
 
+use std::collections::BTreeMap;
+
 use shardwright_plan::op::{Mask, Matmul};
 use shardwright_plan::{BaseRole, Column, Op, Share, Span};
-use shardwright_spec::{Model, Positions, Role};
+use shardwright_spec::{Lora, Model, Positions, Role};
 
 use crate::Context;
 use crate::ir::{Axis, Dim, Graph, Home, Purpose, Shape, ValueId};
@@ -24,6 +26,7 @@ pub fn build(context: &Context, kind: &Kind) -> Graph {
         role: context.role(),
         routers: 0,
         masks: 0,
+        narrowed: BTreeMap::new(),
         depth: 0,
         seq: context.layout.seq,
         splits_widths: context.layout.tp > 1,
@@ -62,6 +65,8 @@ struct Builder<'a> {
     /// How many the graph has so far.
     routers: usize,
     masks: u32,
+    /// By the adapter's `A` and its input.
+    narrowed: BTreeMap<(String, ValueId), ValueId>,
     /// Above 0, the MTP module being built, counted from 1.
     depth: u32,
     seq: u64,
@@ -97,32 +102,45 @@ impl Builder<'_> {
         self.apply(module, |out| Op::Embed { ranks: Span::ONE, ids, table, out })
     }
 
-    fn linear(&mut self, module: &str, x: ValueId, outputs: &[Dim]) -> ValueId {
+    /// `first` is the module whose adapter's `A` this one takes, if it has none of its own.
+    fn linear(&mut self, [module, first]: [&str; 2], x: ValueId, outputs: &[Dim]) -> ValueId {
         let mut y = self.product(module, module, x, outputs);
         let name = format!("{module}.bias");
         if let Some(bias) = self.optional_weight(&name, &[], outputs) {
             self.graph.value_mut(y).name += "_unbiased";
             y = self.sum(&name, leaf(module), y, bias);
         }
-        let (down, up) = (format!("{module}.lora_a"), format!("{module}.lora_b"));
-        let Some(lora) = self.model.lora.as_ref().filter(|_| self.has_weight(&format!("{down}.weight")))
-        else {
+        let up = format!("{module}.lora_b");
+        let Some(lora) = self.model.lora.as_ref().filter(|_| self.has_weight(&format!("{up}.weight"))) else {
             return y;
         };
-        let x = self.dropout(&down, lora.dropout, x);
-        let narrow = self.product(
-            &format!("{module}_a"),
-            &down,
+        let scaled = self.narrowed(
+            if self.has_weight(&format!("{module}.lora_a.weight")) { module } else { first },
+            lora,
             x,
-            &[Axis::Adapter.of(lora.rank.next_multiple_of(WIDTH_MULTIPLE))],
         );
+        let change = self.product(&format!("{module}_b"), &up, scaled, outputs);
+        self.sum(&up, &format!("{}_adapted", leaf(module)), y, change)
+    }
+
+    /// What an adapter's `B` reads.
+    fn narrowed(&mut self, module: &str, lora: &Lora, x: ValueId) -> ValueId {
+        let down = format!("{module}.lora_a");
+        if let Some(&known) = self.narrowed.get(&(down.clone(), x)) {
+            return known;
+        }
+        let (kept, rank) = (
+            self.dropout(&down, lora.dropout, x),
+            Axis::Adapter.of(lora.rank.next_multiple_of(WIDTH_MULTIPLE)),
+        );
+        let narrow = self.product(&format!("{module}_a"), &down, kept, &[rank]);
         let scaled = self.apply(&format!("{module}_scaled"), |out| Op::Scale {
             factor: lora.scale() as f32,
             x: narrow,
             out,
         });
-        let change = self.product(&format!("{module}_b"), &up, scaled, outputs);
-        self.sum(&up, &format!("{}_adapted", leaf(module)), y, change)
+        self.narrowed.insert((down, x), scaled);
+        scaled
     }
 
     /// `x` itself where the role drops nothing.

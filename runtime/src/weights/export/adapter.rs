@@ -11,13 +11,10 @@ impl Export<'_> {
             let (shape, _) = self.run.shapes.get(parameter.as_str()).ok_or_else(|| disagrees(parameter))?;
             let sharing = peft.tensors.iter().filter(|(_, other)| other == name);
             let parts: Vec<_> = sharing
-                .filter_map(|(own, _)| Some((own.clone(), peft.expert_rows.get(own)?.clone())))
+                .filter_map(|(own, _)| Some((own.clone(), peft.joined_rows.get(own)?.clone())))
                 .collect();
-            let source = if parts.is_empty() {
-                Source::Parameter(parameter.clone())
-            } else {
-                Source::OfExperts(parts)
-            };
+            let source =
+                if parts.is_empty() { Source::Parameter(parameter.clone()) } else { Source::Joined(parts) };
             let shape = file_shape(peft, parameter, shape).ok_or_else(|| disagrees(parameter))?;
             if self.tensors.iter().all(|tensor| tensor.name != *name) {
                 self.tensors.push(Tensor { name: name.clone(), shape, dtype: self.dtype, source });

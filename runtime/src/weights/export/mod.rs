@@ -24,7 +24,7 @@ use crate::files::tensors::TensorFiles;
 use crate::weights::checkpoint::Origin;
 use crate::weights::companions::Companions;
 use crate::weights::hf_tensors::{Assembled, assemble};
-use crate::weights::peft::expert_place;
+use crate::weights::peft::joined_place;
 use crate::{Error, Notice, Result};
 
 /// The type of an export's numbers.
@@ -128,8 +128,8 @@ pub(crate) struct Tensor {
 enum Source {
     Parameter(String),
     Assembled(Assembled),
-    /// The `B`s of routed experts that share a tensor of PEFT's.
-    OfExperts(Vec<(String, HfTensor)>),
+    /// The `B`s that share a tensor of PEFT's.
+    Joined(Vec<(String, HfTensor)>),
     /// The base model's tensor of the same name.
     Base,
 }
@@ -240,10 +240,10 @@ impl<'a> Export<'a> {
         let elements = |name: &str| self.run.shapes[name].0.iter().product::<usize>() as u64;
         match &tensor.source {
             Source::Parameter(name) => read(name, 0..elements(name)),
-            Source::OfExperts(parts) => {
+            Source::Joined(parts) => {
                 let mut values = vec![0.0; tensor.shape.iter().product()];
                 for (name, rows) in parts {
-                    let place = expert_place(rows, &self.run.shapes[name.as_str()].0);
+                    let place = joined_place(rows, &self.run.shapes[name.as_str()].0);
                     read(name, 0..elements(name))?
                         .into_iter()
                         .enumerate()
