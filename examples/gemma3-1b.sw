@@ -27,4 +27,4 @@ model "gemma3-1b" {
 }
 
 precision { state = bf16 }
-train { seq = 4096, micro_batch = 4, global_batch = 16, optimizer = adamw(lr = 1e-5) }
+train { seq = 4096, micro_batch = 4, global_batch = 16, head_scratch = 4 GiB, optimizer = adamw(lr = 1e-5) }

@@ -29,4 +29,4 @@ model "gpt-oss-20b-4l" {
 }
 
 precision { state = bf16 }
-train { seq = 4096, micro_batch = 2, global_batch = 16, optimizer = adamw(lr = 1e-5) }
+train { seq = 4096, micro_batch = 2, global_batch = 16, head_scratch = 4 GiB, optimizer = adamw(lr = 1e-5) }

@@ -18,4 +18,4 @@ model "qwen3.5-0.8b" {
 }
 
 precision { state = bf16 }
-train { seq = 4096, micro_batch = 4, global_batch = 16, optimizer = adamw(lr = 1e-5) }
+train { seq = 4096, micro_batch = 4, global_batch = 16, head_scratch = 4 GiB, optimizer = adamw(lr = 1e-5) }

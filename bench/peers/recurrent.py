@@ -1,4 +1,4 @@
-"""flash-linear-attention's gated delta rule and convolution, on operands drawn as `shardwright bench` draws them."""
+"""flash-linear-attention's delta rule and convolution, on operands drawn as `shardwright bench` does."""
 
 from collections.abc import Callable
 

@@ -74,6 +74,19 @@ pub fn add(cases: &mut Cases) {
             capped(probe, shape, head_dim, cap)
         });
     }
+    for (shape, value_dim, cap) in [
+        (("rows", Bf16, 4, 2, 256, None, 2, &[640, 1, 1, 200, 63, 375][..]), 256, None),
+        (("many_tiles", Bf16, 48, 24, 256, Some(130), 3, &[512, 300, 212, 100, 412]), 256, None),
+        (("ragged_window", Bf16, 2, 1, 200, Some(150), 1, &[3, 500, 70]), 136, Some(1.5)),
+        (("ragged_rows", Bf16, 2, 2, 64, None, 2, &[300, 41, 259]), 256, None),
+    ] {
+        cases.add(format!("attention::pairs_{}", shape.0), move |probe| {
+            probe.deterministic = true;
+            let mut case = capped(probe, shape, value_dim, cap);
+            probe.add_pairs(&mut case.ops, case.seq);
+            case
+        });
+    }
     // The kernels that every card has, in the shared memory of an A100 and of an RTX 4090.
     for (shape @ (name, _, _, _, head_dim, ..), capability) in
         [(1, 80), (2, 89), (5, 80), (6, 89), (7, 89), (7, 80), (9, 80)].map(|(at, card)| (SHAPES[at], card))

@@ -46,7 +46,7 @@ pub fn add(cases: &mut Cases) {
         (Bf16, 256, 64, true, false),
         (Bf16, 512, 512, true, false),
         (Bf16, 128, 64, false, true),
-        (Bf16, 12, 6, true, true),
+        (Bf16, 12, 6, false, true),
         (F32, 72, 18, true, false),
         (F32, 16, 16, false, true),
     ] {

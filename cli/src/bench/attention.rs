@@ -34,13 +34,27 @@ pub struct AttentionArgs {
     /// Cap the scores softly at this
     #[arg(long)]
     cap: Option<f32>,
+    /// With heads above 192, keep no scores in memory, as where they would not fit a plan's `head_scratch`
+    #[arg(long)]
+    recompute: bool,
     /// Use the kernels of a deterministic plan
     #[arg(long)]
     deterministic: bool,
 }
 
 pub fn run(args: &AttentionArgs, repeats: u32) -> Result<(Value, Table)> {
-    let &AttentionArgs { rows, seq, heads, kv_heads, head_dim, value_dim, window, cap, deterministic } = args;
+    let &AttentionArgs {
+        rows,
+        seq,
+        heads,
+        kv_heads,
+        head_dim,
+        value_dim,
+        window,
+        cap,
+        recompute,
+        deterministic,
+    } = args;
     let value_dim = value_dim.unwrap_or(head_dim);
     let device =
         super::gpu_that_holds(&[rows, seq, heads + 2 * kv_heads, head_dim.max(value_dim), F32.bytes()])?;
@@ -55,8 +69,11 @@ pub fn run(args: &AttentionArgs, repeats: u32) -> Result<(Value, Table)> {
         cap,
         folded: Default::default(),
     };
-    let ops: Vec<Op> =
+    let mut ops: Vec<Op> =
         probe.attention_with_values(Bf16, shape, value_dim, &vec![seq as u32; rows as usize], 1.0).into();
+    if !recompute && shardwright_runtime::cuda::describe_gpu()?.1 == 90 {
+        probe.add_pairs(&mut ops, seq);
+    }
     let body = probe.body(ops.clone(), rows, seq)?;
     let mut gpu = CudaBackend::new(body.clone(), 0)?;
     probe.load(&mut gpu)?;

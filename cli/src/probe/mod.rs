@@ -165,12 +165,20 @@ impl Probe {
             dv,
             scratch,
             partial_kv,
+            pairs: None,
             sinks: sinks.map(|sinks| [sinks, self.blank(dtype, rows, shape.heads)]),
         };
         [
             Op::Attention(op::Attention { shape, dropout: None, positions, q, k, v, sinks, out, stats }),
             Op::AttentionGrad(gradient),
         ]
+    }
+
+    /// Gives attention's gradient its room for pairs, in rows of `seq` tokens, if its kernels have a use for that.
+    pub fn add_pairs(&mut self, ops: &mut [Op], seq: u64) {
+        let Some(Op::AttentionGrad(op)) = ops.last_mut() else { return };
+        let shape = op.shape.pairs(op.k.rows, op.v.cols, seq);
+        op.pairs = shape.map(|[rows, cols]| self.blank(op.k.dtype, rows, cols));
     }
 
     /// A head without options over `x` and `weight`, for `(target, place)` pairs in any order.

@@ -161,12 +161,14 @@ pub fn gradient(
         sinks,
         scratch,
         partial_kv,
+        pairs,
     } = op;
     require_vectorised([dy, dq, dk, dv])?;
     let constants = constants(shape, dropout.as_ref(), [q, k, v, out, stats])?;
     let source = |template| {
-        Source::new(template, constants.clone())
-            .with(json!({ "dy": view(dy), "dk": view(dk), "dv": view(dv) }))
+        Source::new(template, constants.clone()).with(
+            json!({ "dy": view(dy), "dk": view(dk), "dv": view(dv), "pairs": pairs.as_ref().map(view) }),
+        )
     };
     let (plain, value) = (plain(chosen), value_dim(shape, v));
     let at_once = chosen == Implementation::Tuned;
@@ -215,11 +217,14 @@ pub fn gradient(
         let by_query = tile_order(q.rows, for_queries(shape, q, seq), 128, shape.heads, token_bytes);
         let is_wide = shape.is_wide(v.cols);
         // Each with its one result, if it has no registers for two.
-        let of_keys = match is_wide {
-            true => vec![("keys", Some(dk_partial_kv)), ("values", Some(dv_partial_kv))],
-            false => vec![("keys", None)],
+        let (of_keys, of_values, of_queries) =
+            (("keys", Some(dk_partial_kv)), ("values", Some(dv_partial_kv)), ("queries", Some(*dq)));
+        let sides = match pairs {
+            Some(_) => vec![of_values],
+            None if is_wide => vec![of_keys, of_values, of_queries],
+            None => vec![("keys", None), of_queries],
         };
-        for (side, result) in of_keys.into_iter().chain([("queries", Some(*dq))]) {
+        for (side, result) in sides {
             let keys = side != "queries";
             // Two wide tiles of a block's own leave little room for their partners.
             let (partners, stages) = match side {
@@ -243,9 +248,34 @@ pub fn gradient(
             };
             args.extend(result.map_or(results.to_vec(), |result| vec![pointer(&result)]));
             args.extend(
-                [limits, stats, scratch].map(pointer).into_iter().chain(last_arguments(shape, dropout)),
+                [limits, stats, scratch]
+                    .into_iter()
+                    .chain(pairs)
+                    .map(pointer)
+                    .chain(last_arguments(shape, dropout)),
             );
             launches.push(kernels.launch(source, Blocks::Persistent, args)?);
+        }
+        if let Some(pairs) = pairs {
+            if shape.pairs(k.rows, v.cols, seq) != Some([pairs.rows, pairs.cols]) {
+                return unsupported("its room for pairs does not fit its rows");
+            }
+            let side = |name: &str, result: &Tensor, stages: u64| {
+                let own =
+                    json!({ "keys": name == "keys", "shares": 1, "stages": stages, "result": view(result) });
+                source("attention_grad_pairs")
+                    .named(&format!("attention_grad_{name}"))
+                    .warp_specialised(&[64, 128, 192, 256])
+                    .with(own)
+            };
+            let ([q, dy], [k, _], [_, v]) = (maps(q, dy, 64), maps(k, v, 64), maps(k, v, 128));
+            for (source, mut args, rest) in [
+                (for_keys(side("keys", &dk_partial_kv, 2)), vec![v, dy, q], [&dk_partial_kv, remaining]),
+                (side("queries", dq, 4).with(by_query), vec![k], [dq, positions]),
+            ] {
+                args.extend(rest.into_iter().chain([scratch, pairs]).map(pointer));
+                launches.push(kernels.launch(source, Blocks::Persistent, args)?);
+            }
         }
     }
     if let Some(partial_kv) = partial_kv {

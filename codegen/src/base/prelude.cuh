@@ -28,6 +28,8 @@ DEVICE float2 get_pair(const bf16* p) { return make_float2(low_half(*(const u32*
 DEVICE void put_pair(f32* p, float first, float second) { *(float2*)p = make_float2(first, second); }
 DEVICE void put_pair(bf16* p, float first, float second) { *(u32*)p = pack(first, second); }
 
+DEVICE void prefetch(const void* p) { asm volatile("prefetch.global.L2 [%0];" :: "l"(p)); }
+
 DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

@@ -16,11 +16,17 @@ fn team(width: u64, vectors: u64) -> u64 {
     (all / vectors).clamp(all.min(32), THREADS)
 }
 
+/// With two vectors each, or three where that takes half as many threads.
+fn tight_team(width: u64) -> u64 {
+    let usual = team(width, 2);
+    if usual > 32 && width <= 3 * 8 * usual / 2 { usual / 2 } else { usual }
+}
+
 pub fn norm(op: &Norm, kernels: &mut Kernels) -> Result<Launch, Error> {
     require_vectorised([&op.out].into_iter().chain(&op.addend))?;
     let constants = json!({ "out": view(&op.out), "addend": op.addend.as_ref().map(view) });
     let results = (constants, vec![pointer(&op.out), Arg::Pointer(op.addend)]);
-    forward(op, team(op.weight.cols, 2), "normalise", results, kernels)
+    forward(op, tight_team(op.weight.cols), "normalise", results, kernels)
 }
 
 /// The statistics of a norm, and its result's amax. `op.out` is not touched. With nothing to write, a thread reads more.
@@ -57,9 +63,11 @@ pub fn norm_grad(op: &NormGrad, kernels: &mut Kernels) -> Result<Launch, Error> 
     require_vectorised(
         [&op.x, &op.weight, &op.dy, &op.dx].into_iter().chain(&op.addend).chain(&op.partials),
     )?;
+    // An addend leaves no registers for a third vector.
+    let team = if op.addend.is_some() { team(op.weight.cols, 2) } else { tight_team(op.weight.cols) };
     let constants = json!({
         "gradient": true, "centred": op.kind == NormKind::Layer, "offset": op.kind == NormKind::OffsetRms,
-        "eps": float(op.eps), "team": team(op.weight.cols, 2),
+        "eps": float(op.eps), "team": team,
         "x": view(&op.x), "weight": view(&op.weight), "dy": view(&op.dy), "dx": view(&op.dx),
         "addend": op.addend.as_ref().map(view), "partials": op.partials.is_some(),
     });

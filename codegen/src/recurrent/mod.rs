@@ -13,7 +13,7 @@ use crate::base::kernels::{
 };
 use crate::elementwise::sums::column_sum;
 
-/// The tokens of one thread of the convolution's forward pass, which reads a few more.
+/// The tokens of one warp of the convolution's forward pass, which reads a few more.
 const FORWARD_RUN: u64 = 32;
 /// A block of a scan takes the documents that start within so many tokens.
 const SPAN: u64 = 1024;
@@ -25,15 +25,16 @@ const ENOUGH_BLOCKS: u64 = 96;
 pub fn convolve(op: &Convolve, kernels: &mut Kernels) -> Result<Lowering, Error> {
     let whole = Op::Convolve(op.clone());
     let ((constants, args), x) = (operands(&whole), &op.x);
-    // With four channels and not eight, twice as many threads have loads in flight.
-    let width = vector_width([x, &op.out].into_iter().chain(&op.dy)).min(4);
+    // With four channels and not eight, a thread has the registers for its window and its sums.
+    let weight = Tensor { rows: 1, cols: op.weight.elements(), ..op.weight };
+    let width = vector_width([x, &op.out, &weight].into_iter().chain(&op.dy)).min(4);
     let run = if op.dy.is_some() { Convolve::RUN } else { FORWARD_RUN };
     let source = Source::new("convolve", constants).named(whole.name()).threads(128).with(json!({
-        "width": width, "run": run, "gradient": op.dy.is_some(),
+        "width": width, "run": run, "stages": 4, "least": 4, "gradient": op.dy.is_some(),
         "activation": function("activation", &op.activation, x.dtype),
     }));
     let mut launches =
-        vec![kernels.launch(source, blocks(x.rows.div_ceil(run) * (x.cols / width), 128)?, args)?];
+        vec![kernels.launch(source, blocks(x.rows.div_ceil(run) * x.cols.div_ceil(32 * width), 4)?, args)?];
     // Each run's terms of the weight's gradient, and then each run's terms of the bias's.
     let (runs, mut taken) = (x.rows.div_ceil(run), 0);
     for (sum, scratch) in op.dweight.into_iter().chain(op.dbias).zip(op.scratch.into_iter().cycle()) {

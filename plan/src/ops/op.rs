@@ -338,6 +338,21 @@ impl AttentionShape {
         self.head_dim > 192 || value_cols / self.kv_heads > 128
     }
 
+    pub fn fits_hopper(&self, value_cols: u64) -> bool {
+        // The gradient of heads between 128 and 192 has no registers left for a cap.
+        let takes_cap = self.cap.is_none() || self.head_dim <= 128 || self.is_wide(value_cols);
+        self.head_dim.max(value_cols / self.kv_heads) <= 256 && takes_cap
+    }
+
+    /// For wide heads, the shape of a number for each of 128 `keys` and each query that may see one of them.
+    pub fn pairs(&self, keys: u64, value_cols: u64, seq: u64) -> Option<[u64; 2]> {
+        let reach = self.window.map_or(seq, |window| window.min(seq)).saturating_add(127);
+        let queries = if seq.is_multiple_of(128) { reach.min(seq) } else { reach };
+        let shape =
+            [keys.div_ceil(128).saturating_mul(self.heads), queries.div_ceil(64).saturating_mul(64 * 128)];
+        (self.is_wide(value_cols) && self.fits_hopper(value_cols) && self.folded.is_one()).then_some(shape)
+    }
+
     /// The fewest shares of a key head's queries that give the gradient enough tiles, each of 128 of the `keys`.
     pub fn shares(&self, keys: u64) -> u64 {
         let (group, tiles) = (self.heads / self.kv_heads, keys.div_ceil(128).saturating_mul(self.kv_heads));
@@ -398,6 +413,9 @@ pub struct AttentionGrad<T = Tensor> {
     /// afterwards: dense `[k.rows, shares (k.cols + v.cols)]`, of their type. It may round each term.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub partial_kv: Option<T>,
+    /// Dense scratch of `AttentionShape::pairs` and of their type, which saves computing each score three times.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pairs: Option<T>,
 }
 
 impl AttentionGrad {

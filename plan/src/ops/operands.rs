@@ -220,6 +220,7 @@ impl<T> Op<T> {
                     .map(|[sinks, dsinks]| [f("sinks", Read, sinks), f("dsinks", Write, dsinks)]),
                 scratch: f("scratch", Scratch, &op.scratch),
                 partial_kv: op.partial_kv.as_ref().map(|t| f("partial_kv", Scratch, t)),
+                pairs: op.pairs.as_ref().map(|t| f("pairs", Scratch, t)),
             }),
             Op::Head(op) => Op::Head(Head {
                 rule: op.rule,

@@ -128,11 +128,8 @@ pub fn select(op: &Op, target: Target, deterministic: bool) -> Implementation {
 
 fn attention(shape: &AttentionShape, q: &Tensor, v: &Tensor, target: Target) -> Implementation {
     let in_whole_tiles = shape.folded.is_one() || q.rows.is_multiple_of(256);
-    // The gradient of heads between 128 and 192 has no registers left for a cap.
-    let takes_cap = shape.cap.is_none() || shape.head_dim <= 128 || shape.is_wide(v.cols);
-    let fits = shape.head_dim.max(v.cols / shape.kv_heads) <= 256 && takes_cap;
     match v.dtype {
-        DType::Bf16 if target.wgmma && in_whole_tiles && fits => Implementation::Tuned,
+        DType::Bf16 if target.wgmma && in_whole_tiles && shape.fits_hopper(v.cols) => Implementation::Tuned,
         DType::Bf16 => Implementation::Untuned,
         _ => Implementation::Plain("BF16"),
     }

@@ -239,10 +239,10 @@ pub struct Peft {
     pub config: serde_json::Map<String, serde_json::Value>,
     /// (parameter, name in the file).
     pub tensors: Vec<(String, String)>,
-    /// The rows of each `B` of routed experts. Its tensor is `[rows, rank experts]`, and that of an `A` is
-    /// `[experts rank, inputs]`.
+    /// The rows of each `B` of routed experts, or of a part of a joined module. With experts its tensor is
+    /// `[rows, rank experts]`, and that of an `A` is `[experts rank, inputs]`.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub expert_rows: BTreeMap<String, HfTensor>,
+    pub joined_rows: BTreeMap<String, HfTensor>,
 }
 
 /// Whether a parameter is one of a weight's pair.

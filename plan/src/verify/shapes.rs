@@ -123,6 +123,16 @@ pub fn check(op: &Op) -> Checked {
                 );
                 dense("partial_kv", partial_kv, &[op.k.dtype], op.k.rows, shares * (op.k.cols + op.v.cols))?;
             }
+            if let Some(pairs) = &op.pairs {
+                ensure!(op.dropout.is_none(), "it has both `pairs` and dropout");
+                dense(
+                    "pairs",
+                    pairs,
+                    &[op.k.dtype],
+                    op.k.rows.div_ceil(128).saturating_mul(op.shape.heads),
+                    pairs.cols,
+                )?;
+            }
             dense("scratch", &op.scratch, F32, op.stats.rows, op.stats.cols)
         }
         Op::Map(op) => super::maps::map(op),

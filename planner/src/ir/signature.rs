@@ -152,7 +152,7 @@ fn signature<T>(op: &Op<T>) -> &'static str {
         Op::Attention(_) => "noise:U, key:, positions:U, q:T,Gd k:U,hd v:U,he sinks:T,G out:T,Ge stats:G,s",
         Op::AttentionGrad(_) => {
             "noise:U, key:, positions:U, remaining:U, q:T,Gd k:U,hd v:U,he out:T,Ge stats:G,s \
-             dy:T,Ge dq:T,Gd dk:U,hd dv:U,he sinks:T,G dsinks:T,G scratch:G,s partial_kv:U,w"
+             dy:T,Ge dq:T,Gd dk:U,hd dv:U,he sinks:T,G dsinks:T,G scratch:G,s partial_kv:U,w pairs:y,z"
         }
         Op::Convolve(_) => {
             "positions:T, x:T,N weight:N,k out:T,N dy:T,N bias:,N dweight:N,k dbias:,N scratch:,w"

@@ -100,7 +100,7 @@ pub fn run(
         experts::size(&mut graph, moe.capacity);
     }
     recurrent::size(&mut graph);
-    attention::share_groups(&mut graph);
+    attention::add_scratch(context, &mut graph);
     after.graph("chunks", &graph)?;
 
     after.pass(GRAPHVIZ, || Ok(()), || graph.graphviz(name))?;

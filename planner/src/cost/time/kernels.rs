@@ -20,6 +20,8 @@ const CONVOLUTION: [f64; 2] = [1.45, 1.85];
 const SPLIT_PRODUCTS: f64 = 7.0 / 5.0;
 /// With wide heads there are three, and two of them wait for shared memory.
 const WIDE_SPLIT: f64 = 1.9;
+/// Unless they pass the scores on through memory.
+const STORED_PAIRS: f64 = 1.15;
 /// Each also draws dropout's mask. On an H200 with heads of 128, that took this many times as long.
 const MASKED_SPLIT: f64 = 1.5;
 
@@ -43,6 +45,7 @@ impl Prices<'_> {
             }
             _ if let Op::Delta(op) = op => DELTA[usize::from(op.gradients.is_some())],
             _ if let Op::Convolve(op) = op => CONVOLUTION[usize::from(op.dy.is_some())],
+            _ if matches!(op, Op::AttentionGrad(op) if op.pairs.is_some()) => STORED_PAIRS,
             Implementation::SplitBackward if matches!(op, Op::AttentionGrad(op) if op.shape.is_wide(op.v.cols)) => {
                 WIDE_SPLIT
             }

@@ -215,6 +215,7 @@ impl Tape<'_> {
                     sinks: op.sinks.map(|sinks| [sinks, self.term(sinks)]),
                     scratch: self.graph.fresh("row_sums"),
                     partial_kv: None,
+                    pairs: None,
                 };
                 self.emit(Op::AttentionGrad(gradient));
             }

@@ -64,6 +64,7 @@ fn check(shape: AttentionShape, documents: &[usize]) {
             dv,
             scratch,
             partial_kv: None,
+            pairs: None,
         };
         rig.run(Op::AttentionGrad(op));
         let loss = |inputs: [&Matrix; 3]| inner(&attend(shape, &places, inputs), &dys);

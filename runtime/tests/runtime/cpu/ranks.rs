@@ -144,6 +144,7 @@ fn folded_queries_give_their_rows_and_their_terms_of_the_whole() {
                 dv,
                 scratch,
                 partial_kv: None,
+                pairs: None,
             };
             [
                 Op::Attention(Attention {
