@@ -24,7 +24,7 @@ from text import tokenized_rows
 
 # Training amplifies rounding, so the first steps are held closely and the rest as means over a window.
 FIRST_STEPS, FIRST_TOLERANCE = 5, 1e-3
-WINDOW, WINDOW_TOLERANCE = 10, 1e-2
+WINDOW, WINDOW_TOLERANCE = 10, 5e-3
 
 Log = list[dict[str, Any]]
 

@@ -1,6 +1,6 @@
 """Shows on a Hopper GPU how ranks use NCCL: their order, the room that kernels leave, and how faults end.
 
-Two or four processes share the first GPU, and NCCL goes over loopback. interpose.c tells of their calls and
+Up to eight processes share the first GPU, and NCCL goes over loopback. interpose.c tells of their calls and
 makes the faults, so it needs a C compiler; and no PyTorch.
 """
 
@@ -152,10 +152,11 @@ def hybrid(check: Check) -> None:
     (check.work / "hybrid.sw").write_text(spec)
     command = "compile hybrid.sw --force --seq 256 --micro-batch 1 --global-batch 8"
     check.run(f"{command} -o p.plan")
-    ranks = check.job(8, "train p.plan --data d.jsonl --steps 6 --lr 1e-3 --out hybrid --log hybrid.jsonl")
+    flags = "--random-weights --data d.jsonl --steps 6 --lr 1e-3"
+    ranks = check.job(8, f"train p.plan {flags} --out hybrid --log hybrid.jsonl")
     check.expect("Qwen3.5 with LoRA, ep 8 and ZeRO 3 trains", all(not rank[0] for rank in ranks), ranks[0][1])
     check.run(f"{command} -o one.plan --dp 1 --ep 1 --zero 0")
-    check.run("train one.plan --data d.jsonl --steps 6 --lr 1e-3 --out alone --log alone.jsonl --device cuda")
+    check.run(f"train one.plan {flags} --out alone --log alone.jsonl --device cuda")
     logs = [harness.read_lines((check.work / f"{name}.jsonl").read_text()) for name in ("hybrid", "alone")]
     for key, limit in [("loss", 1e-3), ("grad_norm", 2e-2)]:
         gap = harness.worst(abs(own[key] / alone[key] - 1) for own, alone in zip(*logs, strict=True))
@@ -184,15 +185,17 @@ def faults(check: Check) -> None:
 
 
 def main() -> None:
-    binary = harness.parser(__doc__).parse_args().binary
+    parser, parts = harness.parser(__doc__), {part.__name__: part for part in (sharing, hybrid, faults)}
+    parser.add_argument("--only", choices=parts, help="one part")
+    args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         work, seeded = Path(folder), random.Random(0)
         (work / "dense.sw").write_text(SPEC.replace("LAYERS", "dense * 4"))
         (work / "sparse.sw").write_text(SPEC.replace("LAYERS", "dense, sparse"))
         documents = ({"input_ids": seeded.choices(range(1024), k=200)} for _ in range(200))
         harness.write_lines(work / "d.jsonl", documents)
-        check = Check(str(binary.path), work)
-        for part in (libraries, sharing, hybrid, faults):
+        check = Check(str(args.binary.path), work)
+        for part in (libraries, *([parts[args.only]] if args.only else parts.values())):
             part(check)
             harness.say(f"{part.__name__} checked")
     check.exit()
