@@ -188,3 +188,15 @@ fn a_config_with_pythons_infinity_trains_and_keeps_it() {
         assert_eq!(exported["time_step_limit"], limit, "{fixture}");
     }
 }
+
+#[test]
+fn a_multimodal_critic_keeps_its_tower_and_loads_again() {
+    let folder = folder("qwen3_5");
+    folder.write("returns.jsonl", r#"{"input_ids": [1, 2, 3], "returns": [1, 2]}"#);
+    folder.ok("train base --role critic --data returns.jsonl --seq 32 --steps 1 --device cpu --out run");
+    folder.ok("export hf run -o hf");
+    let [source, exported] = ["base", "hf"]
+        .map(|model| serde_json::from_str::<Value>(&folder.text(&format!("{model}/config.json"))).unwrap());
+    assert_eq!(exported["vision_config"], source["vision_config"]);
+    assert!(folder.ok("import hf").stdout.contains("role critic"));
+}

@@ -90,6 +90,7 @@ family nemotron_h : glm4_moe {
   weights {
     trunk = ["model.", "backbone."]
     others = ["mtp."]
+    not_in_peft = ["mixer.out_proj"]
     embedding = "model.embeddings"
     norm = "model.norm_f"
     layers.attention_norm = "norm"

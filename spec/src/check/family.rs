@@ -220,6 +220,7 @@ fn statement(family: &mut Declaration, section: &str, item: &Item<'_>) -> Read<(
             (family.trunk, family.other_trunks) = (all.next().unwrap_or_default(), all.collect());
         }
         ("weights.", "others") => family.others = texts(value)?,
+        ("weights.", "not_in_peft") => family.not_in_peft = texts(value)?,
         ("weights.", "ignore") => family.ignored = texts(value)?,
         ("weights.", _) if value.word() == Some("none") => family.places.0.retain(|(own, _)| own != name),
         ("weights.", _) => family.places.set(name, place(value)?),

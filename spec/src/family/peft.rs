@@ -105,6 +105,9 @@ pub fn adapter(model: &Model, lora: &Lora, heads: &[Head]) -> Result<Adapter, Ex
         if kept && (adapted || flipped || tied || parameter.owner == Owner::Router) {
             return Err(ExportError::NoAdapter(format!("the trained `{}`", parameter.name)));
         }
+        if adapted && family.0.not_in_peft.iter().any(|ending| module.ends_with(ending)) {
+            return Err(ExportError::NoAdapter(format!("`{}`", parameter.name)));
+        }
         if adapted {
             tensors.extend(pair(parameter, &module));
             targets.push(module);

@@ -8,7 +8,15 @@ use crate::model::family::Declaration;
 pub(super) const TEXT: &str = "text_config";
 const TIED: &str = "tie_word_embeddings";
 /// The outer keys that speak of the language model. They win over its own.
-const OUTER: [&str; 3] = ["architectures", TIED, "quantization_config"];
+const OUTER: [&str; 7] = [
+    "architectures",
+    TIED,
+    "quantization_config",
+    "id2label",
+    "num_labels",
+    "classifier_dropout",
+    "token_classification_bias",
+];
 
 /// Leaves the language model's keys unread, and no others.
 pub(super) fn open(config: &mut Config, text_model: &str) {

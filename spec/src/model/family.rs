@@ -73,6 +73,8 @@ pub(crate) struct Declaration {
     /// What other files have in its place.
     pub other_trunks: Vec<String>,
     pub ignored: Vec<String>,
+    /// Endings of the names of modules that PEFT refuses to adapt.
+    pub not_in_peft: Vec<String>,
     pub others: Vec<String>,
     /// Of a multimodal family: the `model_type` of the config within its own.
     pub text_model: Option<String>,

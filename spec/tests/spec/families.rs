@@ -169,6 +169,8 @@ fn adapters_have_pefts_names() {
     );
     let joined = adapter(print(&imported("gpt2", json!({})).spec), "targets = [attention.q]").unwrap_err();
     assert!(joined.to_string().starts_with("PEFT has no place for `layers.0.attention.q.weight`"));
+    let mamba = adapter(print(&imported("nemotron_h", json!({})).spec), "targets = [layers]").unwrap_err();
+    assert!(mamba.to_string().starts_with("PEFT has no place for `layers.0.attention.result.weight`"));
 }
 
 #[test]
