@@ -197,12 +197,12 @@ class Suite:
             yield f"families/{model}/ours", partial(self.step, model, "plain", BF16_STATE)
             yield f"families/{model}/start", partial(self.start, model)
             yield f"families/{model}/compile", partial(self.peer, f"step {model} compile")
-        for kind, words, sizes in [
+        for kind, words, each in [
             ("delta", "delta --key-heads", DELTA_HEADS),
             ("errors", "delta --errors --rows 1 --seq 1024 --decay", DECAYS),
             ("convolve", "convolve --channels", CHANNELS),
         ]:
-            for size in sizes:
+            for size in each:
                 shape = f"{kind}-{size}"
                 yield (
                     f"recurrent/{shape}/ours",

@@ -73,12 +73,12 @@ def trials(args: argparse.Namespace) -> Iterator[Trial]:
     elif args.what == "recurrent":
         from peers import recurrent
 
-        for kind, measure_at, sizes in [
+        for kind, measure_at, each in [
             ("delta", recurrent.delta, cases.DELTA_HEADS),
             ("errors", recurrent.errors, cases.DECAYS),
             ("convolve", recurrent.convolve, cases.CHANNELS),
         ]:
-            for size in sizes:
+            for size in each:
                 yield {"shape": f"{kind}-{size}", "peer": "fla"}, partial(measure_at, meter, size)
     elif args.what == "card":
         for kind in libraries.GEMM_TYPES:

@@ -118,5 +118,6 @@ ATTENTIONS = {
 TINY_ATTENTION = Attention(rows=1, heads=4, head_dim=16, kv_heads=2, seq=32)
 
 # The delta rule's counts of heads, and its mean rates of decay, from a state that lasts to one that does not.
-DELTA_HEADS, DECAYS = [16, 32], [1e-5, 0.06, 5.0]
-CHANNELS = [6144, 12288]
+DELTA_HEADS: list[Any] = [16, 32]
+DECAYS: list[Any] = [1e-5, 0.06, 5.0]
+CHANNELS: list[Any] = [6144, 12288]

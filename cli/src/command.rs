@@ -8,8 +8,8 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::data_args::BadUsage;
 use crate::{
-    calibrate, check, compile, data, doctor, export, format, import, job, library, score, search, terminal,
-    train, verify,
+    calibrate, check, compile, data, doctor, export, format, generate, import, job, library, score, search,
+    terminal, train, verify,
 };
 
 /// Compiles a language model's training step into a static plan, and runs it
@@ -42,6 +42,8 @@ enum Command {
     Data(data::Args),
     /// Print each example's log-probabilities
     Score(score::Args),
+    /// Continue prompts, and print each sample
+    Generate(Box<generate::Args>),
     /// Check a plan's gradients against the plain FP32 plan of the same model
     Verify(verify::Args),
     /// Write a checkpoint or a plan in another format
@@ -72,6 +74,7 @@ pub fn run(words: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Train(args) => train::run(*args, &words[2..], started, &Default::default()).map(drop),
         Command::Data(args) => data::run(args),
         Command::Score(args) => score::run(args),
+        Command::Generate(args) => generate::run(*args),
         Command::Verify(args) => verify::run(args),
         Command::Export(format) => export::run(format),
         Command::Doctor(args) => doctor::run(args),

@@ -71,10 +71,10 @@ pub fn compile(args: CompileArgs) -> Result<()> {
     }
     let plan = shardwright_driver::compile(&spec, &overrides)?;
     files::write(&output, &plan.to_bytes()?, args.force)?;
-    let report = planner::explain(&plan);
     if args.json {
-        return terminal::print_json(&report);
+        return terminal::print_json(&planner::explain_fully(&plan.envelope, &plan.body));
     }
+    let report = planner::explain(&plan);
     terminal::status(format_args!(
         "wrote {}: {} of memory, and an estimated {:.3} s a step on {} x {}",
         output.display(),
@@ -118,10 +118,14 @@ pub fn explain(args: ExplainArgs) -> Result<()> {
     if args.spec {
         return terminal::print(&plan.envelope().spec);
     }
-    let report = planner::explain(&whole);
+    let report = planner::explain_fully(&whole.envelope, &whole.body);
     match (args.json, args.ops) {
         (true, _) => terminal::print_json(&report),
-        (false, true) => terminal::print(format_args!("{report}\n{}", report.ops())),
+        (false, true) => terminal::print(format_args!(
+            "{report}
+{}",
+            report.ops()
+        )),
         (false, false) if views.is_empty() => terminal::print(report),
         (false, false) => Ok(()),
     }

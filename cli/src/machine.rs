@@ -107,6 +107,14 @@ impl Machine {
         plan.ranks() > 1 || self.host_room().is_none_or(|room| bytes <= room.bytes)
     }
 
+    /// What a plan's arena could grow by.
+    pub fn spare_bytes(&self, plan: &Plan) -> Result<u64> {
+        let (body, gpu) = (plan.body(), gpu::of(&plan.envelope().layout)?);
+        let on_gpu = gpu.memory_bytes.saturating_sub(body.cuda.reserve_bytes + (64 << 20));
+        let on_host = self.host_room().map(|room| room.bytes / 2 / u64::from(plan.ranks()));
+        Ok(on_gpu.min(on_host.unwrap_or(u64::MAX)).saturating_sub(body.stages[0].arena_bytes))
+    }
+
     /// Ranks must make the same plan, so only a process that is alone looks at what is free.
     fn host_room(&self) -> Option<Room> {
         let is_alone = self.device == Device::Cpu && self.processes.is_none();

@@ -90,6 +90,9 @@ pub struct OverrideArgs {
     /// The memory for one chunk of the output layer, such as 256MiB
     #[arg(long, value_name = "SIZE", value_parser = size)]
     pub head_scratch: Option<u64>,
+    /// The least memory for generation, which has what activations leave between steps
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    pub sampler_memory: Option<u64>,
     /// Search for these settings, whatever the spec says, such as tp,pp,micro-batch
     #[arg(long, value_name = "FIELDS", value_delimiter = ',', value_parser = field)]
     pub auto: Vec<Field>,
@@ -169,6 +172,7 @@ impl OverrideArgs {
                 StateArg::Bf16 => Precision::Bf16,
             }),
             head_scratch_bytes: self.head_scratch,
+            sampler_bytes: self.sampler_memory,
             auto: self.auto.clone(),
             megatron: self.trainer.is_some(),
             fusion: self.no_fusion.then_some(false),

@@ -6,6 +6,7 @@
 
 mod attention;
 mod base;
+mod decode;
 mod elementwise;
 mod experts;
 mod fp8;
@@ -16,35 +17,44 @@ mod norm;
 mod optimizer;
 mod recurrent;
 
-use shardwright_plan::{Body, Target};
+use shardwright_plan::cuda::Lowering;
+use shardwright_plan::{Body, Op, Target};
 
-use crate::base::kernels;
+use crate::base::kernels::{self, Kernels, Setting};
 pub use base::kernels::Error;
 
 /// Fills in the kernels and launches of `body.cuda`, for the compute capability that it names.
 pub fn generate(body: &mut Body) -> Result<(), Error> {
+    body.cuda.prelude = kernels::PRELUDE.into();
+    (body.cuda.kernels, body.cuda.routines) = Default::default();
+    extend(body, lower::lower)
+}
+
+/// Adds those of a sampler's routines, which follow the plan's own.
+pub fn generate_sampler(body: &mut Body) -> Result<(), Error> {
+    extend(body, |op, setting, kernels| {
+        decode::lower(op, kernels)?.map_or_else(|| lower::lower(op, setting, kernels), Ok)
+    })
+}
+
+fn extend(
+    body: &mut Body,
+    lower: fn(&Op, Setting, &mut Kernels) -> Result<Lowering, Error>,
+) -> Result<(), Error> {
     let (target, seq, deterministic) =
         (Target::of(body.cuda.capability), body.batch.seq, body.cuda.deterministic);
-    let mut kernels = kernels::Kernels::new()?;
-    let mut routines = Vec::new();
-    for routine in &body.routines {
-        let mut lowerings = Vec::new();
-        for (op, label) in routine.ops.iter().zip(&routine.labels) {
-            lowerings.push(
-                lower::lower(op, kernels::Setting { target, seq, deterministic }, &mut kernels).map_err(
-                    |error| match error {
-                        Error::Unsupported { reason, .. } => {
-                            Error::Unsupported { label: label.clone(), reason }
-                        }
-                        other @ Error::Template(_) => other,
-                    },
-                )?,
-            );
-        }
-        routines.push(lowerings);
+    let mut kernels = Kernels::after(std::mem::take(&mut body.cuda.kernels));
+    for routine in &body.routines[body.cuda.routines.len()..] {
+        let lowering = |(op, label): (&Op, &String)| {
+            lower(op, Setting { target, seq, deterministic }, &mut kernels).map_err(|error| match error {
+                Error::Unsupported { reason, .. } => Error::Unsupported { label: label.clone(), reason },
+                other @ Error::Template(_) => other,
+            })
+        };
+        body.cuda
+            .routines
+            .push(routine.ops.iter().zip(&routine.labels).map(lowering).collect::<Result<_, _>>()?);
     }
-    body.cuda.prelude = kernels::PRELUDE.into();
     body.cuda.kernels = kernels.finish();
-    body.cuda.routines = routines;
     Ok(())
 }

@@ -6,7 +6,7 @@ use shardwright_plan::{Op, select};
 
 use crate::Error;
 use crate::attention::fp8_attention;
-use crate::base::kernels::{Kernels, Setting, lowering};
+use crate::base::kernels::{Kernels, Setting, lowering, unsupported};
 use crate::elementwise::{map, sums};
 use crate::head::head_rules;
 use crate::{attention, elementwise, experts, fp8, gemm, head, norm, optimizer, recurrent};
@@ -39,6 +39,7 @@ pub fn lower(op: &Op, setting: Setting, kernels: &mut Kernels) -> Result<Lowerin
         Op::AttentionGrad(op) => attention::gradient(op, chosen, setting, kernels),
         Op::Convolve(op) => recurrent::convolve(op, kernels),
         Op::Delta(op) => recurrent::delta(op, chosen, setting, kernels),
+        Op::Decode(_) => unsupported("it is an op of generation"),
         Op::GatedMatmul { formula, x, weight, gate_up, out } => {
             gemm::gated(formula, [x, weight, gate_up, out], chosen, kernels)
         }

@@ -1,6 +1,6 @@
 //! The whole compiler in one call: the planner, then the code generator, then the verifier.
 
-use shardwright_plan::{Envelope, Plan};
+use shardwright_plan::{Body, Envelope, Plan, Sampler};
 use shardwright_planner::Overrides;
 use shardwright_spec::Spec;
 
@@ -22,6 +22,14 @@ pub fn compile(spec: &Spec, overrides: &Overrides) -> Result<Plan, Error> {
 /// A current plan from the envelope of an outdated one.
 pub fn compile_envelope(envelope: &Envelope) -> Result<Plan, Error> {
     finish(shardwright_planner::compile_envelope(envelope)?)
+}
+
+/// Generation over a plan's arena.
+pub fn compile_sampler(envelope: &Envelope, body: &Body) -> Result<Sampler, Error> {
+    let mut sampler = shardwright_planner::compile_sampler(envelope, body)?;
+    shardwright_codegen::generate_sampler(&mut sampler.body)?;
+    shardwright_plan::verify_sampler(&sampler)?;
+    Ok(sampler)
 }
 
 fn finish(mut plan: Plan) -> Result<Plan, Error> {

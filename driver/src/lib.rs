@@ -4,6 +4,6 @@ mod compiler;
 mod plan;
 mod standalone;
 
-pub use compiler::{Error, compile, compile_envelope};
+pub use compiler::{Error, compile, compile_envelope, compile_sampler};
 pub use plan::Plan;
 pub use standalone::Standalone;

@@ -20,6 +20,7 @@ const LANGUAGE: Language = Language {
         differences(own, imported.map(|imported| imported.spec.model).map_err(unknown))
     },
     carried_keys: |spec, own, source| hf::carried_keys(family(spec).as_ref(), own, source),
+    sampler: |envelope, body| compiler::compile_sampler(envelope, body).map_err(|cause| cause.to_string()),
 };
 
 fn model(spec: &str) -> Result<Model, String> {

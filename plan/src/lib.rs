@@ -26,10 +26,13 @@ pub use program::body::{
 pub use program::cuda;
 pub use program::lanes::{Channel, Lane, forks, spared_by_calls};
 pub use program::overlap::overlaps;
+pub use program::sampler::{Feed, Pool, Sampler, SamplerMemory};
 pub use program::schedule::{Action, Flow, Schedule, Work};
 pub use program::state::{
     Adapters, BUCKET_MULTIPLE, Bucket, BucketTraining, Decay, HYPER_WIDTH, HfMapping, HfTensor, Home, Hyper,
     Init, Optimizer, Parameter, Peft, Place, RateSchedule, State, Training, is_adapter, rounding_noise,
 };
 pub use shardwright_formula as formula;
-pub use verify::{MAX_EXPERTS, MAX_INDEX, MAX_ROUTED_TOKENS, VIEW_ALIGNMENT, VerifyError, check_op, verify};
+pub use verify::{
+    MAX_EXPERTS, MAX_INDEX, MAX_ROUTED_TOKENS, VIEW_ALIGNMENT, VerifyError, check_op, verify, verify_sampler,
+};

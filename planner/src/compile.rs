@@ -1,12 +1,12 @@
 //! The planner's entry points.
 
-use shardwright_plan::{Body, Envelope, Layout, Plan};
+use shardwright_plan::{Body, Envelope, Layout, Plan, Sampler};
 use shardwright_spec::Spec;
 
 use crate::assemble::draft::{CompileCache, Draft};
-use crate::assemble::{fit, link};
+use crate::assemble::{fit, link, sampler};
 use crate::passes::reach;
-use crate::{Context, Error, Overrides, Printed, layout, megatron, passes, search};
+use crate::{Context, Error, Overrides, Printed, Report, explain_parts, layout, megatron, passes, search};
 
 /// Plans a training step. The body's CUDA table holds the GPU's figures, and no kernels yet.
 pub fn compile(spec: &Spec, overrides: &Overrides) -> Result<Plan, Error> {
@@ -19,6 +19,33 @@ pub fn compile(spec: &Spec, overrides: &Overrides) -> Result<Plan, Error> {
 pub fn compile_envelope(envelope: &Envelope) -> Result<Plan, Error> {
     let spec = shardwright_spec::parse("the plan's spec", &envelope.spec)?;
     Ok(Plan { body: body(&spec, &envelope.layout, None)?, envelope: envelope.clone() })
+}
+
+/// Plans generation over the arena of an envelope's `body`.
+pub fn compile_sampler(envelope: &Envelope, body: &Body) -> Result<Sampler, Error> {
+    with_sampler(envelope, |planner| planner.link(body))
+}
+
+/// The `Layout::sampler_bytes` with which so many sequences of the plan's full length run at once.
+pub fn sampler_bytes(envelope: &Envelope, sequences: u64) -> Result<u64, Error> {
+    with_sampler(envelope, |planner| Ok(planner.bytes_for(sequences)))
+}
+
+/// The report, with the memory of the plan's sampler if it can have one.
+pub fn explain_fully(envelope: &Envelope, body: &Body) -> Report {
+    Report {
+        generation: compile_sampler(envelope, body).ok().map(|own| own.memory),
+        ..explain_parts(envelope, body)
+    }
+}
+
+fn with_sampler<T>(
+    envelope: &Envelope,
+    work: impl FnOnce(sampler::Planner) -> Result<T, Error>,
+) -> Result<T, Error> {
+    let spec = shardwright_spec::parse("the plan's spec", &envelope.spec)?;
+    let context = Context { drafting: true, ..layout::check(&spec, &envelope.layout)? };
+    work(sampler::Planner::new(&context, &Draft::of(&context, None)?)?)
 }
 
 /// What each pass makes of each kind of unit, as text.

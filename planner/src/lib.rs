@@ -24,7 +24,9 @@ pub mod gpu {
 
 pub use base::bytes::human as human_bytes;
 pub use base::error::Error;
-pub use compile::{compile, compile_envelope, graphviz, print_passes};
+pub use compile::{
+    compile, compile_envelope, compile_sampler, explain_fully, graphviz, print_passes, sampler_bytes,
+};
 pub use cost::op::{Cost, cost, sent_bytes};
 pub use cost::time::Prices;
 pub use cost::traffic::Traffic;

@@ -5,6 +5,7 @@ from ._jobs import export, train
 from ._native import VERSION
 from ._plan import Plan, compile
 from ._records import Example
+from ._samples import Sample, Token
 from ._trainer import Evaluation, Job, Pass, Scores, Step, Trainer, Update
 from .errors import BoundError, DeviceError, Error, FileError, InputError, JobError, Notice
 
@@ -24,8 +25,10 @@ __all__ = [
     "Notice",
     "Pass",
     "Plan",
+    "Sample",
     "Scores",
     "Step",
+    "Token",
     "Trainer",
     "Update",
     "compile",

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from os import PathLike
 from pathlib import Path
 
@@ -10,6 +10,8 @@ _Choices = tuple[str, str | None, str | None, _Path | None, bool]
 _Job = tuple[int, int, str, int, float]
 _Scored = tuple[bytearray, bytearray | None, tuple[bytearray, bytearray] | None]
 _Report = tuple[float, float, int, int, dict[str, float]]
+_Sampled = tuple[bytearray, bytearray, bytearray, str, str | None, bytearray | None]
+_Tokens = list[tuple[int, int, int, float, str | None]]
 _Update = tuple[int, float, float, bool]
 
 VERSION: str
@@ -72,6 +74,9 @@ class Trainer:
     def export(self, folder: _Path, choices: _Choices) -> None: ...
     def encode(self, all: _Examples) -> list[tuple[bytearray, bytearray, bytearray | None]]: ...
     def show(self, all: _Examples) -> str: ...
+    def generate(
+        self, all: _Examples, options: object, each: Callable[[_Tokens], object]
+    ) -> list[list[_Sampled]]: ...
     def score_reference(self, all: _Examples) -> None: ...
     def evaluate(self, all: _Examples) -> tuple[float, int, dict[str, float]]: ...
     def step(self, all: _Examples) -> tuple[_Report, _Update]: ...

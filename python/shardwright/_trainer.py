@@ -1,7 +1,7 @@
-"""A model on a device: scoring, training, checkpoints, exports and weights for a rollout engine."""
+"""A model on a device: scoring, generation, training, checkpoints, exports and its live weights."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import asdict, astuple, dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -15,6 +15,7 @@ from ._flags import Flag, Location, keywords
 from ._jobs import Format, choices
 from ._plan import Plan
 from ._records import Example, Records
+from ._samples import Prompt, Sample, Sampling, Token, records, sample_of, streamed
 from .errors import InputError
 
 
@@ -194,6 +195,19 @@ class Trainer:
     def score(self, examples: Iterable[Example]) -> list[Scores]:
         """A result for each example, or two for a pair."""
         return [scores_of(*one) for one in self._native.score(self._records.given(examples))]
+
+    def generate(self, prompts: Iterable[Prompt], **sampling: Flag) -> list[list[Sample]]:
+        """The samples of each prompt, from the present weights. `sampling` has the flags of `shardwright
+        generate`. Without a `seed`, each call gives new ones."""
+        # A call into Python after each pass lets Ctrl-C through.
+        given, options = list(self._records.lines(records(prompts))), Sampling.of(sampling)
+        groups = self._native.generate(given, options, lambda _: None)
+        return [[sample_of(*one) for one in group] for group in groups]
+
+    def stream(self, prompts: Iterable[Prompt], **sampling: Flag) -> Generator[Token, None, None]:
+        """As `generate`, a token at a time. Closing it ends the generation."""
+        given, options = list(self._records.lines(records(prompts))), Sampling.of(sampling)
+        return streamed(lambda each: self._native.generate(given, options, each))
 
     def score_reference(self, pairs: Iterable[Example]) -> None:
         """For DPO: keeps the reference's scores of the run's pairs, before a step or `resume` changes it."""

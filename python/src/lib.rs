@@ -3,6 +3,7 @@
 mod dlpack;
 mod errors;
 mod examples;
+mod generate;
 mod head;
 mod jobs;
 mod owner;

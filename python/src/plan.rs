@@ -39,7 +39,7 @@ impl Plan {
 
     fn explain(&self, py: Python) -> PyResult<String> {
         py.detach(|| {
-            serde_json::to_string(&shardwright_planner::explain_parts(self.0.envelope(), self.0.body()))
+            serde_json::to_string(&shardwright_planner::explain_fully(self.0.envelope(), self.0.body()))
                 .map_err(refuse)
         })
     }

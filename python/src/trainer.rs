@@ -8,6 +8,7 @@ use shardwright::runtime::{self, Pass, Update};
 use shardwright_cli::api::{self, Keywords, Model, Session};
 
 use crate::examples::{Array, Bytes, Given, Scored, bytes, inputs, numbers, scored};
+use crate::generate::{self, Options, Sampled};
 use crate::jobs::{Choices, chosen};
 use crate::owner::{Job, Owner, rendezvous};
 use crate::plan::Plan;
@@ -129,6 +130,25 @@ impl Trainer {
     fn score<'py>(&self, py: Python<'py>, all: Vec<Given>) -> PyResult<Vec<Scored<'py>>> {
         let scores = self.0.with(py, |session| session.score(inputs(all)?))?;
         Ok(scores.into_iter().map(|one| scored(py, one)).collect())
+    }
+
+    fn generate<'py>(
+        &self,
+        py: Python<'py>,
+        all: Vec<Given>,
+        options: Options,
+        each: Py<PyAny>,
+    ) -> PyResult<Vec<Vec<Sampled<'py>>>> {
+        let mut raised = Ok(());
+        let goes_on = |drawn: &[runtime::Drawn]| {
+            raised = generate::report(&each, drawn);
+            raised.is_ok()
+        };
+        let groups = self.0.with(py, |session| session.generate(inputs(all)?, &options.into(), goes_on));
+        let group = |(prompt, samples): (Vec<u32>, Vec<_>)| {
+            samples.into_iter().map(|one| generate::sampled(py, &prompt, one)).collect()
+        };
+        Ok(raised.and(groups)?.into_iter().map(group).collect())
     }
 
     fn score_reference(&self, py: Python, all: Vec<Given>) -> PyResult<()> {

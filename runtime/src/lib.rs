@@ -1,12 +1,14 @@
 //! Shardwright's runtime: runs a plan on the CPU or on CUDA. Its public face is `shardwright::runtime`.
 //!
-//! A folder imports only those before it: `base`, `job`, `device`, `files`, `data`, `execute`, `weights`, `trainer`.
+//! A folder imports only those before it: `base`, `job`, `device`, `files`, `data`, `execute`, `weights`, `trainer`,
+//! `generate`.
 
 mod base;
 mod data;
 mod device;
 mod execute;
 mod files;
+mod generate;
 mod job;
 mod trainer;
 mod weights;
@@ -27,6 +29,7 @@ pub use device::{backend, cpu, cuda};
 pub use execute::fused_head::{HeadCalls, HeadGradients, HeadRunner, HeadWeight};
 pub use files::folder::ModelFolder;
 pub use files::lock::OutputLock;
+pub use generate::{Drawn, Sample, Sampler, Sampling, StopReason};
 pub use job::link;
 pub use job::rendezvous::Rendezvous;
 pub use shardwright_plan::{Decay, RateSchedule};

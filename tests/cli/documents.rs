@@ -28,7 +28,9 @@ fn folder() -> Folder {
 
 #[test]
 fn every_command_of_these_pages_runs() {
-    for page in ["README.md", "docs/cli.md", "docs/data.md", "docs/fine-tuning.md", "docs/training.md"] {
+    let pages =
+        ["cli", "data", "fine-tuning", "generation", "training"].map(|name| format!("docs/{name}.md"));
+    for page in pages.iter().map(String::as_str).chain(["README.md"]) {
         let (folder, script) = (folder(), blocks(page, "sh").concat().replace("\\\n", " "));
         let commands: Vec<_> = script.lines().filter_map(|line| line.strip_prefix("shardwright ")).collect();
         assert!(!commands.is_empty(), "{page}");

@@ -46,7 +46,7 @@ impl Job {
         Self((0..size).filter_map(start).collect())
     }
 
-    fn start(folder: &Folder, size: u32, line: &str) -> Self {
+    pub fn start(folder: &Folder, size: u32, line: &str) -> Self {
         Self::of(size, |_| Some(folder.command(line)))
     }
 

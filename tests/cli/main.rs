@@ -15,6 +15,7 @@ mod exports;
 mod formats;
 mod fp8;
 mod fuzz;
+mod generation;
 mod hybrids;
 mod interruptions;
 mod jobs;

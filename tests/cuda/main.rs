@@ -17,6 +17,7 @@ mod mixture;
 mod ranks;
 mod recurrent;
 mod rows;
+mod sampler;
 mod skip;
 
 use std::sync::Arc;
@@ -192,6 +193,7 @@ fn main() {
     let mut trials =
         vec![Trial::test("runs::past_two_billion_elements", large::norm).with_ignored_flag(no_gpu)];
     trials.extend(fp8_step::trials().chain(skip::trials()).map(|trial| trial.with_ignored_flag(no_gpu)));
+    trials.extend(sampler::trials(no_nvrtc, no_gpu));
     for (name, build) in cases.0 {
         let other = build.clone();
         trials.push(

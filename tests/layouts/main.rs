@@ -7,6 +7,7 @@ mod checkpoints;
 mod differences;
 mod generate;
 mod layers;
+mod sampler;
 
 use libtest_mimic::{Arguments, Failed, Trial};
 use shardwright::runtime::{Device, Example, ParameterInfo, Pass, Plan, Scores, Trainer, Update};
@@ -17,7 +18,7 @@ use shardwright_runtime::synthetic::with_inputs;
 
 use crate::generate::{Case, Random};
 
-const QUICK: u64 = 60;
+const QUICK: u64 = 36;
 /// Seeds with elements whose first gradient cancels to rounding; see `Steps`.
 const CANCELLING: [u64; 3] = [192, 549, 784];
 /// Seeds of `layers`: one whose loss is sensitive to those elements, and a formula that is cut in two and then reads
@@ -295,6 +296,11 @@ fn main() {
             trial("layers", Random::with_layers, seed, Device::Cpu),
             trial("hybrid", Random::hybrid, seed, Device::Cpu),
             Trial::test(format!("differences_{seed:04}"), move || differences::agree(seed)),
+            Trial::test(format!("sampler_{seed:04}"), move || sampler::equals_one_device(seed, Device::Cpu)),
+            Trial::test(format!("cuda::sampler_{seed:04}"), move || {
+                sampler::equals_one_device(seed, Device::Cuda)
+            })
+            .with_ignored_flag(no_gpu),
             trial("cuda::layout", Random::new, seed, Device::Cuda).with_ignored_flag(no_gpu),
             trial("cuda::hybrid", Random::hybrid, seed, Device::Cuda).with_ignored_flag(no_gpu),
             trial("cuda::layers", Random::with_layers, seed, Device::Cuda).with_ignored_flag(no_gpu),

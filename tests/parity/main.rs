@@ -2,6 +2,7 @@
 //! gradient and a few AdamW steps, in each layout. The CUDA cases are reported as ignored without a GPU.
 
 mod fixture;
+mod generation;
 
 use anyhow::{Result, bail, ensure};
 use libtest_mimic::{Arguments, Trial};
@@ -126,6 +127,13 @@ fn main() {
         [("cpu", Device::Cpu, &LAYOUTS[..]), ("cuda", Device::Cuda, &LAYOUTS[..2])]
     {
         for &(name, weighted) in FIXTURES {
+            let sampled = trial(format!("{label}::{name}::generation"), move || {
+                generation::check(&Fixture::open(name, weighted)?, device)
+            });
+            trials.extend(
+                (!name.starts_with("critic"))
+                    .then(|| sampled.with_ignored_flag(device == Device::Cuda && no_gpu)),
+            );
             for &layout in layouts {
                 let fusion = if layout.fusion { "fused" } else { "unfused" };
                 let title = format!("{label}::{name}::{fusion}_recompute_{}", layout.recompute.name());

@@ -32,6 +32,7 @@ pub enum Purpose {
     Score,
     /// Each record also stays one example, since the caller has numbers for its tokens.
     TrainInOrder,
+    Prompt,
 }
 
 #[derive(Default)]
@@ -96,6 +97,7 @@ fn options(purpose: Purpose, plan: &Plan, flags: &DataArgs) -> Result<DataOption
     let has_columns =
         plan.body().task.loss.is_some() || matches!(plan.body().task.rule, Rule::Distill { .. });
     Ok(match purpose {
+        Purpose::Prompt => options.prompts(),
         Purpose::Score => options.only_scored(),
         Purpose::Evaluate if eval::is_plain(plan) => options.only_scored(),
         Purpose::Encode if has_columns => options.only_scored(),
@@ -122,7 +124,7 @@ fn check_whole(document: &Document, purpose: Purpose, plan: &Plan, flags: &DataA
     let is_parted = match purpose {
         Purpose::Score => document.counts.split > 0 && document.has_prompt && flags.overlong.is_none(),
         Purpose::TrainInOrder => document.pieces.len() != 1 + usize::from(document.is_pair),
-        Purpose::Train | Purpose::Evaluate | Purpose::Encode => false,
+        Purpose::Train | Purpose::Evaluate | Purpose::Encode | Purpose::Prompt => false,
     };
     match (is_parted, length > longest) {
         (false, _) => Ok(()),

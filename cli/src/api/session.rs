@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use shardwright_driver::Plan;
 use shardwright_plan::task::Seed;
 use shardwright_runtime::{
-    Checkpoint, Document, Error, Example, ModelFolder, Notice, Pass, PlanInternals, Rendezvous, Scores, Step,
-    Steps, Trainer,
+    Checkpoint, Document, Drawn, Error, Example, ModelFolder, Notice, Pass, PlanInternals, Rendezvous,
+    Sample, Sampling, Scores, Step, Steps, Trainer,
 };
 
 use super::error::{Result, require};
@@ -235,6 +235,22 @@ impl Session {
             .into_iter()
             .map(|count| scores.by_ref().take(count).reduce(join).unwrap_or_default())
             .collect())
+    }
+
+    /// Each prompt's tokens, with its samples. `each` sees the tokens of every pass, and says whether to go on.
+    pub fn generate(
+        &mut self,
+        inputs: Vec<Input>,
+        sampling: &Sampling,
+        mut each: impl FnMut(&[Drawn]) -> bool,
+    ) -> Result<Vec<(Vec<u32>, Vec<Sample>)>> {
+        self.loaded()?;
+        let (documents, tokenizer) =
+            (self.documents(inputs, Purpose::Prompt)?, self.folders.load_tokenizer()?);
+        let prompts: Vec<_> = documents.iter().map(|one| one.pieces[0].tokens().to_vec()).collect();
+        let each = |drawn: &[Drawn]| require(each(drawn), "generation was stopped");
+        let samples = self.trainer.sampler(tokenizer.as_ref())?.complete(&prompts, sampling, each)?;
+        Ok(prompts.into_iter().zip(samples).collect())
     }
 
     /// Keeps the present weights' scores of these pairs as DPO's reference.

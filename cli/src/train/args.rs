@@ -4,6 +4,7 @@ use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::PathBuf;
 
 use super::rate::ScheduleArgs;
+use super::samples::SampleArgs;
 use crate::inputs::Inputs;
 
 #[derive(clap::Args)]
@@ -74,6 +75,8 @@ pub struct Args {
     pub max_skipped: Option<u64>,
     #[command(flatten)]
     pub schedule: ScheduleArgs,
+    #[command(flatten)]
+    pub samples: SampleArgs,
     #[command(flatten)]
     pub inputs: Inputs,
 }

@@ -72,6 +72,7 @@ pub fn inherit(
         layout.head_scratch_bytes,
     );
     keep(&mut flags.fusion, true, layout.fusion);
+    flags.sampler_bytes = flags.sampler_bytes.or(layout.sampler_bytes);
     flags.deterministic |= layout.deterministic;
     let precision = match (layout.precision, layout.fp8) {
         (Precision::Fp32, _) => ComputeChoice::Fp32,

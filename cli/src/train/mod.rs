@@ -11,6 +11,7 @@ mod output;
 mod progress;
 pub mod rate;
 pub mod references;
+mod samples;
 mod saver;
 mod settings;
 pub mod sizes;
@@ -115,6 +116,12 @@ impl Run {
         self.held_out.as_ref().map(evaluate).transpose().context("--eval-data")
     }
 
+    fn print_samples(&mut self, progress: &Progress) -> Result<()> {
+        let lines = self.samples.as_ref().map(|samples| samples.take(&mut self.trainer)).transpose();
+        lines.context("--sample-data")?.inspect(|lines| progress.aside(|| terminal::status(lines)));
+        Ok(())
+    }
+
     fn complete(&self, mut batch: Batch) -> Result<Batch> {
         if let Some(references) = &self.references {
             batch.examples = references.attach(batch.examples)?;
@@ -138,6 +145,7 @@ fn steps(
         reports.events.iter_mut().try_for_each(|events| events.write_scalars(0, &initial.keys("eval_")))?;
         saver.initial_loss = Some(initial.loss);
     }
+    run.print_samples(&reports.progress)?;
     stop.listen()?;
     let (mut batches, mut skipped, mut step_started) = (batches.peekable(), 0, Instant::now());
     // This rank's own, of which the others hear before the next step.
@@ -181,6 +189,8 @@ fn steps(
             |every: Option<u64>| skipped == 0 && every.is_some_and(|n| record.step.is_multiple_of(n));
         let (saves, evaluates) =
             (is_due(run.settings.save_every), is_due(run.settings.eval_every) || is_last);
+        let samples =
+            is_due(run.samples.as_ref().and_then(|samples| samples.every)) || (is_last && skipped == 0);
         if !record.skipped {
             saver.finished(&batch, record.loss);
         }
@@ -204,11 +214,14 @@ fn steps(
         if let Some(cause) = broken {
             return Ok(Some(End::Early(anyhow!("step {} breaks a bound: {cause}", record.step))));
         }
+        if samples && let Err(error) = run.print_samples(&reports.progress) {
+            return savable(error);
+        }
         saver.poll(run)?;
         if (saves || is_best) && !is_last {
             saver.save(run)?;
         }
-        step_started = if saves || evaluates { Instant::now() } else { ended };
+        step_started = if saves || evaluates || samples { Instant::now() } else { ended };
     }
     Ok(fault.map(End::Early))
 }

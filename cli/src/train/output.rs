@@ -108,7 +108,12 @@ fn inputs(args: &Args, setup: &Setup, data: &Data, is_resumed: bool) -> Vec<Path
     let models = [&blueprint.weights, &blueprint.adapter, &inputs.base_model, &inputs.reading.tokenizer];
     let models = models.into_iter().flatten().chain([&inputs.plan]);
     let is_run = |path: &&PathBuf| is_resumed && Checkpoint::find(path).is_ok_and(|found| found.is_some());
-    let data = data.paths().into_iter().chain(args.eval_data.as_deref()).map(without_split);
+    let data = data
+        .paths()
+        .into_iter()
+        .chain(args.eval_data.as_deref())
+        .chain(args.samples.sample_data.as_deref())
+        .map(without_split);
     models.filter(|path| !is_run(path)).cloned().chain(data).collect()
 }
 

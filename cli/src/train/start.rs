@@ -18,6 +18,7 @@ use super::log::Log;
 use super::output::Output;
 use super::rate::{self, Basis};
 use super::references::{Needed, References};
+use super::samples::Samples;
 use super::settings::Settings;
 use super::sizes::{self, Open};
 use super::{Args, header, inherit};
@@ -34,6 +35,7 @@ pub struct Run {
     pub settings: Settings,
     pub held_out: Option<HeldOut>,
     pub references: Option<References>,
+    pub samples: Option<Samples>,
     /// `None` if the data alone ends the run.
     pub last_step: Option<u64>,
     /// From the start of the run.
@@ -128,11 +130,15 @@ pub fn start(args: &Args, words: &[OsString]) -> Result<(Run, Batches)> {
     header::steps(&trainer, length);
 
     folders.give_tokenizer(&mut trainer, dataset.survey().longest_whole > 0)?;
+    let samples = Samples::open(&args.samples, &inputs.reading, &folders, &plan, &mut trainer)?;
     trainer.prepare_output(&output.folder, args.force && checkpoint.is_none())?;
     settings.save_in_background.then(|| trainer.prepare_background_saves()).transpose()?;
     references.iter().filter(|_| has_new_scores).try_for_each(References::save)?;
     let (batches, logged) = (dataset.batches(position)?, logged.unwrap_or(0));
-    Ok((Run { plan, trainer, output, settings, held_out, references, last_step, length, logged }, batches))
+    Ok((
+        Run { plan, trainer, output, settings, held_out, references, samples, last_step, length, logged },
+        batches,
+    ))
 }
 
 /// The plan before the data has had its say, unless it could not learn.

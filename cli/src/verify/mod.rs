@@ -161,6 +161,7 @@ fn reference(Envelope { spec, layout }: &Envelope) -> Result<Plan> {
         state: Precision::Fp32,
         // A chunk that fits in BF16 needs up to twice the room.
         head_scratch_bytes: layout.head_scratch_bytes.saturating_mul(2),
+        sampler_bytes: None,
         fusion: false,
         deterministic: layout.deterministic,
     };

@@ -84,17 +84,30 @@ pub struct Kernels {
 }
 
 impl Kernels {
-    pub fn new() -> Result<Self, Error> {
-        let mut tera = Tera::default();
-        tera.add_raw_templates(TEMPLATES.iter().copied())?;
-        Ok(Kernels { tera, kernels: Vec::new(), ids: HashMap::new() })
+    /// `kernels` keep their ids.
+    pub fn after(kernels: Vec<Kernel>) -> Self {
+        let ids = (0..).zip(&kernels).map(|(id, kernel)| (kernel.source.clone(), KernelId(id))).collect();
+        Kernels { tera: Tera::default(), kernels, ids }
+    }
+
+    /// Parses a template and those that it includes. A plan uses few of them all.
+    fn load(&mut self, name: &str) -> Result<(), Error> {
+        let unknown = TEMPLATES.iter().find(|own| own.0 == name && self.tera.get_template(name).is_err());
+        let Some(&(name, text)) = unknown else { return Ok(()) };
+        self.tera.add_raw_template(name, text)?;
+        text.split("include \"")
+            .skip(1)
+            .filter_map(|rest| rest.split('"').next())
+            .try_for_each(|name| self.load(name))
     }
 
     pub fn launch(&mut self, source: Source, blocks: Blocks, args: Vec<Arg>) -> Result<Launch, Error> {
         let Source { template, entry, constants, threads, shared_bytes } = source;
         let mut context = Context::from_value(constants)?;
         context.insert("entry", &entry);
-        let source = self.tera.render(&format!("{template}.cu.tera"), &context)?;
+        let name = format!("{template}.cu.tera");
+        self.load(&name)?;
+        let source = self.tera.render(&name, &context)?;
         let kernel = *self.ids.entry(source).or_insert_with_key(|source| {
             self.kernels.push(Kernel { entry, source: source.clone(), threads, shared_bytes });
             KernelId(self.kernels.len() as u32 - 1)

@@ -30,7 +30,7 @@ pub fn convolve(op: &Convolve, kernels: &mut Kernels) -> Result<Lowering, Error>
     let width = vector_width([x, &op.out, &weight].into_iter().chain(&op.dy)).min(4);
     let run = if op.dy.is_some() { Convolve::RUN } else { FORWARD_RUN };
     let source = Source::new("convolve", constants).named(whole.name()).threads(128).with(json!({
-        "width": width, "run": run, "stages": 4, "least": 4, "gradient": op.dy.is_some(),
+        "width": width, "run": run, "gradient": op.dy.is_some(),
         "activation": function("activation", &op.activation, x.dtype),
     }));
     let mut launches =

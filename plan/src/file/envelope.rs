@@ -53,6 +53,9 @@ pub struct Layout {
     /// The type of the weights that are updated, their gradients and the moments.
     pub state: Precision,
     pub head_scratch_bytes: u64,
+    /// The arena grows until generation has this much.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sampler_bytes: Option<u64>,
     pub fusion: bool,
     /// Whether every run on a GPU gives the same bits, as all do on the CPU.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]

@@ -9,6 +9,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::formula::Formula;
+pub use crate::ops::decode::*;
 pub use crate::ops::dropout::*;
 pub use crate::ops::experts::*;
 pub use crate::ops::fp8::*;
@@ -94,6 +95,8 @@ pub enum Op<T = Tensor> {
     AttentionGrad(AttentionGrad<T>),
     Convolve(Convolve<T>),
     Delta(Delta<T>),
+    /// Only in a `Sampler`.
+    Decode(Decode<T>),
     Map(Map<T>),
     /// Fused. `gate_up = x weightᵀ`, gate's columns first; `out` is the formula of the rounded halves.
     GatedMatmul {

@@ -93,6 +93,7 @@ impl<T> Op<T> {
             Op::Convolve(_) => "convolve",
             Op::Delta(op) => [["scan", "scan_grad"], ["delta", "delta_grad"]][usize::from(op.corrects)]
                 [usize::from(op.gradients.is_some())],
+            Op::Decode(op) => op.name(),
             Op::Routing(op) => op.name(),
             Op::Fp8(op) => op.name(),
             Op::Experts(op) if op.gradients.is_some() => "experts_grad",
@@ -269,6 +270,7 @@ impl<T> Op<T> {
             Op::LatentHeads(op) => Op::LatentHeads(op.map(f)),
             Op::Convolve(op) => Op::Convolve(op.map(f)),
             Op::Delta(op) => Op::Delta(op.map(f)),
+            Op::Decode(op) => Op::Decode(op.map(f)),
             Op::Routing(op) => Op::Routing(op.map(f)),
             Op::Fp8(op) => Op::Fp8(op.map(f)),
             Op::Experts(op) => Op::Experts(op.map(f)),
@@ -360,6 +362,7 @@ impl<T> Op<T> {
             | Op::LatentHeads(_)
             | Op::Convolve(_)
             | Op::Delta(_)
+            | Op::Decode(_)
             | Op::Experts(_)
             | Op::Piece { .. }
             | Op::Zero { .. }

@@ -120,6 +120,7 @@ pub fn select(op: &Op, target: Target, deterministic: bool) -> Implementation {
         | Op::Columns { .. }
         | Op::LatentHeads(_)
         | Op::Convolve(_)
+        | Op::Decode(_)
         | Op::Routing(_)
         | Op::Piece { .. }
         | Op::Shuffle { .. } => Streaming,

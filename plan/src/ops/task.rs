@@ -147,6 +147,11 @@ impl Rule {
         }
     }
 
+    /// That of the scores.
+    pub fn score_temperature(self) -> f32 {
+        self.temperature().filter(|_| !matches!(self, Rule::Distill { .. })).unwrap_or(1.0)
+    }
+
     pub fn top_k(self) -> u64 {
         match self {
             Rule::LogProb { top_k, .. } | Rule::Distill { top_k, .. } => top_k,

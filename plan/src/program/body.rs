@@ -100,6 +100,8 @@ pub enum BaseRole {
     Statistics,
     /// The optimizer's small inputs and results.
     Control,
+    /// What a sampler keeps of its sequences from pass to pass.
+    Cache,
 }
 
 /// Where something lies in the arena. A micro-batch holds a slot from a chunk's forward to its last phase.
@@ -176,9 +178,12 @@ pub enum Program {
     Reduce,
     /// Sums tied gradients between their stages, clips, updates, and gathers what ZeRO 1 and 2 updated in pieces.
     Update,
+    /// A `Sampler`'s pass. Its chunk is the index of its size.
+    Decode,
 }
 
 impl Program {
+    /// Those of a training step.
     pub const ALL: [Program; 10] = [
         Program::Prepare,
         Program::Forward,
@@ -194,7 +199,7 @@ impl Program {
 
     /// Whether it runs on a chunk and a slot. The others take 0 for both.
     pub fn is_per_micro_batch(self) -> bool {
-        !matches!(self, Program::Prepare | Program::Reduce | Program::Update)
+        !matches!(self, Program::Prepare | Program::Reduce | Program::Update | Program::Decode)
     }
 }
 

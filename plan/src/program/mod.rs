@@ -5,5 +5,6 @@ pub mod cuda;
 pub mod lanes;
 pub mod overlap;
 pub mod print;
+pub mod sampler;
 pub mod schedule;
 pub mod state;

@@ -19,7 +19,7 @@ pub fn categories(role: BaseRole) -> &'static [Category] {
         BaseRole::Gradients => &[Category::Gradients],
         BaseRole::FirstMoments | BaseRole::SecondMoments => &[Category::Moments],
         BaseRole::GatheredWeights | BaseRole::LocalGradients => &[Category::Gathered],
-        BaseRole::Saved => &[Category::Activations],
+        BaseRole::Saved | BaseRole::Cache => &[Category::Activations],
         BaseRole::Input | BaseRole::Output => &[Category::Activations, Category::Scratch],
         BaseRole::InputGradient | BaseRole::OutputGradient | BaseRole::Deferred | BaseRole::Scratch => {
             &[Category::Scratch, Category::Activations]
@@ -88,6 +88,7 @@ pub fn check(body: &Body, index: u32, stage: &Stage) -> Checked {
         let runs = match program {
             Program::Prepare | Program::Reduce | Program::Update => *chunk == 0,
             Program::Forward | Program::Score => *chunk < chunks,
+            Program::Decode => false,
             Program::Backward | Program::LastBackward => *chunk < chunks && !split,
             Program::InputGradient | Program::WeightGradient | Program::LastWeightGradient => {
                 *chunk < chunks && split
@@ -120,7 +121,7 @@ fn check_call(body: &Body, stage: &Stage, tables: &Tables, program: Program, cal
     let routine = routine.ok_or_else(|| format!("routine {} does not exist", call.routine.0))?;
     let phases: &[Phase] = match program {
         Program::Prepare => &[Phase::Prepare],
-        Program::Forward | Program::Score => &[Phase::Forward, Phase::Exchange],
+        Program::Forward | Program::Score | Program::Decode => &[Phase::Forward, Phase::Exchange],
         Program::Backward | Program::LastBackward | Program::InputGradient => {
             &[Phase::Forward, Phase::InputGradient, Phase::WeightGradient, Phase::Exchange]
         }
@@ -238,6 +239,7 @@ fn check_indices(body: &Body, tables: &Tables, call: &Call, op: &Op) -> Checked 
             let extras = op.extras.iter().flatten().zip(rule.columns().iter().copied());
             inputs.chain(results).chain(extras).try_for_each(|(tensor, due)| shared(tensor, due, share))
         }
+        Op::Decode(_) => Err("it is an op of generation".into()),
         Op::LatentHeads(op) => rope(&op.positions, &op.table),
         Op::Routing(Routing::DocumentLoad { positions, remaining, .. }) => whole(positions, Some(remaining)),
         Op::Routing(_)

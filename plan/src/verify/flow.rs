@@ -31,16 +31,7 @@ impl Budget {
 
 pub fn check(body: &Body, index: u32, stage: &Stage, budget: &Budget) -> Checked {
     let none = Chain::default();
-    let empty = Memory {
-        body,
-        stage,
-        budget,
-        chunk: 0,
-        chain: &none,
-        written: BTreeMap::new(),
-        received: Vec::new(),
-        widest: 0,
-    };
+    let empty = Memory::new(body, stage, budget, &none);
     for (chunk, ports) in (0..).zip(&stage.ports) {
         let chain = Chain::of(body, stage.calls(Program::Forward, chunk));
         let check = || {
@@ -59,6 +50,12 @@ pub fn check(body: &Body, index: u32, stage: &Stage, budget: &Budget) -> Checked
     }
     empty.clone().run(Program::Prepare)?;
     empty.run(Program::Update).map(drop)
+}
+
+/// One of a sampler's programs.
+pub fn decode(body: &Body, stage: &Stage, chunk: u32) -> Checked {
+    let (chain, budget) = (Chain::of(body, stage.calls(Program::Decode, chunk)), Budget::default());
+    Memory { chunk, ..Memory::new(body, stage, &budget, &chain) }.run(Program::Decode).map(drop)
 }
 
 /// The units of a chunk.
@@ -110,6 +107,11 @@ struct Memory<'a> {
 }
 
 impl<'a> Memory<'a> {
+    fn new(body: &'a Body, stage: &'a Stage, budget: &'a Budget, chain: &'a Chain<'a>) -> Self {
+        let (written, received) = Default::default();
+        Memory { body, stage, budget, chunk: 0, chain, written, received, widest: 0 }
+    }
+
     fn run(mut self, program: Program) -> Checked<Self> {
         for call in self.stage.calls(program, self.chunk) {
             let routine = routine(self.body, call);
@@ -243,6 +245,6 @@ fn is_short_lived(role: BaseRole) -> bool {
     match role {
         Input | Output | InputGradient | OutputGradient | Saved | Deferred | Scratch | Control => true,
         Weights | ComputeWeights | Gradients | FirstMoments | SecondMoments | GatheredWeights
-        | LocalGradients | Batch | Constants | Statistics | Quantized | Scales => false,
+        | LocalGradients | Batch | Constants | Statistics | Quantized | Scales | Cache => false,
     }
 }

@@ -6,6 +6,7 @@
 mod buckets;
 mod calls;
 mod collectives;
+mod decode;
 mod flow;
 mod fp8;
 mod heads;
@@ -16,6 +17,7 @@ mod pipeline;
 mod ranks;
 mod recurrent;
 mod routine;
+mod sampler;
 mod shapes;
 mod stage;
 mod state;
@@ -25,7 +27,7 @@ mod update;
 
 use std::fmt::Display;
 
-use crate::{Body, MAX_RANKS, Op, Stage};
+use crate::{Body, MAX_RANKS, Op, Sampler, Stage};
 
 /// The most tokens in a micro-batch, or rows in a table: the batch's columns are `i32`.
 pub const MAX_INDEX: u64 = i32::MAX as u64;
@@ -70,6 +72,11 @@ impl<T> Within<T> for Checked<T> {
 
 pub fn verify(body: &Body) -> Result<(), VerifyError> {
     check_body(body).map_err(VerifyError)
+}
+
+/// Of a sampler that was made from a body which has passed.
+pub fn verify_sampler(sampler: &Sampler) -> Result<(), VerifyError> {
+    sampler::check(sampler).within("the sampler").map_err(VerifyError)
 }
 
 /// Checks the shapes and types of one op's operands against its contract.

@@ -118,6 +118,7 @@ pub fn spans(op: &Op) -> Vec<Span> {
         | Op::LatentHeads(_)
         | Op::Convolve(_)
         | Op::Delta(_)
+        | Op::Decode(_)
         | Op::Collective(_)
         | Op::Dropout { .. }
         | Op::Shuffle { .. } => Vec::new(),

@@ -92,8 +92,9 @@ fn is_due(op: &Op, field: &str, access: Access, role: BaseRole, phase: Phase) ->
         BaseRole::Saved => backward || phase == Phase::Forward,
         BaseRole::Deferred => backward,
         BaseRole::Scratch => true,
+        BaseRole::Cache => matches!(op, Op::Decode(_)),
         BaseRole::Batch => {
-            read || matches!(field, "logprobs" | "losses" | "correct")
+            read || matches!(field, "logprobs" | "losses" | "correct" | "drawn")
                 || crate::ops::operands::EXTRAS.contains(&field)
         }
         BaseRole::Constants => read,

@@ -184,6 +184,7 @@ pub fn check(op: &Op) -> Checked {
         Op::LatentHeads(op) => latent_heads(op),
         Op::Convolve(op) => super::recurrent::convolve(op),
         Op::Delta(op) => super::recurrent::delta(op),
+        Op::Decode(op) => super::decode::check(op),
         Op::Fp8(op) => super::fp8::op(op),
         Op::Routing(op) => super::mixtures::routing(op),
         Op::Experts(op) => super::mixtures::experts(op),

@@ -30,6 +30,8 @@ const DOWN: (BaseRole, BaseRole) = (BaseRole::InputGradient, BaseRole::OutputGra
 #[derive(Default)]
 pub struct Arena {
     pub regions: Vec<Region>,
+    /// All from here on is dead between steps, and a sampler's to use.
+    pub idle: u64,
     bump: Bump,
     slots: u64,
     /// What all units share.
@@ -46,7 +48,7 @@ struct Builder<'a> {
 }
 
 impl Arena {
-    pub fn of(stage: &Contents, units: &[&Compiled]) -> Self {
+    pub fn of(stage: &Contents, units: &[&Compiled], sampler_bytes: Option<u64>) -> Self {
         let mut builder =
             Builder { arena: Arena { slots: stage.slots.into(), ..Arena::default() }, stage, units };
         builder.state(Category::Weights, &[BaseRole::Weights]);
@@ -60,10 +62,14 @@ impl Arena {
         builder.per_unit(Category::Scales, Key::Amaxes);
         builder.control();
         builder.shared(Category::Batch, |key| matches!(key, Key::Column(..)));
-        builder.overlay(Category::Activations, Builder::activations);
         builder.gathered();
+        let idle = builder.arena.bytes();
+        builder.overlay(Category::Activations, Builder::activations);
         builder.overlay(Category::Scratch, Builder::scratch);
-        let mut arena = builder.arena;
+        let mut arena = Arena { idle, ..builder.arena };
+        let room = arena.bytes() - idle + WORKSPACE_BYTES.min(arena.bytes());
+        arena.bump.take(sampler_bytes.map_or(0, |bytes| bytes.saturating_sub(room)));
+        arena.close(Category::Scratch);
         arena.bump.take(WORKSPACE_BYTES.min(arena.bytes()));
         arena.close(Category::Workspace);
         arena

@@ -86,7 +86,7 @@ impl CompileCache {
         let mut draft = Draft { kinds: self.kinds(context, &chain, log)?, chain, stages: Vec::new() };
         let units = draft.units();
         let with_arena = |contents| {
-            let arena = Arena::of(&contents, &units);
+            let arena = Arena::of(&contents, &units, context.layout.sampler_bytes);
             (contents, arena)
         };
         draft.stages = stages::contents(context, &draft.chain, &units).into_iter().map(with_arena).collect();

@@ -182,7 +182,10 @@ fn holds(context: &Context, draft: &Draft) -> bool {
 /// False too for a layout that does not suit the model.
 pub fn fits(spec: &Spec, layout: &Layout) -> Result<bool, Error> {
     let Ok(context) = layout::check(spec, layout) else { return Ok(false) };
-    Ok(holds(&context, &Draft::of(&context, None)?))
+    match Draft::of(&context, None) {
+        Err(Error::Invalid(_)) => Ok(false),
+        draft => Ok(holds(&context, &draft?)),
+    }
 }
 
 /// The first number that passes a test which, once passed, stays so.

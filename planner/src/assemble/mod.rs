@@ -8,4 +8,5 @@ pub mod hugging_face;
 pub mod link;
 pub mod optimizer;
 pub mod pipeline;
+pub mod sampler;
 pub mod stages;

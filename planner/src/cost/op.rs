@@ -91,6 +91,7 @@ pub fn cost(op: &Op, batch: &Batch) -> Cost {
         | Op::Columns { .. }
         | Op::LatentHeads(_)
         | Op::Convolve(_)
+        | Op::Decode(_)
         | Op::Copy { .. }
         | Op::Add { .. }
         | Op::ColumnSum { .. }

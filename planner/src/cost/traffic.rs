@@ -46,7 +46,7 @@ pub fn step_calls(body: &Body, stage: usize, micro_batches: u64) -> Vec<(&Call, 
             Program::Backward | Program::InputGradient | Program::WeightGradient => {
                 micro_batches - u64::from(closes)
             }
-            Program::Score | Program::Reduce => 0,
+            Program::Score | Program::Reduce | Program::Decode => 0,
         };
         calls.extend(listing.calls.iter().map(|call| (call, runs)));
     }

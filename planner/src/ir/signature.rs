@@ -154,6 +154,7 @@ fn signature<T>(op: &Op<T>) -> &'static str {
             "noise:U, key:, positions:U, remaining:U, q:T,Gd k:U,hd v:U,he out:T,Ge stats:G,s \
              dy:T,Ge dq:T,Gd dk:U,hd dv:U,he sinks:T,G dsinks:T,G scratch:G,s partial_kv:U,w pairs:y,z"
         }
+        Op::Decode(_) => unreachable!("a sampler's ops are made after lowering"),
         Op::Convolve(_) => {
             "positions:T, x:T,N weight:N,k out:T,N dy:T,N bias:,N dweight:N,k dbias:,N scratch:,w"
         }

@@ -17,6 +17,8 @@ pub struct Context<'a> {
     pub megatron: bool,
     /// A search only prices its layouts, so their passes go unchecked. The one that is chosen is compiled again.
     pub drafting: bool,
+    /// Those of a sampler's pass, which stand in for the micro-batch.
+    pub places: Option<u64>,
 }
 
 impl Context<'_> {
@@ -26,7 +28,7 @@ impl Context<'_> {
     }
 
     pub fn tokens(&self) -> u64 {
-        self.batch().tokens()
+        self.places.unwrap_or(self.batch().tokens())
     }
 
     pub fn mesh(&self) -> Mesh {

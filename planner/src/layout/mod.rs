@@ -54,6 +54,7 @@ pub struct Overrides {
     pub precision: Option<ComputeChoice>,
     pub state: Option<Precision>,
     pub head_scratch_bytes: Option<u64>,
+    pub sampler_bytes: Option<u64>,
     pub fusion: Option<bool>,
     pub deterministic: bool,
     /// Left to a search, whatever the spec says.
@@ -146,6 +147,7 @@ pub fn resolve(spec: &Spec, flags: &Overrides) -> Result<(Layout, Vec<usize>), E
             spec::State::Bf16 => Precision::Bf16,
         }),
         head_scratch_bytes: flags.head_scratch_bytes.unwrap_or(train.head_scratch_bytes),
+        sampler_bytes: flags.sampler_bytes,
         fusion: flags.fusion.unwrap_or(true),
         deterministic: flags.deterministic,
     };
@@ -184,7 +186,7 @@ pub fn check<'a>(spec: &'a Spec, layout: &'a Layout) -> Result<Context<'a>, Erro
 pub fn check_sizes<'a>(spec: &'a Spec, layout: &'a Layout) -> Result<Context<'a>, Error> {
     parallel::check(&spec.model, layout)?;
     check_batch(&spec.model, layout)?;
-    Ok(Context { spec, layout, gpu: gpu::of(layout)?, megatron: false, drafting: false })
+    Ok(Context { spec, layout, gpu: gpu::of(layout)?, megatron: false, drafting: false, places: None })
 }
 
 fn check_batch(model: &Model, layout: &Layout) -> Result<(), Error> {

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use shardwright_plan::{Base, BaseId, BaseRole, Column, DType, Op, Routine, Share, Tensor, VIEW_ALIGNMENT};
+use shardwright_plan::{
+    Base, BaseId, BaseRole, Column, DType, Feed, Op, Routine, Share, Tensor, VIEW_ALIGNMENT,
+};
 
 use crate::ir::{Graph, Home, ValueId};
 use crate::passes::memory::Memory;
@@ -37,13 +39,17 @@ pub enum Key {
     AllGradients,
     MaxNorm,
     Clip,
+    Feed(Feed),
+    /// That of a sampler's op, by the op's index.
+    Cache(usize),
 }
 
 impl Key {
     fn role(&self) -> BaseRole {
         match self {
             Key::Own(role) | Key::State(role, _) | Key::Piece(role, _) => *role,
-            Key::Column(..) => BaseRole::Batch,
+            Key::Column(..) | Key::Feed(_) => BaseRole::Batch,
+            Key::Cache(_) => BaseRole::Cache,
             Key::RopeTable(_) => BaseRole::Constants,
             Key::Hyper(_) | Key::Squares(_) | Key::AllSquares | Key::SquareSum | Key::MaxNorm | Key::Clip => {
                 BaseRole::Control

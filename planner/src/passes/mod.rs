@@ -2,6 +2,7 @@
 
 pub mod attention;
 pub mod autodiff;
+pub mod decode;
 pub mod exchange;
 pub mod experts;
 pub mod forward;
@@ -70,23 +71,7 @@ pub fn run(
 ) -> Result<Compiled, Error> {
     let mut after = Checkpoint { kind: name, checks: !context.drafting, log };
     let policy = Policy::of(context.layout);
-
-    let graph = forward::build(context, kind);
-    after.graph("graph", &graph)?;
-
-    let mut graph = sharding::shard(context, kind, graph).map_err(|why| after.fault("sharding", &why))?;
-    after.graph("sharding", &graph)?;
-
-    autodiff::differentiate(&mut graph, kind.input_gradient).map_err(|why| after.fault("autodiff", &why))?;
-    after.graph("autodiff", &graph)?;
-
-    precision::assign(&mut graph, policy, if kind.fp32_router { DType::F32 } else { policy.compute });
-    after.graph("precision", &graph)?;
-
-    if context.layout.fusion {
-        fusion::fuse(&mut graph);
-    }
-    after.graph("fusion", &graph)?;
+    let mut graph = fused(context, kind, &mut after)?;
 
     // The head's backward pass follows its forward at once, so what it gathered is not held for long.
     recompute::recompute(&mut graph, kind.recompute, kind.part != UnitContent::Head);
@@ -126,6 +111,28 @@ pub fn run(
         || routines.values().map(|unbound| unbound.routine.to_string()).collect(),
     )?;
     Ok(Compiled { routines, delayed, storage })
+}
+
+/// The passes that a sampler's graph goes through too, so that it joins the same weights.
+fn fused(context: &Context, kind: &Kind, after: &mut Checkpoint) -> Result<Graph, Error> {
+    let policy = Policy::of(context.layout);
+    let graph = forward::build(context, kind);
+    after.graph("graph", &graph)?;
+
+    let mut graph = sharding::shard(context, kind, graph).map_err(|why| after.fault("sharding", &why))?;
+    after.graph("sharding", &graph)?;
+
+    autodiff::differentiate(&mut graph, kind.input_gradient).map_err(|why| after.fault("autodiff", &why))?;
+    after.graph("autodiff", &graph)?;
+
+    precision::assign(&mut graph, policy, if kind.fp32_router { DType::F32 } else { policy.compute });
+    after.graph("precision", &graph)?;
+
+    if context.layout.fusion {
+        fusion::fuse(&mut graph);
+    }
+    after.graph("fusion", &graph)?;
+    Ok(graph)
 }
 
 struct Checkpoint<'a> {

@@ -89,6 +89,7 @@ impl Pass<'_> {
             | Op::Columns { .. }
             | Op::LatentHeads(_)
             | Op::Delta(_)
+            | Op::Decode(_)
             | Op::Experts(_)
             | Op::Piece { .. }
             | Op::Matmul(_)

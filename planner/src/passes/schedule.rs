@@ -151,7 +151,7 @@ fn section(graph: &Graph, id: OpId) -> Option<Section> {
     }
 }
 
-fn dependencies(graph: &Graph, id: OpId) -> Vec<OpId> {
+pub fn dependencies(graph: &Graph, id: OpId) -> Vec<OpId> {
     let op = graph.op(id);
     let reads = op.operands().into_iter().filter(|(_, access, _)| *access == Access::Read);
     reads.flat_map(|(_, _, &value)| graph.origins(value)).collect()

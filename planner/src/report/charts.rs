@@ -50,7 +50,7 @@ pub fn timeline(timeline: &Timeline) -> Value {
                 Program::Forward | Program::Score => "forward",
                 Program::Backward | Program::LastBackward | Program::InputGradient => "backward",
                 Program::WeightGradient | Program::LastWeightGradient => "weight",
-                Program::Prepare | Program::Reduce | Program::Update => "update",
+                Program::Prepare | Program::Reduce | Program::Update | Program::Decode => "update",
             };
             let [x, width] = [start, end - start].map(|seconds| WIDTH * seconds / timeline.seconds);
             let (width, height) = (if width > 4.0 { width - 0.8 } else { width }, (0.85 * row).floor());

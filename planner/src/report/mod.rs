@@ -12,7 +12,7 @@ mod types;
 use std::collections::BTreeMap;
 
 use serde::Serialize;
-use shardwright_plan::{Body, Category, Envelope, Layout, Op, Phase, Plan, Stage, Stream};
+use shardwright_plan::{Body, Category, Envelope, Layout, Op, Phase, Plan, SamplerMemory, Stage, Stream};
 
 pub use self::estimate::{Estimate, micro_batches, token_flops};
 pub use self::page::html;
@@ -42,6 +42,8 @@ pub struct Report {
     /// None, and the times zero, if this version has no profile of the plan's GPU.
     pub gpu_memory_bytes: Option<u64>,
     pub memory: Vec<MemoryUse>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub generation: Option<SamplerMemory>,
     /// The arena of each pipeline stage.
     pub stage_bytes: Vec<u64>,
     pub mesh: Vec<Axis>,
@@ -163,6 +165,7 @@ pub fn explain_parts(envelope: &Envelope, body: &Body) -> Report {
             .chain(second_pass(body))
             .collect(),
         time: time_by_kind(body, prices, micro_batches),
+        generation: None,
         fusions: fusions(body),
         routines: routines(body, prices, micro_batches),
     }

@@ -2,7 +2,8 @@
 
 use std::fmt::{self, Formatter};
 
-use shardwright_plan::{Layout, Recompute};
+use shardwright_plan::op::PAGE;
+use shardwright_plan::{Layout, Recompute, SamplerMemory};
 
 use super::{MemoryUse, Report};
 use crate::base::bytes::human;
@@ -50,6 +51,7 @@ impl fmt::Display for Report {
         for MemoryUse { category, bytes } in &self.memory {
             writeln!(f, "  {:<20}{:>12}", category.to_string(), human(*bytes))?;
         }
+        self.generation.iter().try_for_each(|memory| generation(memory, f))?;
         self.times(f)?;
         self.pipeline(f)?;
         self.collectives(f)?;
@@ -60,6 +62,20 @@ impl fmt::Display for Report {
             .try_for_each(|fusion| writeln!(f, "  {:<20}{}", fusion.pattern, fusion.description))?;
         self.notes.iter().try_for_each(|note| writeln!(f, "\nNote: {note}"))
     }
+}
+
+fn generation(memory: &SamplerMemory, f: &mut Formatter<'_>) -> fmt::Result {
+    let (cache, passes) = (human(memory.cache_bytes), human(memory.pass_bytes));
+    writeln!(
+        f,
+        "
+Generation takes {cache} of that for its cache, and {passes} for its passes, between steps:"
+    )?;
+    writeln!(f, "  {} sequences at once", memory.sequences)?;
+    memory.pools.iter().try_for_each(|pool| {
+        let layers = pool.window.map_or("full attention".into(), |window| format!("a window of {window}"));
+        writeln!(f, "  {} tokens in each layer of {layers}", pool.pages * PAGE)
+    })
 }
 
 impl Report {

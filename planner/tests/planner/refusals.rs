@@ -81,6 +81,8 @@ fn a_plan_that_does_not_fit_names_the_nearest_that_do() {
     let small = Overrides { gpu: Some("a100-40gb".into()), micro_batch: Some(8), ..asked };
     check(&source, small.clone(), "it fits with recompute = full and state = bf16");
     check(&source.replace("* 8]", "* 32]"), small, "no micro-batch or recompute makes it fit");
+    // The shortest rows, which the advice tries, do not suit blockwise FP8.
+    check(&example("deepseek-v3"), flags!(), "but one h100-80gb has 79.00 GiB");
 }
 
 #[test]

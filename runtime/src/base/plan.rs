@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use serde_json::{Map, Value};
-use shardwright_plan::{Body, Envelope, Parameter};
+use shardwright_plan::{Body, Envelope, Parameter, Sampler};
 
 use crate::{Error, Result};
 
@@ -17,7 +17,7 @@ pub struct Plan {
 
 type Config = Map<String, Value>;
 
-/// The questions that only the spec language can answer, which the runtime does not know. The driver gives these.
+/// The questions that only the compiler can answer, which the runtime does not know. The driver gives these.
 #[derive(Clone, Copy)]
 pub struct Language {
     /// How the maths of the first spec's model differ from the second's.
@@ -26,6 +26,7 @@ pub struct Language {
     pub differences_from_config: fn(&str, &Config) -> Vec<String>,
     /// The keys of the second config that the first, which is the spec's, lacks, and that still hold for its model.
     pub carried_keys: fn(&str, &Config, &Config) -> Config,
+    pub sampler: fn(&Envelope, &Body) -> Result<Sampler, String>,
 }
 
 impl Language {
@@ -59,6 +60,12 @@ impl Plan {
     pub(crate) fn carried_keys(&self, own: &Config, source: &Config) -> Config {
         self.language
             .map_or(Config::new(), |language| (language.carried_keys)(&self.envelope.spec, own, source))
+    }
+
+    pub(crate) fn sampler(&self) -> Result<Sampler> {
+        let language =
+            self.language.ok_or_else(|| Error::Plan("this plan has no compiler at hand".into()))?;
+        (language.sampler)(&self.envelope, &self.body).map_err(Error::Request)
     }
 
     /// How many ranks run it together.

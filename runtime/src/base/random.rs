@@ -19,6 +19,10 @@ impl Key {
         name.bytes().fold(Self(mix(seed)), |key, byte| key.child(byte.into()))
     }
 
+    pub(crate) fn of_bits(bits: u64) -> Self {
+        Self(bits)
+    }
+
     pub(crate) fn child(self, index: u64) -> Self {
         Self(self.bits(index))
     }

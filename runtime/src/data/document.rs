@@ -99,6 +99,11 @@ impl Encoder<'_> {
     /// Whether a file of plain text can be used.
     pub(super) fn check_plain_text(&self) -> Result<(), String> {
         check_text(&self.options.task)?;
+        if self.options.prompts {
+            return Err(
+                "plain text is one long document; write a line of {\"prompt\": ...} for each prompt".into()
+            );
+        }
         self.tokenizer()?;
         if !matches!(self.options.overlong, Overlong::Auto | Overlong::Split) {
             let cause = "plain text is one long document and can only be split; \
@@ -120,6 +125,7 @@ impl Encoder<'_> {
     }
 
     fn passage(&self, text: &str, is_last: bool) -> Result<Document, String> {
+        self.check_plain_text()?;
         let append_eos = !self.options.omit_eos && is_last;
         let example = match self.released(append_eos) {
             Some(released) => released.text(text)?,
@@ -132,6 +138,9 @@ impl Encoder<'_> {
 
     pub(super) fn record(&self, record: Value) -> Result<Document, String> {
         let (options, mut document) = (self.options, Document::default());
+        if options.prompts {
+            return self.prompt(record);
+        }
         let examples = match self.released(!options.omit_eos) {
             Some(released) => released.examples(record, &options.task)?,
             None => {
@@ -165,6 +174,25 @@ impl Encoder<'_> {
         self.fitted(examples, document)
     }
 
+    fn prompt(&self, record: Value) -> Result<Document, String> {
+        let Record { mut bodies, mut unused, .. } = Record::read(record, self.options)?;
+        let tokens = match bodies.swap_remove(0) {
+            Body::Tokens(example) => example.tokens().into(),
+            Body::Text(prompt) | Body::Completion { prompt, .. } => {
+                self.tokenizer()?.encode_prompt(&prompt)?
+            }
+            Body::Chat(chat) => {
+                let tokenizer = self.tokenizer()?;
+                tokenizer.ids(&tokenizer.format(!chat.tools.is_empty())?.prompt(
+                    &chat,
+                    self.clock,
+                    &mut unused,
+                )?)?
+            }
+        };
+        self.fitted(vec![Example::new(tokens)], Document { unused, ..Document::default() })
+    }
+
     /// Adds to the document's counts and unused keys.
     fn example(&self, body: Body, document: &mut Document) -> Result<Example, String> {
         let append_eos = !self.options.omit_eos;
@@ -192,7 +220,9 @@ impl Encoder<'_> {
         let DataOptions { overlong, task, only_scored, .. } = self.options;
         document.is_pair = examples.len() == 2;
         document.length = examples.iter().map(|example| example.tokens().len()).max().unwrap_or(0);
-        if !document.is_pair {
+        if self.options.prompts {
+            return Ok(Document { pieces: examples, ..document });
+        } else if !document.is_pair {
             check(&examples[0], self.limits, *overlong)?;
         }
         document.has_prompt = document.is_pair || fit::masks_prompt(&examples[0], task);

@@ -142,7 +142,7 @@ impl Dataset {
         if let Some(stored) = data.options.resumed.as_ref().filter(|stored| stored.seq() == limits.seq) {
             data.check_resume(stored)?;
         }
-        data.surveyed(None)
+        if data.options.prompts { Ok(data) } else { data.surveyed(None) }
     }
 
     /// The same data for another plan. If only `seq` or the batch differs, no record that fits both plans' rows is

@@ -45,6 +45,7 @@ pub struct DataOptions {
     pub(super) columns: BTreeMap<String, String>,
     pub(super) omit_eos: bool,
     pub(super) only_scored: bool,
+    pub(super) prompts: bool,
     pub(super) allow_pairs: bool,
     /// Whether the plan trains on pairs.
     pub(super) wants_pairs: bool,
@@ -134,6 +135,12 @@ impl DataOptions {
         self
     }
 
+    /// Each record gives one example: its prompt, whole, as the model meets it at inference. Any answer is left off, and a
+    /// text or `input_ids` is all prompt. A data set of them has no survey.
+    pub fn prompts(self) -> Self {
+        Self { prompts: true, ..self.only_scored() }
+    }
+
     /// Reads pairs though the plan does not train on them, to look at them.
     pub fn allow_pairs(mut self) -> Self {
         self.allow_pairs = true;
@@ -151,7 +158,13 @@ impl DataOptions {
         Self {
             loss_columns: plan.loss_columns().into(),
             wants_pairs: matches!(task.seed, Seed::Dpo { .. }),
-            task: if self.only_scored { Task { replay: task.replay, ..Task::default() } } else { task },
+            task: if self.prompts {
+                Task::default()
+            } else if self.only_scored {
+                Task { replay: task.replay, ..Task::default() }
+            } else {
+                task
+            },
             ..self
         }
     }

@@ -2,6 +2,7 @@
 //! is asked in order; only `finish` and `read` wait for it.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use shardwright_plan::task::MAX_HEADS;
 use shardwright_plan::{Body, Program, RoutineId, Stage, Work};
@@ -100,6 +101,11 @@ pub trait Backend: Send {
     /// `take`, on the first chunk.
     fn run(&mut self, program: Program, slot: u32, targets: u32) -> Result<(), DeviceError> {
         self.take(Turn { program, chunk: 0, slot, targets: [targets; MAX_HEADS] })
+    }
+
+    /// Takes a sampler's body in place of the one that it was made from. All ranks do so together.
+    fn extend(&mut self, _: Arc<Body>) -> Result<(), DeviceError> {
+        lacks("generate")
     }
 
     fn transfer(&mut self, _: Transfer) -> Result<(), DeviceError> {

@@ -9,6 +9,7 @@ mod open;
 mod passes;
 mod results;
 mod routers;
+mod sampling;
 mod saves;
 mod scales;
 mod state;
@@ -35,7 +36,7 @@ use crate::{Error, Plan, Result};
 /// Under any layout it takes and returns whole things: all of a step's examples, and logical tensors.
 pub struct Trainer {
     plan: Plan,
-    ranks: Ranks,
+    pub(crate) ranks: Ranks,
     overrides: Overrides,
     seed: u64,
     steps: u64,
@@ -50,6 +51,7 @@ pub struct Trainer {
     tokenizer_changes: Companions,
     loading: Loading,
     origin: Origin,
+    sampling: sampling::Sampling,
     /// Fields drop in order, so work on files ends before their folder is unlocked.
     background: Option<saves::Background>,
     output: saves::Output,

@@ -119,6 +119,7 @@ impl Trainer {
             tokenizer_changes: Companions::default(),
             loading: Default::default(),
             origin: Default::default(),
+            sampling: Default::default(),
             output: Default::default(),
             background: None,
         }

@@ -50,6 +50,13 @@ impl ModelFolder {
 }
 
 impl Companions {
+    pub(crate) fn end_ids(&self) -> Vec<u32> {
+        let generation = self.files.get(GENERATION).and_then(|file| object(file));
+        let named = generation.iter().chain([&self.config]).filter_map(|settings| settings.get(EOS));
+        let ids = named.flat_map(|ids| ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice));
+        ids.filter_map(|id| id.as_u64()?.try_into().ok()).chain(self.stop_ids.iter().copied()).collect()
+    }
+
     /// Takes another model's tokenizer and token ids. The rest belongs to the weights, and stays.
     pub(crate) fn take_tokenizer(&mut self, mut other: Companions) {
         self.files.retain(|name, _| name == GENERATION);

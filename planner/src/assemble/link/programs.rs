@@ -68,7 +68,7 @@ impl Calls<'_> {
             {
                 self.update()
             }
-            Program::Update => {}
+            Program::Update | Program::Decode => {}
         }
     }
 

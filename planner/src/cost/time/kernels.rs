@@ -11,17 +11,18 @@ use crate::target::shapes::{Shape, roofline};
 
 /// Of the library's rate, for the grouped GEMM of cards other than Hopper.
 const GROUPED_SHARE: f64 = 0.3;
-/// How many times as long these took on an H200, forward and backward: attention's `mma` kernels beside the model of
-/// Hopper's own, and the other two beside a pass over their memory.
+/// How many times as long these took on Hopper, forward and backward: attention's `mma` kernels beside the model of
+/// Hopper's own, and the others beside a pass over their memory.
 const MMA_ATTENTION: [f64; 2] = [2.5, 3.5];
-const DELTA: [f64; 2] = [5.0, 4.3];
-const CONVOLUTION: [f64; 2] = [1.45, 1.85];
+const MMA_DELTA: [f64; 2] = [5.0, 4.3];
+const DELTA: [f64; 2] = [1.85, 1.55];
+const CONVOLUTION: [f64; 2] = [1.05, 1.15];
 /// Both kernels of attention's split gradient compute the scores and their gradient.
 const SPLIT_PRODUCTS: f64 = 7.0 / 5.0;
 /// With wide heads there are three, and two of them wait for shared memory.
 const WIDE_SPLIT: f64 = 1.9;
 /// Unless they pass the scores on through memory.
-const STORED_PAIRS: f64 = 1.15;
+const STORED_PAIRS: f64 = 1.22;
 /// Each also draws dropout's mask. On an H200 with heads of 128, that took this many times as long.
 const MASKED_SPLIT: f64 = 1.5;
 
@@ -43,7 +44,8 @@ impl Prices<'_> {
             Implementation::Untuned if matches!(op, Op::Attention(_) | Op::AttentionGrad(_)) => {
                 MMA_ATTENTION[usize::from(matches!(op, Op::AttentionGrad(_)))]
             }
-            _ if let Op::Delta(op) = op => DELTA[usize::from(op.gradients.is_some())],
+            Implementation::Tuned if let Op::Delta(op) = op => DELTA[usize::from(op.gradients.is_some())],
+            _ if let Op::Delta(op) = op => MMA_DELTA[usize::from(op.gradients.is_some())],
             _ if let Op::Convolve(op) = op => CONVOLUTION[usize::from(op.dy.is_some())],
             _ if matches!(op, Op::AttentionGrad(op) if op.pairs.is_some()) => STORED_PAIRS,
             Implementation::SplitBackward if matches!(op, Op::AttentionGrad(op) if op.shape.is_wide(op.v.cols)) => {
@@ -134,6 +136,7 @@ impl Prices<'_> {
             | Op::LatentHeads(_)
             | Op::Convolve(_)
             | Op::Delta(_)
+            | Op::Decode(_)
             | Op::Piece { .. }
             | Op::Shuffle { .. } => Shape::Stream { width },
         };

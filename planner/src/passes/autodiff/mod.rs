@@ -219,6 +219,7 @@ impl Tape<'_> {
                 };
                 self.emit(Op::AttentionGrad(gradient));
             }
+            Op::Decode(_) => unreachable!("a sampler's ops are made after lowering"),
             Op::Convolve(op) => {
                 let room = Shape::new(&[], &[Axis::Scratch.of(0)]);
                 let (dweight, dbias) =

@@ -53,6 +53,15 @@ impl ChatFormat {
         &self.stops.tokens
     }
 
+    /// The text that asks for the assistant's next turn, or for its last one again if the chat ends with that.
+    pub(super) fn prompt(&self, chat: &Chat, clock: i64, unused: &mut Vec<String>) -> Result<String, String> {
+        let variables = Value::from_serialize(self.dialect.variables(&self.template, chat, unused));
+        let mut spelled = self.dialect.spell(&chat.messages)?;
+        spelled.pop_if(|last| last.source.is_assistant());
+        let messages: Vec<_> = spelled.iter().map(|message| Value::from_serialize(&message.value)).collect();
+        self.template.text(&messages, &variables, true, clock)
+    }
+
     pub(super) fn render(&self, chat: &Chat, clock: i64) -> Result<Rendered, String> {
         let mut rendered = Rendered::default();
         let mut variables = self.dialect.variables(&self.template, chat, &mut rendered.unused);

@@ -42,7 +42,7 @@ pub(super) enum Body {
 }
 
 pub(super) struct Chat {
-    /// At least one is the assistant's.
+    /// At least one is the assistant's, unless the chat is a prompt.
     pub(super) messages: Vec<Message>,
     pub(super) tools: Vec<Value>,
     /// The record's `chat_template_kwargs`.
@@ -130,8 +130,13 @@ impl Record {
                         save it with to_json(orient=\"records\", lines=True)"
                 .into());
         }
-        let fields = Fields::new(object, columns, |name| is_key(name) || options.is_loss_column(name));
-        let mut reader = Reader { fields, columns, task, unused: Vec::new() };
+        let mut fields = Fields::new(object, columns, |name| is_key(name) || options.is_loss_column(name));
+        for (prompt, answer) in [("prompt", "completion"), ("instruction", "output")] {
+            if options.prompts && fields.has(prompt) && !fields.has_text(answer) {
+                fields.object.insert(answer.into(), "".into());
+            }
+        }
+        let mut reader = Reader { fields, columns, task, needs_answer: !options.prompts, unused: Vec::new() };
         let (format, key) = reader.format(*wants_pairs)?;
         // A loss may call a column `action_mask` or `sample_weight`, which then means nothing else.
         let mut of_loss =
@@ -160,6 +165,7 @@ struct Reader<'a> {
     fields: Fields,
     columns: &'a BTreeMap<String, String>,
     task: &'a Task,
+    needs_answer: bool,
     unused: Vec<String>,
 }
 
@@ -168,6 +174,7 @@ struct Setting<'a> {
     context: Context<'a>,
     system: Option<String>,
     variables: Map<String, Value>,
+    needs_answer: bool,
 }
 
 impl<'a> Reader<'a> {
@@ -268,7 +275,12 @@ impl<'a> Reader<'a> {
             }
         }
         let system = self.fields.text("system")?.filter(|system| !system.is_empty());
-        Ok(Setting { context: Context { columns: self.columns, tools }, system, variables })
+        Ok(Setting {
+            context: Context { columns: self.columns, tools },
+            system,
+            variables,
+            needs_answer: self.needs_answer,
+        })
     }
 
     fn completion(&mut self) -> Result<Body, String> {
@@ -339,8 +351,10 @@ impl<'a> Reader<'a> {
 
 impl Setting<'_> {
     fn chat(&self, mut messages: Vec<Message>) -> Result<Body, String> {
-        if !messages.iter().any(Message::is_assistant) {
+        if self.needs_answer && !messages.iter().any(Message::is_assistant) {
             return Err("no message has the role `assistant`, so there is nothing to train on".into());
+        } else if messages.is_empty() {
+            return Err("the chat has no message".into());
         }
         match (&self.system, &messages[0]) {
             (Some(system), first) if first.role != "system" => {

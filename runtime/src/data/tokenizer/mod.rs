@@ -182,7 +182,7 @@ impl Tokenizer {
         }
     }
 
-    fn ids(&self, text: &str) -> Result<Vec<u32>, String> {
+    pub(super) fn ids(&self, text: &str) -> Result<Vec<u32>, String> {
         Ok(self.tokens(text)?.iter().map(|token| token.id).collect())
     }
 
@@ -190,6 +190,16 @@ impl Tokenizer {
         let mut ids = self.ids(text)?;
         self.enclose(&mut ids, text, append_eos);
         Ok(Example::new(ids))
+    }
+
+    /// With the tokenizer's own start, and no end.
+    pub(super) fn encode_prompt(&self, text: &str) -> Result<Vec<u32>, String> {
+        let (before, ids) = (&self.0.around[0], self.ids(text)?);
+        Ok(if ids.starts_with(before) { ids } else { [&before[..], &ids].concat() })
+    }
+
+    pub fn has_chat_template(&self) -> bool {
+        self.0.chat.is_ok()
     }
 
     /// The tokens of the two texts joined. Targets start with the first token that reaches into the completion.

@@ -3,6 +3,7 @@
 
 mod attention;
 mod convolve;
+mod decode;
 mod delta;
 mod dropout;
 mod elementwise;
@@ -185,6 +186,7 @@ fn execute(op: &Op<View>, targets: &[u32], rank: u32, link: Option<&Link>) -> Ch
         Op::LatentHeads(ref op) => latent::heads(op)?,
         Op::Convolve(ref op) => convolve::convolve(op),
         Op::Delta(ref op) => delta::delta(op),
+        Op::Decode(ref op) => decode::decode(op),
         Op::Fp8(ref op) => fp8::run(op, rank),
         Op::Routing(ref op) => routing::routing(op)?,
         Op::Piece { ranks, spread, x, out } => {
@@ -227,6 +229,11 @@ impl Backend for CpuBackend {
             // On a thread of the pool, an op's tasks start without a hand-over from outside it.
             if waits(run[0].2) { all() } else { rayon::scope(|_| all()) }
         })
+    }
+
+    fn extend(&mut self, body: Arc<Body>) -> Result<(), DeviceError> {
+        self.body = body;
+        Ok(())
     }
 
     fn transfer(&mut self, transfer: Transfer) -> Result<(), DeviceError> {

@@ -38,24 +38,35 @@ impl Cluster {
         let (stage, context) = (stage_of(body, rank)?, compute.context().clone());
         let events =
             |count: usize| (0..count).map(|_| context.new_event(None)).collect::<Result<Vec<_>, _>>();
-        let cluster = Cluster {
-            channels: body.channels(stage),
+        let mut cluster = Cluster {
+            channels: Vec::new(),
             communicators: Communicators::of_job(api, &link)?,
             mesh: body.mesh,
             // A higher priority lets their few blocks in between those of a long kernel.
             communication: context.new_stream_with_priority(-1)?,
             side: context.new_stream_with_priority(-1)?,
             pipeline: context.new_stream_with_priority(-1)?,
-            calls: events(stage.programs.iter().map(|listing| listing.calls.len()).max().unwrap_or(0))?,
+            calls: Vec::new(),
             slots: events(if body.mesh.pp > 1 { stage.slots as usize } else { 0 })?,
             fence: context.new_event(None)?,
             compute,
             link,
         };
-        let link = &cluster.link;
         // The arena's zeros must be there before another stream writes to it.
         cluster.compute.synchronize()?;
-        for (group, lane) in &cluster.channels {
+        cluster.serve(body).map(|()| cluster)
+    }
+
+    /// Makes the events and the communicators that a body needs, and that it lacks so far.
+    pub fn serve(&mut self, body: &Body) -> Result<(), DeviceError> {
+        let (api, link, rank) = (libraries::nccl_api()?, &self.link, self.link.rank());
+        let stage = stage_of(body, rank)?;
+        while stage.programs.iter().any(|listing| listing.calls.len() > self.calls.len()) {
+            self.calls.push(self.compute.context().new_event(None)?);
+        }
+        let mut lacking = body.channels(stage);
+        lacking.retain(|channel| !self.channels.contains(channel));
+        for (group, lane) in lacking {
             let (members, what) = (group.members(rank), format!("connect {group} {lane:?}"));
             if members[0] == rank {
                 let id = Arc::new(api.unique_id()?);
@@ -63,10 +74,11 @@ impl Cluster {
             }
             let id = link.receive(members[0], &what)?;
             let _waiting = link.waiting_for_gpu();
-            let added = cluster.communicators.add(&id, group.size(), group.index(rank), lane.blocks());
+            let added = self.communicators.add(&id, group.size(), group.index(rank), lane.blocks());
             link.check().and(added)?;
+            self.channels.push((group, lane));
         }
-        Ok(cluster)
+        Ok(())
     }
 
     pub fn stream(&self, stream: Stream) -> &CudaStream {
@@ -124,8 +136,9 @@ impl Cluster {
 
     fn number(&self, group: &Group, lane: Lane) -> Result<usize, DeviceError> {
         self.channels
-            .binary_search_by_key(&(group, lane), |(group, lane)| (group, *lane))
-            .map_err(|_| DeviceError::Failed(format!("no communicator serves {group} on {lane:?}")))
+            .iter()
+            .position(|own| (&own.0, own.1) == (group, lane))
+            .ok_or_else(|| DeviceError::Failed(format!("no communicator serves {group} on {lane:?}")))
     }
 
     pub fn collective(&self, launcher: &Launcher, op: &Collective, frame: Frame) -> Result<(), DeviceError> {

@@ -356,6 +356,28 @@ impl Backend for CudaBackend {
         })
     }
 
+    fn extend(&mut self, body: Arc<Body>) -> Result<(), DeviceError> {
+        let cubins = compile::compile_all(&body.cuda, &Cache::open()?)?;
+        self.finish()?;
+        let (stage, overlap) = (stage_of(&body, self.launcher.rank)?, self.cluster().is_some());
+        let (loading, Self { launcher, steps, .. }) = (turn(), &mut *self);
+        for (kernel, cubin) in body.cuda.kernels.iter().zip(&cubins).skip(launcher.functions.len()) {
+            launcher.functions.push(Function::load(kernel, cubin)?);
+        }
+        let steps = Arc::get_mut(steps).expect("no program is running");
+        for Listing { program, chunk, calls } in
+            stage.programs.iter().filter(|one| one.program == Program::Decode)
+        {
+            steps.insert((*program, *chunk, 0), steps::capture(launcher, &body, calls, 0, overlap)?);
+        }
+        drop(loading);
+        if let Peers::Nccl(cluster) = &mut self.peers {
+            cluster.serve(&body)?;
+        }
+        self.body = body;
+        Ok(())
+    }
+
     fn transfer(&mut self, transfer: Transfer) -> Result<(), DeviceError> {
         self.request(|this| match &this.peers {
             Peers::None => Err(DeviceError::alone()),

@@ -1,0 +1,57 @@
+//! The contracts of the ops of generation.
+
+use super::maps::formula;
+use super::shapes::{F32, FLOAT, I32, alike, dense, float, is};
+use super::{Checked, ensure};
+use crate::Tensor;
+use crate::ops::op::{Convolve, Decode, Delta, Draw, PAGE, RunPlace};
+
+pub fn check(op: &Decode) -> Checked {
+    let runs = |places: &Tensor, x: &Tensor| dense("places", places, I32, x.rows, RunPlace::WORDS);
+    match op {
+        Decode::Attention { shape, places, reach, pages, q, k, v, sinks, cache, out } => {
+            let (dtype, heads) = (&[v.dtype], shape.heads);
+            let fits =
+                heads > 0 && heads.is_multiple_of(shape.kv_heads) && v.cols.is_multiple_of(shape.kv_heads);
+            ensure!(fits && shape.folded.is_one(), "its heads do not fit");
+            float("v", v).and(runs(places, v))?;
+            is("q", q, dtype, v.rows, heads.saturating_mul(shape.head_dim))?;
+            is("k", k, dtype, v.rows, shape.kv_heads.saturating_mul(shape.head_dim))?;
+            is("out", out, dtype, v.rows, heads.saturating_mul(v.cols / shape.kv_heads))?;
+            sinks.iter().try_for_each(|sinks| is("sinks", sinks, FLOAT, v.rows, heads))?;
+            dense("reach", reach, I32, v.rows, 1)?;
+            dense("pages", pages, I32, pages.rows, pages.cols)?;
+            dense("cache", cache, dtype, cache.rows / PAGE * PAGE, k.cols + v.cols)
+        }
+        Decode::Convolve { activation, places, x, weight, bias, cache, out } => {
+            ensure!(weight.cols <= Convolve::MAX_TAPS, "it has {} taps", weight.cols);
+            formula("activation", activation, 1, 2)?;
+            alike(("x", x), &[("out", Some(out))]).and(runs(places, x))?;
+            dense("weight", weight, &[x.dtype], x.cols, weight.cols)?;
+            bias.iter().try_for_each(|bias| dense("bias", bias, &[x.dtype], 1, x.cols))?;
+            dense("cache", cache, &[x.dtype], cache.rows, weight.elements())
+        }
+        Decode::Delta { key_dim, places, q, k, v, decay, beta, cache, out, .. } => {
+            let fits = (1..=Delta::MAX_KEY_DIM).contains(key_dim) && k.cols.is_multiple_of(*key_dim);
+            let heads = beta.cols;
+            ensure!(
+                fits && heads.is_multiple_of(k.cols / key_dim) && v.cols.is_multiple_of(heads),
+                "its heads do not fit"
+            );
+            alike(("v", v), &[("out", Some(out))]).and(runs(places, v))?;
+            is("k", k, &[v.dtype], v.rows, k.cols).and(alike(("k", k), &[("q", Some(q))]))?;
+            is("decay", decay, FLOAT, v.rows, heads).and(is("beta", beta, FLOAT, v.rows, heads))?;
+            dense("cache", cache, F32, cache.rows, v.cols.saturating_mul(*key_dim))
+        }
+        Decode::Sample { vocab, transform, draws, logits, out, .. } => {
+            transform.iter().try_for_each(|transform| formula("transform", transform, 1, 2))?;
+            dense("draws", draws, I32, out.rows, Draw::WORDS).and(dense("out", out, F32, out.rows, 2))?;
+            let parts = logits.rows / out.rows;
+            ensure!(
+                (1..=parts.saturating_mul(logits.cols).min(1 << 24)).contains(vocab),
+                "`vocab` is {vocab}"
+            );
+            dense("logits", logits, F32, parts * out.rows, logits.cols)
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! A unit's routine in a sampler: its forward graph over a pass's places, in which each mixer keeps a cache and the head
+//! draws tokens.
+
+use std::collections::BTreeSet;
+
+use shardwright_plan::op::{
+    Attention, Collective, CollectiveKind, Convolve, Decode, Delta, Draw, Head, Matmul, PAGE, Routing,
+    RunPlace,
+};
+use shardwright_plan::{BaseRole, DType, Feed, Op, Pool, Tensor};
+
+use super::lower::{Key, Lowering, Unbound};
+use super::precision::Policy;
+use super::schedule::{Section, dependencies, schedule};
+use super::storage::Storage;
+use super::{Checkpoint, experts, fused, memory};
+use crate::base::bytes::align;
+use crate::ir::{Graph, Home, Purpose};
+use crate::model::units::Kind;
+use crate::{Context, Error};
+
+/// In the ops of training, over the trainer's `storage`.
+pub fn forward(context: &Context, name: &str, kind: &Kind, storage: &Storage) -> Result<Unbound, Error> {
+    let mut after = Checkpoint { kind: name, checks: false, log: None };
+    let mut graph = fused(context, kind, &mut after)?;
+    let own = Storage::of(context, &graph, Policy::of(context.layout));
+    let joins_alike = |slots: &Vec<usize>| {
+        let places = |of: &Storage| {
+            let (bucket, first) = of.homes[&slots[0]];
+            Vec::from_iter(
+                slots.iter().map(|slot| (of.homes[slot].0 == bucket, of.homes[slot].1.wrapping_sub(first))),
+            )
+        };
+        places(&own) == places(storage)
+    };
+    keep_what_a_token_needs(&mut graph);
+    if graph
+        .values()
+        .any(|value| matches!(&graph.value(value).home, Home::Weight(slots) if !joins_alike(slots)))
+    {
+        return Err(after.fault("sampler", "it joins weights that the trainer holds apart"));
+    }
+    // With room for the worst routing, no pass waits for the host.
+    experts::size(&mut graph, f64::INFINITY);
+    let timeline = schedule(&graph, false);
+    let memory = memory::place(&graph, &timeline, false);
+    let mut routines =
+        Lowering { graph: &graph, memory: &memory, storage }.routines(&format!("{name}.sampler"), &timeline);
+    Ok(routines.remove(&Section::Forward).expect("a unit has an op"))
+}
+
+fn keep_what_a_token_needs(graph: &mut Graph) {
+    let mut wanted = graph.find(&Home::Boundary(BaseRole::Output)).map_or(Vec::new(), |y| graph.origins(y));
+    for id in graph.ops() {
+        match graph.op(id) {
+            Op::Head(head) if head.depth == 0 && head.gradients.is_none() => wanted.push(id),
+            Op::Dropout { x, out, .. } => graph.replace(id, Op::Copy { x, out }),
+            Op::Attention(op) => graph.replace(id, Op::Attention(Attention { dropout: None, ..op })),
+            Op::Routing(Routing::Route { rule, logits, balance, live, choices, weights, .. }) => {
+                let op = Routing::Route { rule, logits, balance, replay: None, live, choices, weights };
+                graph.replace(id, Op::Routing(op));
+            }
+            _ => {}
+        }
+    }
+    let mut needed = BTreeSet::new();
+    while let Some(id) = wanted.pop() {
+        wanted.extend(needed.insert(id).then(|| dependencies(graph, id)).unwrap_or_default());
+    }
+    for id in graph.ops() {
+        if needed.contains(&id) { graph.step_mut(id).purpose = Purpose::Forward } else { graph.remove(id) }
+    }
+    graph.sweep();
+}
+
+/// A window that no sequence outgrows is none.
+pub fn window(op: &Attention, seq: u64) -> Option<u64> {
+    op.shape.window.filter(|&window| window < seq)
+}
+
+pub struct Caches<'a> {
+    pub seq: u64,
+    pub sequences: u64,
+    pub pools: &'a [Pool],
+}
+
+impl Caches<'_> {
+    /// The routine of `forward`, with the ops of generation.
+    pub fn give(&self, plain: &Unbound) -> Unbound {
+        let mut wide = plain.clone();
+        let mut ops = Vec::new();
+        for (at, (op, label)) in plain.routine.ops.iter().zip(&plain.routine.labels).enumerate() {
+            let own = match op {
+                Op::Head(head) => draw(&mut wide, head),
+                op => vec![self.cached(&mut wide, at, op).map_or(op.clone(), Op::Decode)],
+            };
+            ops.extend(own.into_iter().map(|op| (label, op)));
+        }
+        // Only the bases that are still used.
+        let mut narrow = Unbound::new("", Section::Forward);
+        narrow.routine.name = wide.routine.name;
+        for (label, op) in ops {
+            let op = op.map(|_, _, tensor| {
+                let at = usize::from(tensor.base.0);
+                let key = match wide.keys[at].clone() {
+                    Key::Column(column, share) => Key::Feed(Feed::Column(column, share)),
+                    key => key,
+                };
+                Tensor { base: narrow.base(key, wide.routine.bases[at].bytes), ..*tensor }
+            });
+            narrow.push(label, op);
+        }
+        narrow
+    }
+
+    fn cached(&self, routine: &mut Unbound, at: usize, op: &Op) -> Option<Decode> {
+        let (Op::Attention(Attention { out, .. })
+        | Op::Convolve(Convolve { out, .. })
+        | Op::Delta(Delta { out, .. })) = *op
+        else {
+            return None;
+        };
+        let places = routine.dense(Key::Feed(Feed::Places), 0, DType::I32, out.rows, RunPlace::WORDS);
+        let mut cache = |dtype, rows, cols| routine.dense(Key::Cache(at), 0, dtype, rows, cols);
+        Some(match op.clone() {
+            Op::Attention(op @ Attention { shape, positions, q, k, v, sinks, .. }) => {
+                let pool = self.pools.iter().find(|pool| pool.window == window(&op, self.seq))?;
+                let cache = cache(v.dtype, pool.pages * PAGE, k.cols + v.cols);
+                let table = Key::Feed(Feed::Pages(pool.window));
+                let pages = routine.dense(table, 0, DType::I32, self.sequences, self.seq.div_ceil(PAGE));
+                Decode::Attention { shape, places, reach: positions, pages, q, k, v, sinks, cache, out }
+            }
+            Op::Convolve(Convolve { activation, x, weight, bias, .. }) => {
+                let cache = cache(x.dtype, self.sequences, weight.elements());
+                Decode::Convolve { activation, places, x, weight, bias, cache, out }
+            }
+            Op::Delta(Delta { key_dim, corrects, q, k, v, decay, beta, .. }) => {
+                let cache = cache(DType::F32, self.sequences, v.cols * key_dim);
+                Decode::Delta { key_dim, corrects, places, q, k, v, decay, beta, cache, out }
+            }
+            _ => return None,
+        })
+    }
+}
+
+/// Every rank gets all the logits, and draws the same tokens.
+fn draw(routine: &mut Unbound, head: &Head) -> Vec<Op> {
+    let (places, cols) = (head.x.rows, head.weight.rows);
+    let mut scratch = |rows| {
+        let key = Key::Own(BaseRole::Scratch);
+        routine.dense(key.clone(), align(routine.bytes(&key)), DType::F32, rows, cols)
+    };
+    let (bias, own) = (head.bias.map(|bias| (bias, scratch(1))), scratch(places));
+    let mut ops = Vec::from_iter(bias.map(|(x, out)| Op::Copy { x, out }));
+    ops.push(Op::Matmul(Matmul {
+        a: head.x,
+        b: head.weight,
+        transpose_a: false,
+        transpose_b: true,
+        bias: bias.map(|(_, wide)| wide),
+        addend: None,
+        accumulate: false,
+        scales: None,
+        out: own,
+    }));
+    let logits = if head.ranks.is_one() { own } else { scratch(places * u64::from(head.ranks.size)) };
+    let gather =
+        Collective { kind: CollectiveKind::AllGather, group: head.ranks.into(), x: Some(own), out: logits };
+    ops.extend((logits != own).then_some(Op::Collective(gather)));
+    ops.push(Op::Decode(Decode::Sample {
+        vocab: head.vocab,
+        temperature: head.rule.score_temperature(),
+        transform: head.transform.clone(),
+        draws: routine.dense(Key::Feed(Feed::Draws), 0, DType::I32, places, Draw::WORDS),
+        logits,
+        out: routine.dense(Key::Feed(Feed::Drawn), 0, DType::F32, places, 2),
+    }));
+    ops
+}

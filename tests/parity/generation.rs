@@ -1,0 +1,51 @@
+//! Each tiny model through its sampler: PyTorch's log-probabilities, a token at a time and from shared pages.
+
+use anyhow::{Result, ensure};
+use shardwright::runtime::{Device, Example, Sampling, Trainer};
+
+use crate::fixture::Fixture;
+use crate::{LAYOUTS, TOLERANCE, compile, relative_error};
+
+const NEW_TOKENS: usize = 6;
+
+pub fn check(fixture: &Fixture, device: Device) -> Result<()> {
+    let mut trainer = Trainer::new(&compile(&fixture.spec, LAYOUTS[2])?, device)?;
+    trainer.set_poison(true);
+    fixture.load_weights(&mut trainer)?;
+    let plain = Sampling {
+        stop_tokens: Some(Vec::new()),
+        seed: Some(1),
+        prompt_logprobs: true,
+        ..Sampling::default()
+    };
+
+    // The last token is given too, so it is a prompt's only where the row has room.
+    let documents: Vec<_> = fixture.examples.iter().map(Example::tokens).collect();
+    let (mut ours, mut theirs, mut expected) = (Vec::new(), Vec::new(), &fixture.expected["logprobs"][..]);
+    for document in &documents {
+        let own = expected.split_off(..document.len() - 1).expect("each token has one");
+        let prompt = &document[..document.len().min(trainer.plan().seq())];
+        let samples =
+            trainer.generate(&[prompt], &Sampling { max_tokens: Some(1), ..plain.clone() }, None)?;
+        ours.extend(samples[0][0].prompt_logprobs.iter().flatten());
+        theirs.extend(&own[..prompt.len() - 1]);
+    }
+    let error = relative_error(&ours, &theirs);
+    ensure!(error <= TOLERANCE, "the prompts are {error:.1e} from PyTorch");
+
+    let prompts: Vec<_> = documents.iter().map(|tokens| &tokens[..tokens.len().div_ceil(2)]).collect();
+    let sampling = Sampling { max_tokens: Some(NEW_TOKENS), samples: 2, ..plain };
+    let together = trainer.generate(&prompts, &sampling, None)?;
+    let longest = (0..prompts.len()).max_by_key(|&at| prompts[at].len()).unwrap_or(0);
+    let alone = trainer.generate(&prompts[longest..=longest], &Sampling { samples: 1, ..sampling }, None)?;
+    ensure!(alone[0][0] == together[longest][0], "a sample depends on its batch");
+    for (prompt, sample) in prompts.iter().zip(&together).map(|(prompt, own)| (prompt, &own[1])) {
+        // Under `longrope`, a longer document scores its earlier tokens differently.
+        for count in [1, NEW_TOKENS] {
+            let scores = trainer.score(&[Example::new([prompt, &sample.tokens[..count]].concat())])?.concat();
+            let gap = (scores[scores.len() - 1] - sample.logprobs[count - 1]).abs();
+            ensure!(gap <= 1e-5, "token {count} of a sample is {gap:.1e} from its score");
+        }
+    }
+    Ok(())
+}
