@@ -76,7 +76,7 @@ class Check(harness.Verdict):
         what, cause = f"{self.source.name}, {folder.name}", " ".join(done.stderr.split())
         if (
             run.name != "whole"
-            and (run.name, kind) != ("lora", "hf")
+            and (run.name == "critic" or kind != "hf")
             and any(words in cause for words in NO_FORM)
         ):
             print(f"none {what}: {cause}")
@@ -109,18 +109,15 @@ class Check(harness.Verdict):
 
         parts = re.findall(r"(\w+) = (?:normed_)?moe\(", spec)[:1]
         targets = ", ".join(["layers", *(f"{part}.experts" for part in parts)])
-        self.tune(work / "lora", f"{spec}\nlora {{ rank = 8, alpha = 16, targets = [{targets}] }}\n")
-        self.whole(work / "lora")
-        if folder := self.export("peft", work / "lora"):
-            self.at_most(
-                f"{source.name}, {folder.name}",
-                self.gap(PeftModel.from_pretrained(base, folder).eval()),
-                TOLERANCE,
-            )
-            again = self.score(folder, work / "lora.jsonl")
-            self.at_most(
-                f"{source.name}, that adapter here", float((again - self.scores).abs().max()), TOLERANCE
-            )
+        for run, own in {work / "lora": targets, work / "lora_output": "lm"}.items():
+            self.tune(run, f"{spec}\nlora {{ rank = 8, alpha = 16, targets = [{own}] }}\n")
+            self.whole(run)
+            if folder := self.export("peft", run):
+                adapted = PeftModel.from_pretrained(load(source)[0], folder).eval()
+                self.at_most(f"{source.name}, {folder.name}", self.gap(adapted), TOLERANCE)
+                again = self.score(folder, run.with_suffix(".jsonl"))
+                gap = float((again - self.scores).abs().max())
+                self.at_most(f"{source.name}, {folder.name} here", gap, TOLERANCE)
 
         self.tune(work / "critic", spec, "critic")
         self.whole(work / "critic")

@@ -14,7 +14,7 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
 
-crates=(shardwright-{cli,codegen,driver,formula,plan,planner,runtime,spec})
+crates=(shardwright-{cli,codegen,driver,formula,plan,planner,runtime,server,spec})
 flags=(--debug)
 for crate in shardwright "${crates[@]}"; do
   flags+=(--config "profile.dev.package.$crate.opt-level=0")

@@ -122,6 +122,7 @@ fn lay_out(operands: &mut Standalone, weight: HeadWeight, options: HeadOptions) 
         [(); 6].map(|()| operands.tensor(DType::F32, PIECE, 1));
     Ok(Head {
         fp8: None,
+        adapter: None,
         rule: Rule::LogProb { temperature: options.temperature, top_k: 0 },
         depth: 0,
         ranks: if ranks == 1 { Span::ONE } else { Span::new(1, ranks) },

@@ -19,10 +19,10 @@ pub mod runtime {
     pub use shardwright_runtime::{
         AdapterConfig, BadRecord, BaseModel, Batch, Batches, Checkpoint, Coverage, DataCounts, DataOptions,
         DataPosition, Dataset, Decay, Device, DlTensor, Document, Drawn, Error, Example, ExportOptions,
-        ExportType, HeadCalls, HeadGradients, IGNORE, ModelFolder, Notice, OutputLock, Overlong,
-        ParameterInfo, Pass, Projection, RateSchedule, RecordReader, Rendezvous, Result, Sample, Sampler,
-        Sampling, Scores, Step, Steps, StopReason, Survey, Tokenizer, TokenizerChanges, TopTokens, Trainer,
-        Update, Weight, WeightStream,
+        ExportType, HeadCalls, HeadGradients, IGNORE, ModelFolder, Notice, OptimizerState, OutputLock,
+        Overlong, ParameterInfo, Pass, Projection, RateSchedule, RecordReader, Rendezvous, Result, Sample,
+        Sampler, Sampling, Scores, Step, Steps, StopReason, Survey, Tokenizer, TokenizerChanges, TopTokens,
+        TrainedWeights, Trainer, Update, Weight, WeightStream,
     };
 
     pub use crate::fused_head::{FusedHead, HeadOptions};

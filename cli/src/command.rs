@@ -9,7 +9,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use crate::data_args::BadUsage;
 use crate::{
     calibrate, check, compile, data, doctor, export, format, generate, import, job, library, score, search,
-    terminal, train, verify,
+    serve, terminal, train, verify,
 };
 
 /// Compiles a language model's training step into a static plan, and runs it
@@ -44,6 +44,8 @@ enum Command {
     Score(score::Args),
     /// Continue prompts, and print each sample
     Generate(Box<generate::Args>),
+    /// Train and sample for clients of Tinker's and OpenAI's protocols
+    Serve(Box<serve::Args>),
     /// Check a plan's gradients against the plain FP32 plan of the same model
     Verify(verify::Args),
     /// Write a checkpoint or a plan in another format
@@ -75,6 +77,7 @@ pub fn run(words: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Data(args) => data::run(args),
         Command::Score(args) => score::run(args),
         Command::Generate(args) => generate::run(*args),
+        Command::Serve(args) => serve::run(*args),
         Command::Verify(args) => verify::run(args),
         Command::Export(format) => export::run(format),
         Command::Doctor(args) => doctor::run(args),

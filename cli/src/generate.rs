@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use shardwright_driver::Plan;
 use shardwright_plan::{Envelope, Layout};
 use shardwright_runtime::{PlanInternals, Sampler, Sampling};
-use shardwright_spec::{Assertions, Head, Loss, Positions, Role};
+use shardwright_spec::{Assertions, Head, Loss, Model, Positions, Role};
 
 use crate::data_args::notice_unused;
 use crate::inputs::Inputs;
@@ -62,6 +62,9 @@ struct SamplingArgs {
     /// Also give the log-probabilities of the prompt's tokens
     #[arg(long)]
     prompt_logprobs: bool,
+    /// With each log-probability, give those of the N likeliest tokens in its place
+    #[arg(long, value_name = "N", default_value_t = 0, value_parser = clap::value_parser!(u8).range(..=64))]
+    top_logprobs: u8,
 }
 
 fn share(text: &str) -> Result<f64, &'static str> {
@@ -73,11 +76,31 @@ fn share(text: &str) -> Result<f64, &'static str> {
 
 impl SamplingArgs {
     fn with_seed(self, seed: u64) -> Sampling {
-        let Self { max_tokens, temperature, top_k, top_p, samples, stop, stop_tokens, prompt_logprobs } =
-            self;
+        let Self {
+            max_tokens,
+            temperature,
+            top_k,
+            top_p,
+            samples,
+            stop,
+            stop_tokens,
+            prompt_logprobs,
+            top_logprobs,
+        } = self;
         let [max_tokens, top_k] = [max_tokens, top_k].map(|count| count.map(|count| count as usize));
         let (samples, seed) = (samples as usize, Some(seed));
-        Sampling { max_tokens, temperature, top_k, top_p, samples, seed, stop_tokens, stop, prompt_logprobs }
+        Sampling {
+            max_tokens,
+            temperature,
+            top_k,
+            top_p,
+            samples,
+            seed,
+            stop_tokens,
+            stop,
+            prompt_logprobs,
+            top_logprobs: top_logprobs.into(),
+        }
     }
 }
 
@@ -111,7 +134,10 @@ pub fn run(Args { file, prompt, sampling, inputs }: Args) -> Result<()> {
     ensure!(count > 0, "there is no prompt");
 
     let places = longest.saturating_add(sampling.max_tokens.unwrap_or(MAX_TOKENS));
-    let plan = fitted(&mut setup.blueprint, &setup.machine, places, count.saturating_mul(sampling.samples))?;
+    let seq = most_places(&setup.blueprint.spec.model, places.min(1 << 30).next_multiple_of(128));
+    setup.blueprint.flags.seq.get_or_insert(seq);
+    let plan = setup.blueprint.compile(&setup.machine, Picks::None)?;
+    let plan = with_cache(&setup.blueprint, plan, &setup.machine, count.saturating_mul(sampling.samples))?;
     let (mut trainer, tokenizer) = setup.open_device_during(&plan, || folders.load_tokenizer())?;
     let sampling = sampling.with_seed(inputs.seed.unwrap_or(0));
     inputs.prepare_loading(&mut trainer);
@@ -153,7 +179,7 @@ fn print(sampler: &mut Sampler, prompts: &Prompts, sampling: &Sampling) -> Resul
 }
 
 /// Gives a spec a role with no gradients or moments, and the temperature of the one that it had.
-fn without_training(blueprint: &mut Blueprint) -> Result<()> {
+pub fn without_training(blueprint: &mut Blueprint) -> Result<()> {
     let Blueprint { spec, flags, plan: None, .. } = blueprint else { return Ok(()) };
     let Some(role) = flags.role.as_ref().map_or(Some(spec.default_role()), |name| spec.role(name)) else {
         return Ok(());
@@ -167,24 +193,17 @@ fn without_training(blueprint: &mut Blueprint) -> Result<()> {
     Ok(())
 }
 
-/// A plan whose rows hold `places` if the model can, and whose cache holds the `sequences` if the machine can.
-fn fitted(blueprint: &mut Blueprint, machine: &Machine, places: u64, sequences: u64) -> Result<Plan> {
-    let model = &blueprint.spec.model;
+/// So many, or as many as the model has positions for.
+pub fn most_places(model: &Model, places: u64) -> u64 {
     let learned = if let Positions::Learned { count } = model.positions { Some(count) } else { None };
-    let seq = [learned, model.max_positions]
-        .into_iter()
-        .flatten()
-        .fold(places.min(1 << 30).next_multiple_of(128), u64::min);
-    blueprint.flags.seq.get_or_insert(seq);
-    let plan = blueprint.compile(machine, Picks::None)?;
+    [learned, model.max_positions].into_iter().flatten().fold(places, u64::min)
+}
+
+/// The plan, with room for as many of so many sequences as the machine holds, unless its size was given.
+pub fn with_cache(blueprint: &Blueprint, plan: Plan, machine: &Machine, sequences: u64) -> Result<Plan> {
     if blueprint.plan.is_some() || blueprint.flags.sampler_bytes.is_some() {
         return Ok(plan);
     }
-    with_cache(plan, machine, sequences)
-}
-
-/// The plan, with room for as many of so many sequences as the machine holds.
-fn with_cache(plan: Plan, machine: &Machine, sequences: u64) -> Result<Plan> {
     let envelope = plan.envelope();
     let wanted = shardwright_planner::sampler_bytes(envelope, sequences)?;
     let layout =

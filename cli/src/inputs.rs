@@ -1,4 +1,4 @@
-//! What `train`, `score`, `generate` and `verify` share: a plan, a device, weights and a way to read data.
+//! What `train`, `score`, `generate`, `serve` and `verify` share: a plan, a device, weights and a way to read data.
 
 use std::path::PathBuf;
 use std::time::Duration;

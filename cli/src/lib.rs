@@ -25,6 +25,7 @@ mod prompts;
 mod rank;
 mod score;
 mod search;
+mod serve;
 mod source;
 mod teacher;
 mod terminal;

@@ -79,6 +79,7 @@ impl Standalone {
                 weight_decay: 0.0,
                 beta1: 0.0,
                 beta2: 0.0,
+                eps: 0.0,
                 clip: None,
                 schedule,
             },

@@ -17,6 +17,7 @@ from .errors import InputError
 
 Prompt: TypeAlias = Example | str
 """A record, whose answer is left off if it has one; a chat's list of messages; or the start of a text."""
+Top: TypeAlias = list[list[tuple[int, float]]]
 Tokens: TypeAlias = list[tuple[int, int, int, float, str | None]]
 
 
@@ -33,6 +34,7 @@ class Sampling:
     stop_tokens: Sequence[int] | None = None
     stop: str | Sequence[str] = ()
     prompt_logprobs: bool = False
+    top_logprobs: int = 0
 
     @classmethod
     def of(cls, keywords: dict[str, Any]) -> Self:
@@ -40,7 +42,9 @@ class Sampling:
         for name, value in keywords.items():
             if name not in known:
                 raise InputError(f"generation has no `{name}`; it takes {', '.join(known)}")
-            is_count = name in ("max_tokens", "top_k", "samples", "seed") and value is not None
+            is_count = (
+                name in ("max_tokens", "top_k", "samples", "seed", "top_logprobs") and value is not None
+            )
             if is_count and not (hasattr(value, "__index__") and 0 <= operator.index(value) < 1 << 64):
                 raise InputError(f"`{name}` is {value!r}; it must be a whole number that is not negative")
         own = cls(**keywords)
@@ -60,6 +64,9 @@ class Sample:
     text: str | None
     """None without a tokenizer. It ends before a stop token or a stop string."""
     prompt_logprobs: Floats | None
+    top: Top
+    """Under `top_logprobs`: for each of `logprobs`, the likeliest tokens with their own, falling."""
+    prompt_top: Top
 
     def example(self, **columns: ArrayLike) -> dict[str, NDArray[Any]]:
         """To train on its tokens. Each column is one number, or one for each of `tokens`."""
@@ -90,9 +97,11 @@ def sample_of(
     reason: str,
     text: str | None,
     of_prompt: bytearray | None,
+    tops: list[Top],
 ) -> Sample:
     ids = np.frombuffer(prompt, np.int32), np.frombuffer(tokens, np.int32)
-    return Sample(*ids, floats(logprobs), reason, text, None if of_prompt is None else floats(of_prompt))
+    prompt_logprobs = None if of_prompt is None else floats(of_prompt)
+    return Sample(*ids, floats(logprobs), reason, text, prompt_logprobs, *tops)
 
 
 def records(prompts: Iterable[Prompt]) -> Iterable[Example]:

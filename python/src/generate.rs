@@ -1,7 +1,7 @@
 //! Generation's options on their way in, and its samples on their way out.
 
 use pyo3::prelude::*;
-use shardwright::runtime::{Drawn, Sample, Sampling, StopReason};
+use shardwright::runtime::{Drawn, Sample, Sampling, StopReason, TopTokens};
 
 use crate::examples::{Bytes, bytes};
 
@@ -17,6 +17,7 @@ pub struct Options {
     stop_tokens: Option<Vec<u32>>,
     stop: Vec<String>,
     prompt_logprobs: bool,
+    top_logprobs: usize,
 }
 
 impl From<Options> for Sampling {
@@ -31,14 +32,33 @@ impl From<Options> for Sampling {
             stop_tokens,
             stop,
             prompt_logprobs,
+            top_logprobs,
         } = options;
-        Sampling { max_tokens, temperature, top_k, top_p, samples, seed, stop_tokens, stop, prompt_logprobs }
+        Sampling {
+            max_tokens,
+            temperature,
+            top_k,
+            top_p,
+            samples,
+            seed,
+            stop_tokens,
+            stop,
+            prompt_logprobs,
+            top_logprobs,
+        }
     }
 }
 
 /// The fields of Python's `Sample` in order.
-pub type Sampled<'py> =
-    (Bytes<'py>, Bytes<'py>, Bytes<'py>, &'static str, Option<String>, Option<Bytes<'py>>);
+pub type Sampled<'py> = (
+    Bytes<'py>,
+    Bytes<'py>,
+    Bytes<'py>,
+    &'static str,
+    Option<String>,
+    Option<Bytes<'py>>,
+    [Vec<TopTokens>; 2],
+);
 
 fn reason(sample: &Sample) -> &'static str {
     if sample.stop_reason == StopReason::Stop { "stop" } else { "length" }
@@ -46,7 +66,15 @@ fn reason(sample: &Sample) -> &'static str {
 
 pub fn sampled<'py>(py: Python<'py>, prompt: &[u32], one: Sample) -> Sampled<'py> {
     let of_prompt = one.prompt_logprobs.as_ref().map(|own| bytes(py, own));
-    (bytes(py, prompt), bytes(py, &one.tokens), bytes(py, &one.logprobs), reason(&one), one.text, of_prompt)
+    (
+        bytes(py, prompt),
+        bytes(py, &one.tokens),
+        bytes(py, &one.logprobs),
+        reason(&one),
+        one.text,
+        of_prompt,
+        [one.top, one.prompt_top],
+    )
 }
 
 /// Calls `each` with the fields of a pass's `Token`s.

@@ -1,9 +1,12 @@
 """What the tests share."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
+
+import shardwright as sw
 
 HUB_ID = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = [*map(chr, range(128)), "</s>", "<end>"]
@@ -29,6 +32,27 @@ def chat(*turns):
 
 
 CHATS = [chat(f"What is {n} and one?", f"It is {n + 1}.") for n in range(24)]
+
+
+def make_base():
+    """A tiny model in `base`, and in the hub's cache. A token is a character, and no turn ends at EOS."""
+    Path("base.sw").write_text(MODEL)
+    with sw.Trainer("base.sw", precision="fp32", random_weights=True) as trainer:
+        trainer.export("base")
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    added = [{"id": TOKENS.index(one), "content": one, "special": True, **flags} for one in TOKENS[128:]]
+    model = {"type": "BPE", "vocab": {token: at for at, token in enumerate(TOKENS)}, "merges": []}
+    files = {
+        "tokenizer.json": {"added_tokens": added, "model": model},
+        "tokenizer_config.json": {"eos_token": "</s>", "chat_template": TEMPLATE},
+        "generation_config.json": {"eos_token_id": TOKENS.index("</s>")},
+    }
+    for name, content in files.items():
+        Path("base", name).write_text(json.dumps(content))
+    repository, commit = Path("hub", "models--" + HUB_ID.replace("/", "--")), "c" * 40
+    shutil.copytree("base", repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
 
 
 def attempt(line):

@@ -33,7 +33,7 @@ pub use generate::{Drawn, Sample, Sampler, Sampling, StopReason};
 pub use job::link;
 pub use job::rendezvous::Rendezvous;
 pub use shardwright_plan::{Decay, RateSchedule};
-pub use trainer::{Trainer, TrainerInternals, Weight, WeightStream};
+pub use trainer::{OptimizerState, TrainedWeights, Trainer, TrainerInternals, Weight, WeightStream};
 pub use weights::checkpoint::{BaseModel, Checkpoint, CheckpointInternals};
 pub use weights::export::{ExportOptions, ExportType};
 pub use weights::peft::AdapterConfig;

@@ -53,3 +53,23 @@ loss value_mse(clip = none) {
   metric clip_fraction = is_clipped
   out = if(clip == none, free, if(is_clipped, held, free)) ^ 2 / 2
 }
+
+# What `serve` trains by. Its columns choose each token's terms, so one plan has the losses of all requests.
+loss served() {
+  average = sum
+  input old_logprobs = per_token
+  input of_logprob = per_token
+  input of_clipped_ratio = per_token
+  input of_weighted_logprob = per_token
+  input of_distance = per_token
+  input lowest_ratio = per_token
+  input highest_ratio = per_token
+
+  let distance = logprob - old_logprobs
+  let ratio = probability_ratio(distance)
+  let clipped = clamp(ratio, lowest_ratio, highest_ratio)
+  let free = -of_clipped_ratio * ratio
+  let held = -of_clipped_ratio * clipped
+  let linear = (of_logprob + of_weighted_logprob * detach(clipped)) * logprob
+  out = if(held > free, held, free) - linear + of_distance * distance ^ 2 / 2
+}

@@ -24,7 +24,7 @@ pub use model::assertion::*;
 pub use model::call::{Applied, BoundLayer, Call, Function};
 pub use model::experts::*;
 pub use model::family::Family;
-pub use model::lora::Lora;
+pub use model::lora::{Lora, OUTPUT_WEIGHT};
 pub use model::parameters::{Init, Owner, Parameter, ParameterKind};
 pub use model::precision::*;
 pub use model::role::*;

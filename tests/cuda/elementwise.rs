@@ -57,10 +57,7 @@ pub fn add(cases: &mut Cases) {
                     [(); 4].map(|()| probe.normal(dtype, 1, 1001, 1.0));
                 let adamw = AdamW {
                     part: None,
-                    beta1: 0.9,
-                    beta2: 0.95,
-                    eps: 1e-8,
-                    hyper: probe.floats(F32, 1, HYPER_WIDTH, [0.3, 0.1, 1.5, 1234.5].into_iter()),
+                    hyper: probe.floats(F32, 1, HYPER_WIDTH, crate::HYPER.words().into_iter()),
                     clip: probe.floats(F32, 1, 2, [norm, 1.0].into_iter()),
                     gradient,
                     weight,
@@ -76,23 +73,12 @@ pub fn add(cases: &mut Cases) {
                 let [gradient, weight, first_moment] = [(); 3].map(|()| probe.normal(dtype, 1, count, 1.0));
                 let squares = probe.noise(1.0).map(|value| value * value + 0.01);
                 let second_moment = probe.floats(dtype, 1, count, squares);
-                let hyper = probe.floats(F32, 1, HYPER_WIDTH, [0.3, 0.1, 1.5, 1234.5].into_iter());
+                let hyper = probe.floats(F32, 1, HYPER_WIDTH, crate::HYPER.words().into_iter());
                 let (partials, clip) = (probe.blank(F32, 1, SQUARE_PARTIALS), probe.blank(F32, 1, 2));
                 let max_norm = probe.floats(F32, 1, 2, [20.0, 0.75].into_iter());
                 let compute = (dtype == F32).then(|| probe.blank(Bf16, 1, count));
-                let adamw = AdamW {
-                    part: None,
-                    beta1: 0.9,
-                    beta2: 0.95,
-                    eps: 1e-8,
-                    hyper,
-                    clip,
-                    gradient,
-                    weight,
-                    first_moment,
-                    second_moment,
-                    compute,
-                };
+                let adamw =
+                    AdamW { part: None, hyper, clip, gradient, weight, first_moment, second_moment, compute };
                 let ops = [
                     Op::SumSquares { copies: 1, x: gradient, partials },
                     Op::ClipScale { partials, max_norm, out: clip },

@@ -42,6 +42,12 @@ fn frozen(_: &mut Probe, head: &mut Head) {
     head.gradients.iter_mut().for_each(|gradients| gradients.dweight = None);
 }
 
+/// As for an adapter.
+fn last_columns(probe: &mut Probe, head: &mut Head) {
+    let dweight = Some(probe.normal(F32, head.weight.rows, 8, 0.1));
+    head.gradients.iter_mut().for_each(|gradients| gradients.dweight = dweight);
+}
+
 /// With random inputs. The teacher's lists are a few entries short.
 fn with_rule(probe: &mut Probe, head: &mut Head, rule: Rule) {
     let (top_k, listed) = (rule.top_k(), rule.top_k().saturating_sub(3));
@@ -163,6 +169,7 @@ pub fn add(cases: &mut Cases) {
     cases.add("head::masked_z_loss", |probe| case(probe, Bf16, 2.0, 601, |_, head| head.z_loss = 0.01));
     cases.add("head::all_masked", |probe| case(probe, Bf16, 2.0, 0, |_, _| {}));
     cases.add("head::overflowing", |probe| case(probe, Bf16, 40.0, 700, |_, _| {}));
+    cases.add("head::last_columns", |probe| case(probe, Bf16, 2.0, 300, last_columns));
     cases.add("head::frozen", |probe| case(probe, Bf16, 2.0, 300, frozen));
     cases.add("head::score", |probe| case(probe, Bf16, 2.0, 777, |_, head| head.gradients = None));
     cases.add("head::bf16_options", |probe| case(probe, Bf16, 2.0, 601, every_option));

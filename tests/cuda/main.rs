@@ -30,6 +30,16 @@ use shardwright_runtime::cpu::CpuBackend;
 use shardwright_runtime::cuda::{self, CudaBackend, compile::compile};
 use shardwright_runtime::link::Link;
 
+const HYPER: shardwright_plan::Hyper = shardwright_plan::Hyper {
+    step_size: 0.3,
+    decay: 0.1,
+    second_scale: 1.5,
+    key: 0x449a_5000,
+    first: [0.9, 0.1],
+    second: [0.95, 0.05],
+    eps: 1e-8,
+};
+
 /// Relative L2 errors. Two correct roundings to BF16 of nearly the same value differ by up to 2^-8.
 fn tolerance(dtype: DType) -> f64 {
     if dtype == DType::Bf16 { 4e-3 } else { 2e-5 }

@@ -78,10 +78,7 @@ pub fn add(cases: &mut Cases) {
             let squares = probe.noise(1.0).map(|value| value * value + 0.01);
             let adamw = AdamW {
                 part: Some(ShardedSlice { shards: ranks, first: 2536, slice: Slice(extents.clone()) }),
-                beta1: 0.9,
-                beta2: 0.95,
-                eps: 1e-8,
-                hyper: probe.floats(F32, 1, HYPER_WIDTH, [0.3, 0.1, 1.5, 1234.5].into_iter()),
+                hyper: probe.floats(F32, 1, HYPER_WIDTH, crate::HYPER.words().into_iter()),
                 clip: probe.floats(F32, 1, 2, [4.0, 0.5].into_iter()),
                 gradient,
                 weight,

@@ -60,6 +60,7 @@ fn runs(block: &str) -> Result<(), Failed> {
         top_k: Some(900),
         top_p: 0.9,
         prompt_logprobs: true,
+        top_logprobs: 5,
         ..Sampling::default()
     };
     let together = gpu.generate(&prompts, &sampling, None)?;
@@ -70,7 +71,10 @@ fn runs(block: &str) -> Result<(), Failed> {
         let given =
             cpu.generate(&[whole], &Sampling { max_tokens: Some(1), samples: 1, ..sampling.clone() }, None)?;
         let got = [among[1].prompt_logprobs.clone().unwrap_or_default(), among[1].logprobs.clone()].concat();
-        let error = relative_error(&got, given[0][0].prompt_logprobs.as_deref().unwrap_or_default());
+        let tops = |all: &[Vec<(u32, f32)>]| Vec::from_iter(all.concat().into_iter().map(|(_, own)| own));
+        let got_tops = [tops(&among[1].prompt_top), tops(&among[1].top)].concat();
+        let error = relative_error(&got, given[0][0].prompt_logprobs.as_deref().unwrap_or_default())
+            .max(relative_error(&got_tops, &tops(&given[0][0].prompt_top)));
         (error <= crate::tolerance(shardwright_plan::DType::Bf16))
             .then_some(())
             .ok_or(format!("it is {error:.1e} from the CPU"))?;

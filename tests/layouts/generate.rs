@@ -355,8 +355,9 @@ impl Random {
             let targets =
                 self.pick(&["attention", if self.is_hybrid { "attention" } else { "attention.o" }, "layers"]);
             return format!(
-                "{model}lora {{ rank = {}, alpha = 5, targets = [{targets}] }}",
-                self.pick(&[3, 8])
+                "{model}lora {{ rank = {}, alpha = 5, targets = [{targets}{}] }}",
+                self.pick(&[3, 8]),
+                if model.contains("head mtp") { "" } else { ", lm" },
             );
         }
         // Nothing frozen, a few parameters, or all up to some point.

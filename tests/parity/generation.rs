@@ -34,12 +34,22 @@ pub fn check(fixture: &Fixture, device: Device) -> Result<()> {
     ensure!(error <= TOLERANCE, "the prompts are {error:.1e} from PyTorch");
 
     let prompts: Vec<_> = documents.iter().map(|tokens| &tokens[..tokens.len().div_ceil(2)]).collect();
-    let sampling = Sampling { max_tokens: Some(NEW_TOKENS), samples: 2, ..plain };
+    let sampling = Sampling { max_tokens: Some(NEW_TOKENS), samples: 2, top_logprobs: 3, ..plain };
     let together = trainer.generate(&prompts, &sampling, None)?;
     let longest = (0..prompts.len()).max_by_key(|&at| prompts[at].len()).unwrap_or(0);
     let alone = trainer.generate(&prompts[longest..=longest], &Sampling { samples: 1, ..sampling }, None)?;
     ensure!(alone[0][0] == together[longest][0], "a sample depends on its batch");
     for (prompt, sample) in prompts.iter().zip(&together).map(|(prompt, own)| (prompt, &own[1])) {
+        let drawn = prompt[1..]
+            .iter()
+            .chain(&sample.tokens)
+            .zip(sample.prompt_logprobs.iter().flatten().chain(&sample.logprobs));
+        let tops = [&sample.prompt_top[..], &sample.top].concat();
+        ensure!(tops.len() == prompt.len() - 1 + NEW_TOKENS, "some tokens lack their likeliest");
+        for ((&token, &logprob), top) in drawn.zip(tops) {
+            ensure!(top.len() == 3 && top.is_sorted_by(|a, b| a.1 >= b.1), "the likeliest are {top:?}");
+            ensure!(top.contains(&(token, logprob)) || logprob <= top[2].1, "{top:?} lack token {token}");
+        }
         // Under `longrope`, a longer document scores its earlier tokens differently.
         for count in [1, NEW_TOKENS] {
             let scores = trainer.score(&[Example::new([prompt, &sample.tokens[..count]].concat())])?.concat();

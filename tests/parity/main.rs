@@ -40,6 +40,7 @@ const FIXTURES: &[(&str, bool)] = &[
     ("deepseek_v2", false),
     ("deepseek_v3", false),
     ("lora", false),
+    ("lora_output", false),
     ("critic", false),
     ("critic_clipped", false),
     ("mtp", false),

@@ -220,6 +220,7 @@ impl Probe {
             losses,
             correct,
             fp8: None,
+            adapter: None,
             scratch: self.blank(
                 DType::F32,
                 1,

@@ -7,7 +7,7 @@ mod events;
 pub mod header;
 mod inherit;
 mod log;
-mod output;
+pub mod output;
 mod progress;
 pub mod rate;
 pub mod references;

@@ -149,9 +149,13 @@ fn default_folder(model: &str, command: &str, data: &Data) -> PathBuf {
         let bytes: u64 = files.filter(|file| file.is_file()).map(|file| file.len()).sum();
         hasher.update(bytes.to_le_bytes());
     }
+    Path::new("runs").join(format!("{}-{:.8x}", plain_name(&model), hasher.finalize()))
+}
+
+/// A model's name, as part of a folder's.
+pub fn plain_name(model: &str) -> String {
     let plain = |c: char| if c.is_alphanumeric() || "-_.".contains(c) { c } else { '_' };
-    let name: String = model.trim_start_matches('.').chars().map(plain).take(48).collect();
-    Path::new("runs").join(format!("{name}-{:.8x}", hasher.finalize()))
+    model.trim_start_matches('.').chars().map(plain).take(48).collect()
 }
 
 fn to_resume(args: &Args, out: &Path, command: &str) -> Result<Option<Checkpoint>> {

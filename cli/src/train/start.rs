@@ -155,7 +155,7 @@ fn draft(args: &Args, setup: &Setup, folders: &Folders, checkpoint: Option<&Chec
                 "the role `{role}` has `loss = custom`, whose gradients come through the library's `backward`"
             )
         }
-        Seed::TokenMean | Seed::SequenceMean | Seed::Dpo { .. } => {}
+        Seed::TokenMean | Seed::SequenceMean | Seed::Sum | Seed::Dpo { .. } => {}
     }
     ensure!(
         plan.parameters().any(|parameter| parameter.trainable),

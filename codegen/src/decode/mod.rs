@@ -88,6 +88,10 @@ fn decode(op: &Decode, kernels: &mut Kernels) -> Result<Vec<Launch>, Error> {
             let sizes = json!({ "vocab": vocab, "temperature": float(*temperature), "transform": transform });
             vec![(source("decode_sample", sizes).threads(1024), out.rows)]
         }
+        Decode::Top { vocab, temperature, out, .. } => {
+            let sizes = json!({ "vocab": vocab, "temperature": float(*temperature) });
+            vec![(source("decode_top", sizes).threads(1024), out.rows)]
+        }
     };
     launches
         .into_iter()

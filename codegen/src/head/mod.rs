@@ -99,7 +99,8 @@ pub fn head(
         let args = [&scratch.dx, &op.weight, &op.rows, &op.targets, &scratch.rows, &scratch.x, &gradients.dx];
         per_chunk.push(kernels.launch(source, Blocks::PerChunkRows(8), in_chunk(op, args.map(pointer)))?);
         if let (Some(dweight), None) = (&gradients.dweight, &op.fp8) {
-            let product = gemm::product(&scratch.logits, &scratch.x, false, dweight);
+            let [gathered, x] = [scratch.x, op.x].map(|x| x.columns(x.cols - dweight.cols, dweight.cols));
+            let product = gemm::product(&scratch.logits, &gathered, false, dweight);
             per_chunk.push(gemm::library(
                 Matmul { transpose_a: true, accumulate: true, ..product },
                 Some(GemmDim::Inner),
@@ -110,7 +111,7 @@ pub fn head(
                     op.ranks,
                     &op.targets,
                     &op.rows,
-                    &op.x,
+                    &x,
                     dweight,
                     Some(&factors),
                     kernels,

@@ -6,7 +6,7 @@ use shardwright_plan::cuda::{Arg, Blocks, Launch};
 use shardwright_plan::op::{AdamW, ShardedSlice};
 
 use crate::Error;
-use crate::base::kernels::{Kernels, Source, blocks, float, pointer, vector_width, view};
+use crate::base::kernels::{Kernels, Source, blocks, pointer, vector_width, view};
 
 fn flat(tensor: &Tensor) -> Tensor {
     Tensor::dense(tensor.base, tensor.offset, tensor.dtype, 1, tensor.elements())
@@ -45,9 +45,7 @@ pub fn adamw(op: &AdamW, kernels: &mut Kernels) -> Result<Launch, Error> {
     let sides = |part: &ShardedSlice| Vec::from_iter(part.slice.0.iter().map(|side| [side.local, side.size]));
     let constants = json!({
         "part": part.map(|part| json!({ "first": part.first, "elements": part.slice.elements(), "sides": sides(part) })),
-        "count": count, "width": width, "eps": float(op.eps),
-        "beta1": float(op.beta1 as f32), "rest1": float((1.0 - op.beta1) as f32),
-        "beta2": float(op.beta2 as f32), "rest2": float((1.0 - op.beta2) as f32),
+        "count": count, "width": width,
         "gradient": view(&op.gradient), "weight": view(&op.weight), "compute": op.compute.as_ref().map(view),
     });
     let args = [&op.hyper, &op.clip]

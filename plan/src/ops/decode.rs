@@ -11,6 +11,8 @@ use crate::{Access, Tensor};
 
 /// The tokens of a page of keys and values.
 pub const PAGE: u64 = 16;
+/// The most of a place's likeliest tokens that can be asked for.
+pub const MAX_TOP: u64 = 64;
 
 /// A row of `places`, which is dense I32.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -105,6 +107,9 @@ pub enum Decode<T = Tensor> {
     /// `logits` (dense F32) has all places' rows for one part of the vocabulary, and then for the next. They become
     /// `z`, as in `Head`. `out` (dense F32) gets each place's token, and its entry of `log softmax(z / temperature)`.
     Sample { vocab: u64, temperature: f32, transform: Option<Formula>, draws: T, logits: T, out: T },
+    /// After `Sample`. A place's row of `out` (dense F32) gets a token and its log-probability for each of its `counts`
+    /// (I32) likeliest tokens, the lower id first among equals, and then zeros.
+    Top { vocab: u64, temperature: f32, counts: T, logits: T, out: T },
 }
 
 impl<T> Decode<T> {
@@ -114,6 +119,7 @@ impl<T> Decode<T> {
             Decode::Convolve { .. } => "cached_convolve",
             Decode::Delta { .. } => "cached_delta",
             Decode::Sample { .. } => "sample",
+            Decode::Top { .. } => "likeliest",
         }
     }
 
@@ -161,6 +167,13 @@ impl<T> Decode<T> {
                 transform: transform.clone(),
                 draws: f("draws", Read, draws),
                 logits: f("logits", Update, logits),
+                out: f("drawn", Write, out),
+            },
+            Decode::Top { vocab, temperature, counts, logits, out } => Decode::Top {
+                vocab: *vocab,
+                temperature: *temperature,
+                counts: f("counts", Read, counts),
+                logits: f("logits", Read, logits),
                 out: f("drawn", Write, out),
             },
         }

@@ -467,6 +467,17 @@ pub struct Head<T = Tensor> {
     pub scratch: T,
     pub gradients: Option<HeadGradients<T>>,
     pub fp8: Option<Box<HeadFp8<T>>>,
+    /// Never in a plan: the planner first joins its columns to those of `x` and `weight`.
+    #[serde(skip, default = "Option::default")]
+    pub adapter: Option<HeadAdapter<T>>,
+}
+
+/// Adds `x weightᵀ` to a head's logits. The head's `dweight` is then this weight's.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct HeadAdapter<T = Tensor> {
+    pub x: T,
+    pub weight: T,
+    pub dx: Option<T>,
 }
 
 impl<T: Copy> Head<T> {
@@ -482,6 +493,7 @@ pub const RULE_EXCHANGE: u64 = 6;
 
 /// The gradients of `sum(weights[j] losses[j])`. `dx` is overwritten whole, with zeros in rows that have no target.
 /// `dweight` and `dbias` are added to, and are always F32: a BF16 sum over many chunks would stall.
+/// A `dweight` that is narrower than `weight` is the gradient of its last columns.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct HeadGradients<T = Tensor> {
     pub weights: T,
@@ -498,9 +510,6 @@ pub struct HeadGradients<T = Tensor> {
 pub struct AdamW<T = Tensor> {
     /// None where the operands are one parameter, whole.
     pub part: Option<ShardedSlice>,
-    pub beta1: f64,
-    pub beta2: f64,
-    pub eps: f32,
     pub hyper: T,
     pub clip: T,
     pub gradient: T,

@@ -252,6 +252,11 @@ impl<T> Op<T> {
                     dweight: g.dweight.as_ref().map(|t| f("dweight", Update, t)),
                     dbias: g.dbias.as_ref().map(|t| f("dbias", Update, t)),
                 }),
+                adapter: op.adapter.as_ref().map(|own| HeadAdapter {
+                    x: f("narrow", Read, &own.x),
+                    weight: f("adapter", Read, &own.weight),
+                    dx: own.dx.as_ref().map(|t| f("dnarrow", Write, t)),
+                }),
                 fp8: op.fp8.as_ref().map(|fp8| Box::new(fp8.map(f))),
             }),
             Op::Scale { factor, x, out } => {
@@ -288,9 +293,6 @@ impl<T> Op<T> {
             }
             Op::AdamW(op) => Op::AdamW(AdamW {
                 part: op.part.clone(),
-                beta1: op.beta1,
-                beta2: op.beta2,
-                eps: op.eps,
                 hyper: f("hyper", Read, &op.hyper),
                 clip: f("clip", Read, &op.clip),
                 gradient: f("gradient", Read, &op.gradient),

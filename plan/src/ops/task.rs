@@ -76,6 +76,8 @@ pub enum Seed {
     TokenMean,
     /// The mean over each example's targets, then over the examples that have any.
     SequenceMean,
+    /// The sum over the step's targets.
+    Sum,
     /// The host scores the examples first, and differentiates the loss of each pair.
     Dpo { beta: f64 },
     /// The caller hands in a gradient for each score.

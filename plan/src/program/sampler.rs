@@ -28,6 +28,9 @@ pub enum Feed {
     /// The page table of the pool with this window. A sequence's row lasts until it ends.
     Pages(Option<u64>),
     Drawn,
+    /// These two are those of `Decode::Top`.
+    TopCounts,
+    Top,
 }
 
 /// Of one rank.

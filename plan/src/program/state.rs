@@ -142,6 +142,7 @@ pub struct Optimizer {
     pub weight_decay: f64,
     pub beta1: f64,
     pub beta2: f64,
+    pub eps: f64,
     pub clip: Option<f64>,
     pub schedule: RateSchedule,
 }
@@ -173,7 +174,7 @@ pub enum Decay {
 }
 
 /// Four-byte words in a `Hyper`; as an operand it is F32 `[1, HYPER_WIDTH]`.
-pub const HYPER_WIDTH: u64 = 4;
+pub const HYPER_WIDTH: u64 = 12;
 
 /// One parameter's numbers for update `t`, in this order in memory. The new weight is
 /// `weight * (1 - decay) - step_size * m / (sqrt(v) * second_scale + eps)`.
@@ -187,6 +188,24 @@ pub struct Hyper {
     pub second_scale: f32,
     /// A hash of the seed, the parameter's name and `t`, for `rounding_noise`.
     pub key: u32,
+    /// Each moment's `beta` and `1 - beta`.
+    pub first: [f32; 2],
+    pub second: [f32; 2],
+    pub eps: f32,
+}
+
+impl Hyper {
+    /// Padded to whole vectors.
+    pub fn words(self) -> [f32; HYPER_WIDTH as usize] {
+        let Hyper { step_size, decay, second_scale, key, first: [a, b], second: [c, d], eps } = self;
+        [step_size, decay, second_scale, f32::from_bits(key), a, b, c, d, eps, 0.0, 0.0, 0.0]
+    }
+
+    pub fn of(
+        [step_size, decay, second_scale, key, a, b, c, d, eps, ..]: [f32; HYPER_WIDTH as usize],
+    ) -> Self {
+        Hyper { step_size, decay, second_scale, key: key.to_bits(), first: [a, b], second: [c, d], eps }
+    }
 }
 
 /// Sixteen random bits each for the weight, the first moment and the second moment of element `index`.
@@ -229,6 +248,7 @@ pub struct HfMapping {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Adapters {
     pub scale: f64,
+    /// By the weight, or by the name of that one of its `exported_copies` which alone has the adapter.
     pub pairs: BTreeMap<String, [String; 2]>,
     /// Or why PEFT has no place for what trains.
     pub peft: Result<Peft, String>,

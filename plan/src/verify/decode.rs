@@ -4,7 +4,7 @@ use super::maps::formula;
 use super::shapes::{F32, FLOAT, I32, alike, dense, float, is};
 use super::{Checked, ensure};
 use crate::Tensor;
-use crate::ops::op::{Convolve, Decode, Delta, Draw, PAGE, RunPlace};
+use crate::ops::op::{Convolve, Decode, Delta, Draw, MAX_TOP, PAGE, RunPlace};
 
 pub fn check(op: &Decode) -> Checked {
     let runs = |places: &Tensor, x: &Tensor| dense("places", places, I32, x.rows, RunPlace::WORDS);
@@ -46,12 +46,17 @@ pub fn check(op: &Decode) -> Checked {
         Decode::Sample { vocab, transform, draws, logits, out, .. } => {
             transform.iter().try_for_each(|transform| formula("transform", transform, 1, 2))?;
             dense("draws", draws, I32, out.rows, Draw::WORDS).and(dense("out", out, F32, out.rows, 2))?;
-            let parts = logits.rows / out.rows;
-            ensure!(
-                (1..=parts.saturating_mul(logits.cols).min(1 << 24)).contains(vocab),
-                "`vocab` is {vocab}"
-            );
-            dense("logits", logits, F32, parts * out.rows, logits.cols)
+            all_logits(logits, *vocab, out.rows)
+        }
+        Decode::Top { vocab, counts, logits, out, .. } => {
+            dense("counts", counts, I32, out.rows, 1).and(dense("out", out, F32, out.rows, 2 * MAX_TOP))?;
+            all_logits(logits, *vocab, out.rows)
         }
     }
+}
+
+fn all_logits(logits: &Tensor, vocab: u64, places: u64) -> Checked {
+    let parts = logits.rows / places;
+    ensure!((1..=parts.saturating_mul(logits.cols).min(1 << 24)).contains(&vocab), "`vocab` is {vocab}");
+    dense("logits", logits, F32, parts * places, logits.cols)
 }

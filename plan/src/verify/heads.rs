@@ -58,6 +58,7 @@ fn extras(op: &Head) -> Checked {
 pub fn head(op: &Head) -> Checked {
     let (x, stored, chunk) = (&op.x, op.weight.rows, op.chunk_rows);
     float("x", x)?;
+    ensure!(op.adapter.is_none(), "its adapter has not been joined");
     dense("weight", &op.weight, &[x.dtype], stored, x.cols)?;
     row("bias", op.bias.as_ref(), x.dtype, stored)?;
     let multiple = if op.rule.is_value() { 8 } else { 64 };
@@ -95,5 +96,7 @@ pub fn head(op: &Head) -> Checked {
     alike(("x", x), &[("dx", Some(&gradients.dx))])?;
     ensure!(gradients.dbias.is_none() || op.bias.is_some(), "`dbias` needs `bias`");
     row("dbias", gradients.dbias.as_ref(), DType::F32, stored)?;
-    gradients.dweight.as_ref().map_or(Ok(()), |dweight| dense("dweight", dweight, F32, stored, x.cols))
+    let Some(dweight) = &gradients.dweight else { return Ok(()) };
+    let can_be_narrower = op.fp8.is_none() && !op.rule.is_value();
+    dense("dweight", dweight, F32, stored, if can_be_narrower { dweight.cols.min(x.cols) } else { x.cols })
 }

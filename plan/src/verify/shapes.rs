@@ -321,8 +321,6 @@ fn attention(
 
 fn adamw(op: &AdamW) -> Checked {
     let Tensor { dtype, rows, cols, .. } = op.weight;
-    ensure!([op.beta1, op.beta2].iter().all(|beta| (0.0..1.0).contains(beta)), "a beta is outside [0, 1)");
-    ensure!(op.eps.is_finite() && op.eps >= 0.0, "`eps` is {}", op.eps);
     is("hyper", &op.hyper, F32, 1, HYPER_WIDTH)?;
     is("clip", &op.clip, F32, 1, 2)?;
     dense("weight", &op.weight, FLOAT, rows, cols)?;

@@ -11,6 +11,9 @@ use crate::{
 };
 
 pub fn check_table(body: &Body) -> Checked {
+    let crate::Optimizer { beta1, beta2, eps, .. } = body.optimizer;
+    ensure!([beta1, beta2].iter().all(|beta| (0.0..1.0).contains(beta)), "a beta is outside [0, 1)");
+    ensure!(eps.is_finite() && eps >= 0.0, "`eps` is {eps}");
     let mut names = BTreeSet::new();
     for parameter in &body.state.parameters {
         let name = parameter.name.as_str();

@@ -55,7 +55,7 @@ pub fn check(body: &Body, stage: &Stage, residents: &Residents) -> Checked {
         ensure!(norm.counted.contains(&(home.bucket as usize)), "the gradient of {name} is not in the norm");
         let (call, op) = updates.remove(&hyper).ok_or_else(|| format!("{name} is not updated"))?;
         ensure!(
-            agrees(body, parameter, home, bucket, call, op),
+            agrees(parameter, home, bucket, call, op),
             "the update of {name} differs from the table of state"
         );
     }
@@ -153,7 +153,7 @@ impl Norm<'_> {
     }
 }
 
-fn agrees(body: &Body, parameter: &Parameter, home: &Home, bucket: &Bucket, call: &Call, op: &AdamW) -> bool {
+fn agrees(parameter: &Parameter, home: &Home, bucket: &Bucket, call: &Call, op: &AdamW) -> bool {
     let is_parameter = |tensor: &Tensor, place: Place| {
         (address(call, tensor), tensor.dtype)
             == (place.offset + home.first * place.dtype.bytes(), place.dtype)
@@ -178,5 +178,4 @@ fn agrees(body: &Body, parameter: &Parameter, home: &Home, bucket: &Bucket, call
     is_right_part
         && op.compute.is_some() == bucket.compute.is_some()
         && operands.zip(bucket.places()).all(lies_at)
-        && (op.beta1, op.beta2) == (body.optimizer.beta1, body.optimizer.beta2)
 }

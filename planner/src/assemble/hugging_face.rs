@@ -1,12 +1,16 @@
 //! Carries the state's Hugging Face names into the plan, so that the runtime needs no spec.
 
 use shardwright_plan::{Adapters, HfMapping, HfTensor, Peft};
-use shardwright_spec::{Head, Lora, Model, Owner, Parameter, ParameterKind, hf};
+use shardwright_spec::{Head, Lora, Model, OUTPUT_WEIGHT, Owner, Parameter, ParameterKind, hf};
 
 use crate::model::units::EMBEDDING_WEIGHT;
 
 pub fn mapping(model: &Model, heads: &[Head]) -> Result<HfMapping, String> {
-    let config = hf::config_with(model, heads).map_err(|why| why.to_string());
+    // Merged with its adapter, a tied output layer is a tensor of its own.
+    let unties = model.lm_head.tied && heads.contains(&Head::Lm) && model.adapts_output();
+    let mut merged = model.clone();
+    merged.lm_head.tied &= !unties;
+    let config = hf::config_with(&merged, heads).map_err(|why| why.to_string());
     let family = &hf::naming(model);
     let tensor = |parameter: &Parameter| {
         if parameter.kind == ParameterKind::Adapter {
@@ -24,18 +28,13 @@ pub fn mapping(model: &Model, heads: &[Head]) -> Result<HfMapping, String> {
     let copies = if heads.contains(&Head::Mtp) { hf::mtp_copies(family, model) } else { Vec::new() };
     let copies: Vec<(_, String)> =
         copies.into_iter().map(|(name, parameter)| (name, parameter.into())).collect();
+    let output = model.lm_head.tied.then(|| (hf::output_weight(family), EMBEDDING_WEIGHT.to_string()));
     Ok(HfMapping {
         config,
         tensors: model.parameters_with(heads).iter().map(tensor).collect::<Result<_, String>>()?,
         ignored_suffixes: family.ignored_suffixes().into(),
-        tied: model
-            .lm_head
-            .tied
-            .then(|| (hf::output_weight(family), EMBEDDING_WEIGHT.into()))
-            .into_iter()
-            .chain(copies.clone())
-            .collect(),
-        exported_copies: copies,
+        tied: output.iter().chain(&copies).cloned().collect(),
+        exported_copies: output.into_iter().filter(|_| unties).chain(copies).collect(),
         unused_prefixes: hf::unused_prefixes(family, model, heads),
         others: family.others().into(),
         adapters: model.lora.as_ref().map(|lora| adapters(model, lora, heads)),
@@ -59,9 +58,12 @@ fn mapped(tensor: hf::Tensor) -> HfTensor {
 }
 
 fn adapters(model: &Model, lora: &Lora, heads: &[Head]) -> Adapters {
-    let weights = model.parameters_with(heads).into_iter().filter(|weight| lora.adapts(model, weight));
-    let pairs =
-        weights.map(|weight| (weight.name.clone(), lora.adapters(model, &weight).map(|side| side.name)));
+    let weights = model.weights_with(heads).into_iter().filter(|weight| lora.adapts(model, weight));
+    let key = |weight: &Parameter| match model.lm_head.tied && weight.name == OUTPUT_WEIGHT {
+        true => hf::output_weight(&hf::naming(model)),
+        false => weight.name.clone(),
+    };
+    let pairs = weights.map(|weight| (key(&weight), lora.adapters(model, &weight).map(|side| side.name)));
     let peft = hf::adapter(model, lora, heads).map(|hf::Adapter { config, tensors, joined_rows }| Peft {
         config: config.as_object().cloned().unwrap_or_default(),
         tensors,

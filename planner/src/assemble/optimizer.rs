@@ -53,7 +53,7 @@ fn clip_result(routine: &mut Unbound) -> Tensor {
 }
 
 /// The bucket's parameters have a row of `Hyper` each, in order.
-pub fn update(owner: &str, index: usize, storage: &Storage, train: &Train) -> Unbound {
+pub fn update(owner: &str, index: usize, storage: &Storage) -> Unbound {
     let (mut routine, bucket) = (Unbound::new(owner, Section::Update), &storage.buckets[index]);
     for (row, (slot, first)) in (0..).zip(storage.members(index)) {
         let slot = &storage.slots[slot];
@@ -73,9 +73,6 @@ pub fn update(owner: &str, index: usize, storage: &Storage, train: &Train) -> Un
                 .map(|role| state(role).expect("a trainable parameter has all its state"));
         let op = AdamW {
             part: (!whole).then(|| ShardedSlice { shards: bucket.shards, first, slice: slot.slice.clone() }),
-            beta1: train.optimizer.betas.0,
-            beta2: train.optimizer.betas.1,
-            eps: train.optimizer.eps as f32,
             compute: state(BaseRole::ComputeWeights),
             hyper: routine.dense(Key::Hyper(index), row * HYPER_BYTES, DType::F32, 1, HYPER_WIDTH),
             clip: clip_result(&mut routine),
@@ -101,6 +98,7 @@ pub fn settings(train: &Train) -> Optimizer {
         weight_decay: adamw.weight_decay,
         beta1: adamw.betas.0,
         beta2: adamw.betas.1,
+        eps: adamw.eps,
         clip: train.clip,
         schedule: RateSchedule {
             decay,

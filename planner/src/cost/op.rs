@@ -41,7 +41,7 @@ pub fn cost(op: &Op, batch: &Batch) -> Cost {
         Op::Head(op) => {
             let dweight = op.gradients.as_ref().and_then(|gradients| gradients.dweight.as_ref());
             let reads = if op.gradients.is_some() { 2.0 } else { 1.0 };
-            let gemms = reads + if dweight.is_some() { 1.0 } else { 0.0 };
+            let gemms = reads + dweight.map_or(0.0, |dweight| dweight.cols as f64 / op.x.cols as f64);
             let chunks = op.x.rows.div_ceil(op.chunk_rows) as f64;
             let logits = op.x.rows as f64 * op.weight.rows as f64 * op.x.dtype.bytes() as f64;
             let per_chunk = reads * bytes(&op.weight) + dweight.map_or(0.0, |dweight| 2.0 * bytes(dweight));

@@ -166,7 +166,8 @@ fn signature<T>(op: &Op<T>) -> &'static str {
         Op::GatedMatmulGrad { .. } => "dy:T,K weight:K,F gate_up:T,jF dgate_up:T,jF out:T,F",
         Op::Head(_) => {
             "x:T,K weight:v,K bias:,v rows:T, targets:T, logprobs:T, losses:T, correct:T, scratch:,w \
-             weights:T, dx:T,K dweight:v,K dbias:,v extra0:T,A extra1:T,B extra2:T,C extra3:T,D"
+             weights:T, dx:T,K dweight:v,L dbias:,v extra0:T,A extra1:T,B extra2:T,C extra3:T,D \
+             narrow:T,r adapter:v,r dnarrow:T,r"
         }
         Op::SumSquares { .. } => "x:R,C partials:,q",
         Op::ClipScale { .. } => "partials:,Q max_norm:,c out:,c",

@@ -8,7 +8,7 @@ mod parallel;
 
 use shardwright_plan::{Layout, MAX_INDEX, Precision, Recompute};
 use shardwright_spec::layer::Node;
-use shardwright_spec::{self as spec, Choice, Model, Positions, Spec};
+use shardwright_spec::{self as spec, Choice, Head, Model, OUTPUT_WEIGHT, Positions, Role, Spec};
 
 pub use self::field::Field;
 pub use self::fp8::precision;
@@ -171,6 +171,7 @@ pub fn check<'a>(spec: &'a Spec, layout: &'a Layout) -> Result<Context<'a>, Erro
     })?;
     let context = check_sizes(spec, layout)?;
     check_widths(&spec.model)?;
+    check_output_adapter(spec, role)?;
     fp8::check(spec, layout, role, &context.gpu)?;
     require(layout.precision == Precision::Bf16 || layout.state == Precision::Fp32, || {
         "state = bf16 needs precision = bf16; with precision = fp32, set state = fp32".into()
@@ -187,6 +188,21 @@ pub fn check_sizes<'a>(spec: &'a Spec, layout: &'a Layout) -> Result<Context<'a>
     parallel::check(&spec.model, layout)?;
     check_batch(&spec.model, layout)?;
     Ok(Context { spec, layout, gpu: gpu::of(layout)?, megatron: false, drafting: false, places: None })
+}
+
+fn check_output_adapter(spec: &Spec, role: &Role) -> Result<(), Error> {
+    let model = &spec.model;
+    if !model.adapts_output() || !role.heads.contains(&Head::Lm) {
+        return Ok(());
+    }
+    require(!role.heads.contains(&Head::Mtp), || {
+        "an adapter on `lm` does not go with an MTP head; take a role with `heads = [lm]`".into()
+    })?;
+    let name = if model.lm_head.tied { "embedding.weight" } else { OUTPUT_WEIGHT };
+    let is_frozen = model.parameters().iter().all(|own| own.name != name || spec.treatment(own).frozen);
+    require(is_frozen || !role.trains(), || {
+        format!("`{name}` trains, so it needs no adapter; take `lm` out of LoRA's `targets`")
+    })
 }
 
 fn check_batch(model: &Model, layout: &Layout) -> Result<(), Error> {

@@ -167,7 +167,8 @@ fn slot(context: &Context, (parameter, treatment): &(Parameter, Treatment)) -> S
     let (model, name) = (&context.spec.model, parameter.name.as_str());
     let is_output =
         name == EMBEDDING_WEIGHT && model.lm_head.tied && context.role().heads.contains(&Head::Lm);
-    let over_vocab = name == EMBEDDING_WEIGHT || name.starts_with("lm.");
+    let is_of_logits = name.starts_with("lm.") && !name.starts_with("lm.lora_a.");
+    let over_vocab = name == EMBEDDING_WEIGHT || is_of_logits;
     let mut slice = Slice::whole(&parameter.shape);
     if over_vocab {
         slice.0[0].local = stored_vocab(model);
@@ -194,7 +195,7 @@ fn slot(context: &Context, (parameter, treatment): &(Parameter, Treatment)) -> S
         after_fp8_core: false,
         is_expert: parameter.owner == Owner::Experts,
         always_fp32: parameter.kind == ParameterKind::Balance,
-        in_head: is_output || name.starts_with("lm.") || name.starts_with("value."),
+        in_head: is_output || is_of_logits || name.starts_with("value."),
     }
 }
 

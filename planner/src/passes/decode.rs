@@ -4,8 +4,8 @@
 use std::collections::BTreeSet;
 
 use shardwright_plan::op::{
-    Attention, Collective, CollectiveKind, Convolve, Decode, Delta, Draw, Head, Matmul, PAGE, Routing,
-    RunPlace,
+    Attention, Collective, CollectiveKind, Convolve, Decode, Delta, Draw, Head, HeadAdapter, MAX_TOP, Matmul,
+    PAGE, Routing, RunPlace,
 };
 use shardwright_plan::{BaseRole, DType, Feed, Op, Pool, Tensor};
 
@@ -152,7 +152,7 @@ fn draw(routine: &mut Unbound, head: &Head) -> Vec<Op> {
     };
     let (bias, own) = (head.bias.map(|bias| (bias, scratch(1))), scratch(places));
     let mut ops = Vec::from_iter(bias.map(|(x, out)| Op::Copy { x, out }));
-    ops.push(Op::Matmul(Matmul {
+    let product = Matmul {
         a: head.x,
         b: head.weight,
         transpose_a: false,
@@ -162,18 +162,31 @@ fn draw(routine: &mut Unbound, head: &Head) -> Vec<Op> {
         accumulate: false,
         scales: None,
         out: own,
-    }));
+    };
+    let adapted = |adapter: HeadAdapter| Matmul {
+        a: adapter.x,
+        b: adapter.weight,
+        bias: None,
+        addend: Some(own),
+        ..product.clone()
+    };
+    ops.extend([product.clone()].into_iter().chain(head.adapter.map(adapted)).map(Op::Matmul));
     let logits = if head.ranks.is_one() { own } else { scratch(places * u64::from(head.ranks.size)) };
     let gather =
         Collective { kind: CollectiveKind::AllGather, group: head.ranks.into(), x: Some(own), out: logits };
     ops.extend((logits != own).then_some(Op::Collective(gather)));
+    let (vocab, temperature) = (head.vocab, head.rule.score_temperature());
+    let mut feed = |feed, dtype, cols| routine.dense(Key::Feed(feed), 0, dtype, places, cols);
+    let (draws, out) = (feed(Feed::Draws, DType::I32, Draw::WORDS), feed(Feed::Drawn, DType::F32, 2));
     ops.push(Op::Decode(Decode::Sample {
-        vocab: head.vocab,
-        temperature: head.rule.score_temperature(),
+        vocab,
+        temperature,
         transform: head.transform.clone(),
-        draws: routine.dense(Key::Feed(Feed::Draws), 0, DType::I32, places, Draw::WORDS),
+        draws,
         logits,
-        out: routine.dense(Key::Feed(Feed::Drawn), 0, DType::F32, places, 2),
+        out,
     }));
+    let (counts, out) = (feed(Feed::TopCounts, DType::I32, 1), feed(Feed::Top, DType::F32, 2 * MAX_TOP));
+    ops.push(Op::Decode(Decode::Top { vocab, temperature, counts, logits, out }));
     ops
 }

@@ -1,10 +1,40 @@
-//! Sizes the fused head's chunks to its scratch budget.
+//! Gives the fused head its adapter's columns, and sizes its chunks to its scratch budget.
 
 use shardwright_plan::op::ChunkOperands;
 use shardwright_plan::{DType, HEAD_ROW_MULTIPLE, HeadScratch, HeadSize, Op, head_chunk_unit};
 
 use crate::Error;
-use crate::ir::{Axis, Graph, Shape};
+use crate::ir::{Axis, Graph, Shape, ValueId};
+
+/// `x Wᵀ + u Bᵀ` is one product of `[x u]` and `[W B]`, so an adapter costs the head a copy of its weight and no other kernel.
+pub fn join_adapters(graph: &mut Graph) {
+    for id in graph.ops() {
+        let Op::Head(mut head) = graph.op(id) else { continue };
+        let Some(adapter) = head.adapter.take() else { continue };
+        let side_by_side = |graph: &mut Graph, values: [ValueId; 2]| {
+            let name = format!("{}_joined", graph.value(values[0]).name);
+            let (whole, parts) = (graph.like(values[0], &name), values.map(|value| graph.like(value, &name)));
+            let cols = Axis::Joined.of(values.iter().map(|&value| graph.shape(value).col_count()).sum());
+            graph.value_mut(whole).shape = Some(Shape::new(&graph.shape(whole).rows, &[cols]));
+            (whole, parts)
+        };
+        for (operand, other) in [(&mut head.x, adapter.x), (&mut head.weight, adapter.weight)] {
+            let (whole, parts) = side_by_side(graph, [*operand, other]);
+            graph.join(&parts, whole);
+            for (x, out) in [std::mem::replace(operand, whole), other].into_iter().zip(parts) {
+                graph.add_beside(id, Op::Copy { x, out });
+            }
+        }
+        if let Some((gradients, other)) = head.gradients.as_mut().zip(adapter.dx) {
+            let (whole, parts) = side_by_side(graph, [gradients.dx, other]);
+            graph.split(whole, &parts);
+            for (x, out) in parts.into_iter().zip([std::mem::replace(&mut gradients.dx, whole), other]) {
+                graph.add_beside(id, Op::Copy { x, out });
+            }
+        }
+        graph.replace(id, Op::Head(head));
+    }
+}
 
 pub fn size_chunks(graph: &mut Graph, budget: u64) -> Result<(), Error> {
     for id in graph.ops() {

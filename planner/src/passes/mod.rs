@@ -80,6 +80,7 @@ pub fn run(
     let delayed = fp8::quantise(context, &mut graph)?;
     after.graph("fp8", &graph)?;
 
+    head::join_adapters(&mut graph);
     head::size_chunks(&mut graph, context.layout.head_scratch_bytes)?;
     if let Some(moe) = context.block(kind.part).and_then(|block| block.mixture()) {
         experts::size(&mut graph, moe.capacity);

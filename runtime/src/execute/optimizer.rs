@@ -18,6 +18,10 @@ pub(crate) struct Overrides {
     pub(crate) keep: Option<u64>,
     pub(crate) schedule: Option<RateSchedule>,
     pub(crate) dropout: Option<bool>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) betas: Option<[f64; 2]>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) eps: Option<f64>,
     /// Whether the run started from loaded weights, which decides the rate that nobody named.
     #[serde(default)]
     pub(crate) pretrained: bool,
@@ -41,6 +45,8 @@ impl Overrides {
             keep: self.keep.or(other.keep),
             schedule: self.schedule.or(other.schedule),
             dropout: self.dropout.or(other.dropout),
+            betas: self.betas.or(other.betas),
+            eps: self.eps.or(other.eps),
             ..other
         }
     }
@@ -83,8 +89,9 @@ impl Overrides {
             })
         };
         let first = trained().map(|(.., at)| at).min().unwrap_or(0);
-        let first_correction = 1.0 - libm::pow(optimizer.beta1, step as f64);
-        let second_scale = (1.0 / (1.0 - libm::pow(optimizer.beta2, step as f64)).sqrt()) as f32;
+        let [beta1, beta2] = self.betas.unwrap_or([optimizer.beta1, optimizer.beta2]);
+        let first_correction = 1.0 - libm::pow(beta1, step as f64);
+        let second_scale = (1.0 / (1.0 - libm::pow(beta2, step as f64)).sqrt()) as f32;
 
         let mut words = Vec::new();
         for (name, training, at) in trained() {
@@ -95,12 +102,14 @@ impl Overrides {
                 decay: (lr * weight_decay) as f32,
                 second_scale,
                 key: Key::new(seed, name).child(step).bits(0) as u32,
+                first: [beta1 as f32, (1.0 - beta1) as f32],
+                second: [beta2 as f32, (1.0 - beta2) as f32],
+                eps: self.eps.unwrap_or(optimizer.eps) as f32,
             };
             let start = (at - first) as usize / size_of::<u32>();
             let end = start + HYPER_WIDTH as usize;
             words.resize(words.len().max(end), 0);
-            let [a, b, c] = [hyper.step_size, hyper.decay, hyper.second_scale].map(f32::to_bits);
-            words[start..end].copy_from_slice(&[a, b, c, hyper.key]);
+            words[start..end].copy_from_slice(&hyper.words().map(f32::to_bits));
         }
         (first, words)
     }

@@ -183,7 +183,7 @@ impl<'a> Packing<'a> {
         }
         totals.iter_mut().for_each(|totals| totals.count = totals.targets);
         match (objective, task.seed) {
-            (Objective::Score | Objective::Upstream(_), _) => totals[0].count = 1,
+            (Objective::Score | Objective::Upstream(_), _) | (_, Seed::Sum) => totals[0].count = 1,
             (_, Seed::SequenceMean) => {
                 totals[0].count = unmasked.iter().filter(|&&count| count > 0).count() as u64
             }

@@ -5,7 +5,7 @@ mod request;
 
 use std::sync::Arc;
 
-use shardwright_plan::op::{Draw, PAGE, RunPlace};
+use shardwright_plan::op::{Draw, MAX_TOP, PAGE, RunPlace};
 use shardwright_plan::task::MAX_HEADS;
 use shardwright_plan::{Column, Feed, Program, Sampler as SamplerPlan, Share};
 
@@ -68,6 +68,16 @@ impl Sampler<'_> {
         Ok(self.requests - 1)
     }
 
+    /// Ends a request, whether it waits or runs, and frees its memory.
+    pub fn cancel(&mut self, request: usize) {
+        self.queues.iter_mut().for_each(|queue| queue.cancel(request));
+    }
+
+    /// As [`Trainer::broadcast`].
+    pub fn broadcast(&mut self, bytes: Vec<u8>) -> Result<Vec<u8>> {
+        self.trainer.broadcast(bytes)
+    }
+
     /// Refuses what [`Self::submit`] would, and starts nothing.
     pub fn check(&self, prompt: &[u32], sampling: &Sampling) -> Result<()> {
         self.request(prompt, sampling.clone()).map(drop)
@@ -98,16 +108,23 @@ impl Sampler<'_> {
             return Ok(Vec::new());
         };
         let size = plan.places.partition_point(|&places| places < most);
+        let top =
+            passes.iter().flat_map(|pass| &pass.places).map(|place| place.top as usize).max().unwrap_or(0);
         let ranks = &mut self.trainer.ranks;
-        let parts = ranks
-            .run(|executor| run(executor, plan, size, &passes[plan.groups.index(executor.rank) as usize]))?;
+        let parts = ranks.run(|executor| {
+            run(executor, plan, size, &passes[plan.groups.index(executor.rank) as usize], top)
+        })?;
         let of_groups = |parts: &[Arc<Vec<u8>>]| {
             parts.iter().step_by(plan.body.mesh.tp as usize).flat_map(|part| part.to_vec()).collect()
         };
         let results: Vec<_> = floats(&ranks.combine("draw tokens", parts, of_groups)?).collect();
-        let results = results.as_chunks().0.chunks(plan.places[size] as usize);
-        let ended =
-            self.queues.iter_mut().zip(passes).zip(results).map(|((queue, pass), own)| queue.end(pass, own));
+        let results = results.as_chunks().0.chunks(plan.places[size] as usize * (1 + top));
+        let ended = self
+            .queues
+            .iter_mut()
+            .zip(passes)
+            .zip(results)
+            .map(|((queue, pass), own)| queue.end(pass, own.chunks(1 + top)));
         Ok(ended.collect::<Result<Vec<_>>>()?.concat())
     }
 
@@ -133,10 +150,10 @@ impl Sampler<'_> {
     }
 }
 
-/// Returns `Feed::Drawn`.
-fn run(executor: &mut Executor, plan: &SamplerPlan, size: usize, pass: &Pass) -> Result<Vec<u8>> {
-    const IDLE: Place = Place { token: 0, remaining: 0, run: RunPlace::IDLE, draw: Draw::None };
-    let (count, seq, mut drawn) = (plan.places[size], plan.body.batch.seq, 0);
+/// Returns each place's row of `Feed::Drawn`, and then the first `top` entries of its row of `Feed::Top`.
+fn run(executor: &mut Executor, plan: &SamplerPlan, size: usize, pass: &Pass, top: usize) -> Result<Vec<u8>> {
+    const IDLE: Place = Place { token: 0, remaining: 0, run: RunPlace::IDLE, draw: Draw::None, top: 0 };
+    let (count, seq) = (plan.places[size], plan.body.batch.seq);
     let places = |share: Share, rank| {
         share
             .places(count, rank)
@@ -167,13 +184,23 @@ fn run(executor: &mut Executor, plan: &SamplerPlan, size: usize, pass: &Pass) ->
                 }
                 continue;
             }
-            Feed::Drawn => {
-                drawn = offset;
-                continue;
-            }
+            Feed::TopCounts => all.map(|place| place.top).collect(),
+            Feed::Drawn | Feed::Top => continue,
         };
         executor.write(offset, &words)?;
     }
     let turn = Turn { program: Program::Decode, chunk: size as u32, slot: 0, targets: [0; MAX_HEADS] };
-    executor.device(|device| device.take(turn).and_then(|()| device.read(drawn, 8 * count)))
+    executor.device(|device| device.take(turn))?;
+    let mut read = |feed, entries: u64| {
+        let &(_, offset) =
+            plan.feeds.iter().find(|(own, _)| *own == feed).expect("a sampler has its results");
+        executor.device(|device| device.read(offset, 8 * entries * count))
+    };
+    let drawn = read(Feed::Drawn, 1)?;
+    if top == 0 {
+        return Ok(drawn);
+    }
+    let likeliest = read(Feed::Top, MAX_TOP)?;
+    let rows = drawn.chunks(8).zip(likeliest.chunks(8 * MAX_TOP as usize));
+    Ok(rows.flat_map(|(drawn, likeliest)| [drawn, &likeliest[..8 * top]].concat()).collect())
 }

@@ -11,7 +11,7 @@ use shardwright_plan::op::{self, Draw, RunPlace};
 use shardwright_plan::{Counting, Feed, Pool, Sampler};
 
 use super::request::{Drawn, Request, Sample};
-use crate::{Error, Result};
+use crate::{Error, Result, TopTokens};
 
 const PAGE: usize = op::PAGE as usize;
 
@@ -21,6 +21,8 @@ pub(super) struct Place {
     pub(super) remaining: u32,
     pub(super) run: RunPlace,
     pub(super) draw: Draw,
+    /// How many of its likeliest tokens are wanted.
+    pub(super) top: u32,
 }
 
 #[derive(Default)]
@@ -48,6 +50,8 @@ struct Sequence {
     has_started: bool,
     prompt_logprobs: Vec<f32>,
     logprobs: Vec<f32>,
+    prompt_top: Vec<TopTokens>,
+    top: Vec<TopTokens>,
 }
 
 struct Waiting {
@@ -164,6 +168,8 @@ impl Queue {
             has_started: false,
             prompt_logprobs: Vec::new(),
             logprobs: Vec::new(),
+            prompt_top: Vec::new(),
+            top: Vec::new(),
             request,
             sample,
             row,
@@ -186,9 +192,11 @@ impl Queue {
             if positions.is_empty() || holder.is_some_and(|holder| holder.done < *done) {
                 continue;
             }
-            let known = holder.map(|holder| holder.prompt_logprobs.clone());
+            let known = holder.map(|holder| (holder.prompt_logprobs.clone(), holder.prompt_top.clone()));
             let own = &mut self.running[at];
-            own.prompt_logprobs.extend(known.unwrap_or_default());
+            if let Some(known) = known {
+                (own.prompt_logprobs, own.prompt_top) = known;
+            }
             if !std::mem::replace(&mut own.has_started, true) {
                 pass.tables.push((own.row, own.tables.clone()));
             }
@@ -198,13 +206,19 @@ impl Queue {
         pass
     }
 
-    /// `results` has a token and its log-probability for each of the pass's places.
-    pub(super) fn end(&mut self, pass: Pass, results: &[[f32; 2]]) -> Result<Vec<Drawn>> {
+    /// For each of the pass's places, `results` has its token and then its likeliest, each with its log-probability.
+    pub(super) fn end<'a>(
+        &mut self,
+        pass: Pass,
+        results: impl Iterator<Item = &'a [[f32; 2]]>,
+    ) -> Result<Vec<Drawn>> {
         let (mut results, mut drawn) = (pass.places.iter().zip(results), Vec::new());
         for (at, positions) in pass.runs {
             let own = &mut self.running[at];
             (own.done, own.source) = (positions.end, Some(own.row));
-            for (place, &[token, logprob]) in results.by_ref().take(positions.len()) {
+            for (place, result) in results.by_ref().take(positions.len()) {
+                let ([token, logprob], top) = (result[0], &result[1..][..place.top as usize]);
+                let top: TopTokens = top.iter().map(|&[token, logprob]| (token as u32, logprob)).collect();
                 match place.draw {
                     Draw::None => {}
                     _ if logprob.is_nan() => {
@@ -212,30 +226,38 @@ impl Queue {
                             "a logit is not finite; check the weights for NaN or infinity".into(),
                         ));
                     }
-                    Draw::Given(_) => own.prompt_logprobs.push(logprob),
+                    Draw::Given(_) => {
+                        own.prompt_logprobs.push(logprob);
+                        own.prompt_top.extend((place.top > 0).then_some(top));
+                    }
                     Draw::Random { .. } => {
                         if self.limits.contains(&own.tokens.len()) {
                             (own.done, own.source) = (0, None);
                         }
-                        drawn.push(own.take(token as u32, logprob)?);
+                        drawn.push(own.take(token as u32, logprob, top)?);
                     }
                 }
             }
         }
         for ended in drawn.iter().filter(|one| one.finished.is_some()) {
-            self.release(ended.request, Some(ended.sample));
+            self.release(ended.request, |sample| sample == Some(ended.sample));
             let waits = self.waiting.front().is_some_and(|first| first.request.id == ended.request);
             if !waits
                 && !self.running.iter().any(|one| one.request.id == ended.request && one.sample.is_some())
             {
-                self.release(ended.request, None);
+                self.release(ended.request, |sample| sample.is_none());
             }
         }
         Ok(drawn)
     }
 
-    fn release(&mut self, request: usize, sample: Option<usize>) {
-        for ended in self.running.extract_if(.., |one| (one.request.id, one.sample) == (request, sample)) {
+    pub(super) fn cancel(&mut self, request: usize) {
+        self.waiting.retain(|one| one.request.id != request);
+        self.release(request, |_| true);
+    }
+
+    fn release(&mut self, request: usize, ends: impl Fn(Option<usize>) -> bool) {
+        for ended in self.running.extract_if(.., |one| one.request.id == request && ends(one.sample)) {
             self.free_rows.push(ended.row);
             self.free_pages.iter_mut().zip(ended.taken).for_each(|(free, own)| free.extend(own));
         }
@@ -246,6 +268,11 @@ impl Sequence {
     fn place(&self, position: usize, run: &Range<usize>) -> Place {
         let (request, is_first) = (&self.request, position == run.start);
         let is_asked = request.sampling.prompt_logprobs && position >= self.prompt_logprobs.len();
+        let draw = match (self.sample, request.prompt.get(position + 1)) {
+            (_, Some(&next)) if is_asked => Draw::Given(next),
+            (Some(sample), _) if position + 1 == self.tokens.len() => request.draw(sample, position),
+            _ => Draw::None,
+        };
         Place {
             token: self.tokens[position],
             remaining: (self.tokens.len().max(request.prompt.len()) - 1 - position) as u32,
@@ -255,15 +282,13 @@ impl Sequence {
                 source: self.source.filter(|_| is_first),
                 length: if is_first { run.len() as u32 } else { 0 },
             },
-            draw: match (self.sample, request.prompt.get(position + 1)) {
-                (_, Some(&next)) if is_asked => Draw::Given(next),
-                (Some(sample), _) if position + 1 == self.tokens.len() => request.draw(sample, position),
-                _ => Draw::None,
-            },
+            top: if draw == Draw::None { 0 } else { request.sampling.top_logprobs as u32 },
+            draw,
         }
     }
 
-    fn take(&mut self, token: u32, logprob: f32) -> Result<Drawn> {
+    fn take(&mut self, token: u32, logprob: f32, top: TopTokens) -> Result<Drawn> {
+        self.top.extend((!top.is_empty()).then(|| top.clone()));
         self.tokens.push(token);
         self.logprobs.push(logprob);
         let request = &self.request;
@@ -274,9 +299,11 @@ impl Sequence {
                 .sampling
                 .prompt_logprobs
                 .then(|| std::mem::take(&mut self.prompt_logprobs)),
+            top: std::mem::take(&mut self.top),
+            prompt_top: std::mem::take(&mut self.prompt_top),
             stop_reason,
             text,
         });
-        Ok(Drawn { request: request.id, sample: self.sample.unwrap_or(0), token, logprob, finished })
+        Ok(Drawn { request: request.id, sample: self.sample.unwrap_or(0), token, logprob, top, finished })
     }
 }

@@ -1,16 +1,16 @@
 //! What a caller asks of a sampler, and what it gets.
 
-use serde::Serialize;
-use shardwright_plan::op::Draw;
+use serde::{Deserialize, Serialize};
+use shardwright_plan::op::{Draw, MAX_TOP};
 
 use crate::base::random::Key;
-use crate::{Plan, Tokenizer};
+use crate::{Plan, Tokenizer, TopTokens};
 
 const DEFAULT_TOKENS: usize = 256;
 const MAX_SAMPLES: usize = 1 << 16;
 
 /// How to continue a prompt.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sampling {
     /// By default 256, or as many as a row has room for.
     pub max_tokens: Option<usize>,
@@ -30,6 +30,8 @@ pub struct Sampling {
     /// A sample also ends once its text holds one of these.
     pub stop: Vec<String>,
     pub prompt_logprobs: bool,
+    /// Each log-probability comes with those of so many of the likeliest tokens in its place; at most 64.
+    pub top_logprobs: usize,
 }
 
 impl Default for Sampling {
@@ -44,6 +46,7 @@ impl Default for Sampling {
             stop_tokens: None,
             stop: Vec::new(),
             prompt_logprobs: false,
+            top_logprobs: 0,
         }
     }
 }
@@ -69,6 +72,11 @@ pub struct Sample {
     /// If they were asked for: those of the prompt's tokens after the first.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub prompt_logprobs: Option<Vec<f32>>,
+    /// Under `top_logprobs`: for each of `logprobs`, and of `prompt_logprobs`, the likeliest tokens, falling.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub top: Vec<TopTokens>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub prompt_top: Vec<TopTokens>,
 }
 
 /// One new token.
@@ -80,6 +88,7 @@ pub struct Drawn {
     pub sample: usize,
     pub token: u32,
     pub logprob: f32,
+    pub top: TopTokens,
     /// The whole sample, if this token ends it.
     pub finished: Option<Sample>,
 }
@@ -121,6 +130,11 @@ impl Request {
         require(
             (1..=MAX_SAMPLES).contains(samples),
             format!("`samples` is {samples}; it can be from 1 to {MAX_SAMPLES}"),
+        )?;
+        let (top, most) = (sampling.top_logprobs, plan.vocab().min(MAX_TOP as usize));
+        require(
+            top <= most,
+            format!("{top} of the likeliest tokens are asked for; it can be at most {most}"),
         )?;
         require(!stop.iter().any(String::is_empty), "a stop string cannot be empty".into())?;
         require(stop.is_empty() || tokenizer.is_some(), "stop strings need a tokenizer".into())?;

@@ -5,6 +5,7 @@
 //! their forward pass, for the report, and the whole step runs once its gradients are needed.
 
 use shardwright_plan::Body;
+use shardwright_plan::task::Seed;
 
 use super::passes::{Work, slices};
 use super::{Gradients, Trainer};
@@ -74,6 +75,9 @@ impl Trainer {
 
         let own = &mut self.accumulation;
         own.keep(examples, objective, pass.count);
+        if self.plan.body().task.seed == Seed::Sum {
+            own.count = 1;
+        }
         own.behind = behind;
         if !is_upstream {
             own.divisor.get_or_insert(pass.count.max(1));

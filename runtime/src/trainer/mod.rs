@@ -14,11 +14,13 @@ mod saves;
 mod scales;
 mod state;
 mod stream;
+mod swap;
 
 use shardwright_plan::RateSchedule;
 
 pub use internals::TrainerInternals;
 pub use stream::{Weight, WeightStream};
+pub use swap::{OptimizerState, TrainedWeights};
 
 use self::accumulate::Accumulation;
 use crate::PlanInternals;
@@ -113,6 +115,26 @@ impl Trainer {
     pub fn set_clip(&mut self, max_norm: f64) -> Result<()> {
         let max_norm = if max_norm == f64::INFINITY { 0.0 } else { max_norm };
         self.overrides.clip = Some(non_negative("the clipping norm", max_norm)?);
+        Ok(())
+    }
+
+    /// AdamW's two betas, in place of the plan's.
+    pub fn set_betas(&mut self, betas: [f64; 2]) -> Result<()> {
+        if !betas.iter().all(|beta| (0.0..1.0).contains(beta)) {
+            return Err(Error::Request(format!("the betas are {betas:?}; each must be from 0 to below 1")));
+        }
+        self.overrides.betas = Some(betas);
+        Ok(())
+    }
+
+    /// AdamW's epsilon, in place of the plan's.
+    pub fn set_eps(&mut self, eps: f64) -> Result<()> {
+        if !(eps > 0.0 && (eps as f32).is_normal()) {
+            return Err(Error::Request(format!(
+                "eps is {eps:e}; it must be above 0, and in the range of FP32"
+            )));
+        }
+        self.overrides.eps = Some(eps);
         Ok(())
     }
 

@@ -125,6 +125,12 @@ impl Trainer {
         Ok(self.run("evaluate", examples, Objective::Loss, work)?.0)
     }
 
+    /// As [`Self::evaluate`], and also returns the scores of the same pass.
+    pub fn evaluate_scored(&mut self, examples: &[Example]) -> Result<(Pass, Vec<Scores>)> {
+        let work = Work { earlier: None, ..Work::first(Ending::Score) };
+        self.run("evaluate", examples, Objective::ScoredLoss, work).map(|(pass, _, scores)| (pass, scores))
+    }
+
     pub(super) fn run(
         &mut self,
         what: &str,
@@ -173,7 +179,7 @@ impl Trainer {
         let refuse = |cause: String| Err(Error::Request(cause));
         match (body.task.seed, objective) {
             (Seed::None, _) => refuse(format!("the role `{}` has `loss = none`, so its plan only scores", self.plan.envelope().layout.role)),
-            (_, Objective::Upstream(_)) | (Seed::TokenMean | Seed::SequenceMean, _) => Ok(None),
+            (_, Objective::Upstream(_)) | (Seed::TokenMean | Seed::SequenceMean | Seed::Sum, _) => Ok(None),
             (Seed::Caller, _) => refuse("the role has `loss = custom`; from the library, call `score` and then `backward` with your loss's gradients".into()),
             (Seed::Dpo { beta }, _) => {
                 let checked = match examples.len() {

@@ -147,7 +147,7 @@ impl Trainer {
             Seed::None | Seed::Caller => {
                 self.score(examples)?.iter().flatten().all(|score| score.is_finite())
             }
-            Seed::TokenMean | Seed::SequenceMean | Seed::Dpo { .. } => {
+            Seed::TokenMean | Seed::SequenceMean | Seed::Sum | Seed::Dpo { .. } => {
                 let finite = match self.forward_backward(examples) {
                     Ok(_) | Err(Error::Bound { .. }) => self.gradients_are_finite(),
                     Err(error) => Err(error),
@@ -200,7 +200,7 @@ impl Trainer {
         }
     }
 
-    fn remove_superseded(&mut self) -> Result<()> {
+    pub(super) fn remove_superseded(&mut self) -> Result<()> {
         let Output { lineage, locks, unproven, .. } = &mut self.output;
         *unproven = None;
         let held = |folder: &Path| locks.iter().any(|lock| lock.folder() == folder);

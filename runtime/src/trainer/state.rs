@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use shardwright_plan::{BaseRole, Category};
+use shardwright_plan::{BaseRole, Category, Stage};
 
 use super::{Gradients, Trainer};
 use crate::Notice;
@@ -173,31 +173,32 @@ impl Trainer {
     pub fn set_parameter(&mut self, name: &str, values: &[f32]) -> Result<()> {
         self.require_weights()?;
         self.settle_gradients()?;
-        let parameter = self.plan.parameter(name)?;
+        let parameter = &self.plan.parameter(name)?.clone();
         if values.len() as u64 != parameter.elements() {
             let (count, shape) = (values.len(), parameter.shape());
             return Err(Error::Request(format!("{count} values for `{name}`, whose shape is {shape:?}")));
         }
-        let quantised = self
-            .plan
-            .body()
-            .stages
-            .iter()
-            .any(|stage| stage.regions_of(Category::Quantized).next().is_some());
-        if quantised && self.gradients == Gradients::Pending {
-            let cause =
-                "FP8 weights are quantised once a step; call `optimizer_step` or `discard_gradients` first";
-            return Err(Error::Request(cause.into()));
-        }
+        self.ready_for_weights()?;
         self.ranks.agree(&format!("set {name}"), || crc32fast::hash(bytemuck::cast_slice(values)), Ok(()))?;
-        if self.gradients == Gradients::Cleared {
-            self.gradients = Gradients::Stale;
-        }
         self.origin.inherited.remove(name);
         let source = |first: usize, out: &mut [f32]| out.copy_from_slice(&values[first..][..out.len()]);
         self.ranks
             .each("set_parameter", |executor| Uploader::default().tensor(executor, parameter, WEIGHT, source))
             .map(drop)
+    }
+
+    /// Before a weight changes other than by an update.
+    pub(super) fn ready_for_weights(&mut self) -> Result<()> {
+        let is_quantised = |stage: &Stage| stage.regions_of(Category::Quantized).next().is_some();
+        if self.gradients == Gradients::Pending && self.plan.body().stages.iter().any(is_quantised) {
+            let cause =
+                "FP8 weights are quantised once a step; call `optimizer_step` or `discard_gradients` first";
+            return Err(Error::Request(cause.into()));
+        }
+        if self.gradients == Gradients::Cleared {
+            self.gradients = Gradients::Stale;
+        }
+        Ok(())
     }
 
     /// A parameter's gradient, before clipping. After an update it can be read until the next pass.

@@ -17,6 +17,8 @@ pub(crate) struct TensorPart {
     mapped: HfTensor,
     /// Of one matrix.
     shape: Vec<usize>,
+    /// The adapter that is merged into it.
+    pair: Option<[String; 2]>,
 }
 
 /// Its parts cover its rows exactly, in order.
@@ -31,11 +33,8 @@ impl Assembled {
         self.parts[0].mapped.file_shape(&self.parts[0].shape)
     }
 
-    pub(crate) fn is_adapted(&self, mapping: &HfMapping, names: &[&str]) -> bool {
-        let adapted = |part: &TensorPart| {
-            mapping.adapters.iter().any(|all| all.pairs.contains_key(names[part.parameter]))
-        };
-        self.parts.iter().any(adapted)
+    pub(crate) fn is_adapted(&self) -> bool {
+        self.parts.iter().any(|part| part.pair.is_some())
     }
 
     /// Row-major, with adapters merged in FP32. `read` gives elements of a parameter, of which `count` gives the number.
@@ -53,7 +52,7 @@ impl Assembled {
             let (name, each) = (names[part.parameter], part.shape[0] * cols);
             let mut own = read(name, part.elements.clone())?;
             if let Some((scale, pair)) =
-                mapping.adapters.as_ref().and_then(|all| Some((all.scale, all.pairs.get(name)?)))
+                mapping.adapters.as_ref().map(|all| all.scale).zip(part.pair.as_ref())
             {
                 // Each expert has a pair of its own.
                 let experts = count(name) / each as u64;
@@ -100,6 +99,7 @@ pub(crate) fn assemble<'a>(
     parameters: impl Iterator<Item = (&'a str, Option<Vec<usize>>)>,
 ) -> Result<Vec<Assembled>, String> {
     let mut tensors = BTreeMap::<String, Vec<TensorPart>>::new();
+    let pair = |name: &str| mapping.adapters.as_ref()?.pairs.get(name).cloned();
     for (parameter, (name, shape)) in parameters.enumerate().filter(|(_, (name, _))| !is_adapter(name)) {
         let (mapped, shape) = mapping
             .tensors
@@ -116,10 +116,13 @@ pub(crate) fn assemble<'a>(
         let each =
             shape.iter().product::<usize>() as u64 * mapped.experts.filter(|_| mapped.is_stack).unwrap_or(1);
         for (at, mapped) in (0..).zip(matrices) {
-            let part =
-                TensorPart { parameter, elements: at * each..(at + 1) * each, shape: shape.into(), mapped };
+            let elements = at * each..(at + 1) * each;
+            let part = TensorPart { parameter, elements, shape: shape.into(), mapped, pair: pair(name) };
             for (copy, _) in mapping.exported_copies.iter().filter(|(_, of)| of == name) {
-                tensors.insert(copy.clone(), vec![part.clone()]);
+                tensors.insert(
+                    copy.clone(),
+                    vec![TensorPart { pair: pair(copy).or(pair(name)), ..part.clone() }],
+                );
             }
             tensors.entry(part.mapped.names[0].clone()).or_default().push(part);
         }

@@ -85,6 +85,7 @@ pub fn body(hidden: u64) -> Body {
             weight_decay: 0.5,
             beta1: 0.5,
             beta2: 0.75,
+            eps: 1e-8,
             clip: Some(1.0),
             schedule: RateSchedule { decay: Decay::Constant, warmup_steps: 0, total_steps: None, floor: 0.0 },
         },

@@ -20,6 +20,7 @@ pub(super) fn lora(section: Section<'_>, model: Option<&Model>) -> Option<Lora> 
     let train = fields.get("train").and_then(Field::list).unwrap_or_default();
     let scope = Scope::new(model?);
     let train = train.into_iter().filter_map(|field| scope.selector(field)).collect();
+    let scope = scope.with_output();
     let target = |field: Field<'_>| {
         let selector = scope.selector(field)?;
         if scope.matched(&selector).any(|parameter| selector.can_adapt(parameter)) {
@@ -27,7 +28,7 @@ pub(super) fn lora(section: Section<'_>, model: Option<&Model>) -> Option<Lora> 
         }
         field.checker.refuse(|| {
             field.error("this selector matches no matrix that can take an adapter").help(
-                "a block's projections can, and its routed experts as a whole, as in `mlp.experts`; name others in `train`",
+                "`lm` and a block's projections can, and its routed experts as a whole, as in `mlp.experts`; name others in `train`",
             )
         })
     };

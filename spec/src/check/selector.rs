@@ -35,6 +35,12 @@ impl<'m> Scope<'m> {
         Scope { model, outside_layers, kinds, layers }
     }
 
+    /// With a tied output layer's weight too, which can take an adapter.
+    pub fn with_output(mut self) -> Self {
+        self.outside_layers.extend(self.model.lm_head.tied.then(|| self.model.output_weight()));
+        self
+    }
+
     /// With [`Model::modules`] in place of the parameters.
     pub fn of_modules(model: &'m Model) -> Self {
         let scope = Scope::new(model);

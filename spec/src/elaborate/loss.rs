@@ -119,8 +119,10 @@ impl<'a> Elaborator<'a> {
 
     pub(super) fn set_in_loss(&mut self, key: &str, value: &Value<'a>) -> Option<()> {
         if key == "average" {
-            self.state().average =
-                self.choice(value, &[("token", Average::Token), ("sequence", Average::Sequence)]);
+            self.state().average = self.choice(
+                value,
+                &[("token", Average::Token), ("sequence", Average::Sequence), ("sum", Average::Sum)],
+            );
         } else {
             self.state().temperature = self.positive(value);
         }

@@ -227,6 +227,7 @@ fn lora(lora: &Lora) -> Facts {
 }
 
 fn adapted(model: &Model, lora: &Lora) -> BTreeSet<String> {
-    let weights = model.parameters().into_iter().filter(|weight| lora.adapts(model, weight));
+    let weights =
+        model.weights_with(&[crate::Head::Lm]).into_iter().filter(|weight| lora.adapts(model, weight));
     weights.map(|weight| weight.name).collect()
 }

@@ -59,7 +59,7 @@ pub fn adapter(model: &Model, lora: &Lora, heads: &[Head]) -> Result<Adapter, Ex
         });
         module.ok_or_else(|| ExportError::NoAdapter(format!("`{}`", parameter.name)))
     };
-    let mut parameters = model.parameters_with(heads);
+    let mut parameters = Model { lora: Some(lora.clone()), ..model.clone() }.weights_with(heads);
     parameters.retain(|parameter| parameter.kind != ParameterKind::Adapter);
     let owner = |parameter: &Parameter| parameter.name.rsplit_once('.').map(|(owner, _)| owner.to_string());
     let trains = |parameter: &&Parameter| {
@@ -137,7 +137,10 @@ pub fn adapter(model: &Model, lora: &Lora, heads: &[Head]) -> Result<Adapter, Ex
 
 /// The `lora` section that has a place for exactly the `tensors` of an adapter's file, or why there is none.
 pub fn lora(model: &Model, rank: u64, alpha: f64, dropout: f64, tensors: &[String]) -> Result<Lora, String> {
-    let (family, parameters) = (naming(model), model.parameters_with(&model.heads()));
+    let (family, mut parameters) = (naming(model), model.parameters_with(&model.heads()));
+    let output = super::tensors::output_weight(&family).replace(".weight", ".lora_A.weight");
+    let is_apart = model.lm_head.tied && tensors.iter().any(|name| name.ends_with(&output));
+    parameters.extend(is_apart.then(|| model.output_weight()));
     let mut left: BTreeSet<_> =
         tensors.iter().map(|name| name.trim_start_matches("base_model.model.")).collect();
     let (mut adapted, mut trained) = (Vec::new(), Vec::new());
@@ -163,7 +166,8 @@ pub fn lora(model: &Model, rank: u64, alpha: f64, dropout: f64, tensors: &[Strin
         let fits = is_whole
             || parameter.block(model).is_some_and(|block| !model.joined(block.layer(), module).is_empty());
         let sides = sides(name.trim_end_matches(".weight"));
-        if fits && parameter.adaptable() && sides.iter().all(|side| all.contains(side.as_str())) {
+        let is_adaptable = parameter.adaptable() || parameter.name == crate::OUTPUT_WEIGHT;
+        if fits && is_adaptable && sides.iter().all(|side| all.contains(side.as_str())) {
             sides.iter().for_each(|side| _ = left.remove(side.as_str()));
             adapted.push(parameter);
         }

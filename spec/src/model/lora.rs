@@ -1,7 +1,9 @@
 //! Low-rank adapters on chosen matrices.
 
 use crate::model::layer::{Layer, Node, Value, path};
-use crate::{Family, Model, Owner, Parameter, ParameterKind, Selector};
+use crate::{Family, Head, Model, Owner, Parameter, ParameterKind, Selector};
+
+pub const OUTPUT_WEIGHT: &str = "lm.weight";
 
 /// An adapted module computes `W x + bias + scale() * B (A x)`, where `A` is `<module>.lora_a.weight`, of
 /// `[rank, in]`, and `B` is `<module>.lora_b.weight`, of `[out, rank]`. Every role has the adapters.
@@ -62,6 +64,29 @@ impl Lora {
 }
 
 impl Model {
+    /// The output layer's weight, which is no parameter of its own where it is tied.
+    pub(crate) fn output_weight(&self) -> Parameter {
+        Parameter {
+            name: OUTPUT_WEIGHT.into(),
+            shape: vec![self.vocab, self.hidden],
+            kind: ParameterKind::Matrix,
+            layer: None,
+            depth: None,
+            owner: Owner::Other,
+            init: None,
+        }
+    }
+
+    pub fn adapts_output(&self) -> bool {
+        self.lora.as_ref().is_some_and(|lora| lora.adapts(self, &self.output_weight()))
+    }
+
+    /// [`Self::parameters_with`], and the weight of a tied output layer that has an adapter.
+    pub fn weights_with(&self, heads: &[Head]) -> Vec<Parameter> {
+        let is_apart = self.lm_head.tied && heads.contains(&Head::Lm) && self.adapts_output();
+        self.parameters_with(heads).into_iter().chain(is_apart.then(|| self.output_weight())).collect()
+    }
+
     /// The projections of a block that its family holds as one module with this one, in the order of their rows; or none.
     /// A family that a spec may leave unsaid joins nothing here, so that saying it changes no parameter.
     pub fn joined<'a>(&'a self, layer: &'a Layer, module: &str) -> Vec<&'a str> {
@@ -112,9 +137,10 @@ impl Parameter {
 }
 
 impl Selector {
-    /// Routed experts take adapters only where they are named, and then on all their matrices.
+    /// The output layer and routed experts take adapters only where they are named, and experts then on all their matrices.
     pub fn can_adapt(&self, parameter: &Parameter) -> bool {
         parameter.adaptable()
+            || (parameter.name == OUTPUT_WEIGHT && self.path == ["lm"])
             || parameter.experts_module().is_some_and(|module| module.split('.').eq(&self.path))
     }
 }

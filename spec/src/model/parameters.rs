@@ -228,6 +228,9 @@ impl Model {
                     (0..self.mtp.map_or(0, |mtp| mtp.depth)).flat_map(|depth| self.mtp_parameters(depth)),
                 ),
             }
+            if let Some(lora) = self.lora.as_ref().filter(|_| *head == Head::Lm && self.adapts_output()) {
+                list.parameters.extend(lora.adapters(self, &self.output_weight()));
+            }
         }
         list.parameters
     }

@@ -166,16 +166,7 @@ impl Model {
     }
 
     pub(crate) fn tied_output(&self) -> Option<Parameter> {
-        let (shape, kind) = (vec![self.vocab, self.hidden], ParameterKind::Matrix);
-        self.lm_head.tied.then(|| Parameter {
-            name: "lm".into(),
-            shape,
-            kind,
-            layer: None,
-            depth: None,
-            owner: Owner::Other,
-            init: None,
-        })
+        self.lm_head.tied.then(|| Parameter { name: "lm".into(), ..self.output_weight() })
     }
 }
 

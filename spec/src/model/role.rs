@@ -177,6 +177,8 @@ pub enum Average {
     Token,
     /// The mean over each example's unmasked targets, then over the step's examples that have any.
     Sequence,
+    /// The sum over targets.
+    Sum,
 }
 
 /// The batch gives each target up to `top_k` tokens and the teacher's log-probabilities of them at temperature 1.

@@ -54,7 +54,7 @@ impl<'a> Calls<'a> {
 
     /// One of the routines of a unit's bucket.
     pub fn bucket(&mut self, unit: usize, at: usize, section: Section) {
-        let Site { context, chain, units, contents, .. } = self.site;
+        let Site { chain, units, contents, .. } = self.site;
         let (owner, storage) = (&chain.kinds[chain.units[unit].kind].0, &units[unit].storage);
         let stored = &contents.buckets[contents.index[&(unit, at)]];
         let stream = match section {
@@ -65,7 +65,7 @@ impl<'a> Calls<'a> {
         self.cached(unit, section, (at, stored.copies.clone()), stream, || match section {
             Section::Exchange(exchange) => exchange.routine(owner, at, &storage.buckets[at], &stored.copies),
             Section::Squares => optimizer::squares(owner, at, &storage.buckets[at], stored.copies.size()),
-            _ => optimizer::update(owner, at, storage, &context.spec.train),
+            _ => optimizer::update(owner, at, storage),
         });
     }
 

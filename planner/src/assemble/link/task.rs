@@ -12,6 +12,7 @@ pub fn of(context: &Context, chain: &Chain) -> Task {
     let (role, spec) = (context.role(), context.spec);
     let seed = match role.loss {
         Loss::Formula(ref loss) if loss.average == Average::Sequence => Seed::SequenceMean,
+        Loss::Formula(ref loss) if loss.average == Average::Sum => Seed::Sum,
         Loss::CrossEntropy { .. } | Loss::Formula(_) | Loss::Distill(_) => Seed::TokenMean,
         Loss::Dpo { beta } => Seed::Dpo { beta },
         Loss::Custom { .. } => Seed::Caller,

@@ -101,7 +101,9 @@ impl Prices<'_> {
             }
             Op::Head(op) => {
                 let Tensor { rows: vocab, cols: hidden, dtype, .. } = op.weight;
-                let gemms = op.gradients.as_ref().map_or(1, |own| 2 + u64::from(own.dweight.is_some()));
+                let is_whole = |dweight: Tensor| dweight.cols == hidden;
+                let gemms =
+                    op.gradients.as_ref().map_or(1, |own| 2 + u64::from(own.dweight.is_some_and(is_whole)));
                 tag(matches!(op.rule, Rule::Value { .. }), "value");
                 let (element_bytes, tokens) = (if fp8 { 1 } else { dtype.bytes() }, op.x.rows);
                 Shape::Head { element_bytes, gemms, tokens, chunk: op.chunk_rows, vocab, hidden }

@@ -7,7 +7,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use shardwright_plan::op::{
     AttentionGrad, Collective, CollectiveKind, Convolve, Delta, DeltaGradients, ExpertAdapters,
-    ExpertGradients, Experts, Head, HeadGradients, LatentHeads, Matmul, NormGrad, RopeGrad, Routing,
+    ExpertGradients, Experts, Head, HeadAdapter, HeadGradients, LatentHeads, Matmul, NormGrad, RopeGrad,
+    Routing,
 };
 use shardwright_plan::{Access, BaseRole, Column, Op};
 
@@ -239,14 +240,16 @@ impl Tape<'_> {
             Op::Map(op) => self.map(op)?,
             // The loss starts the chain, and one op gives both it and its gradients.
             Op::Head(head) => {
+                let weight = head.adapter.map_or(head.weight, |own| own.weight);
+                let adapter = head.adapter.map(|own| HeadAdapter { dx: Some(self.term(own.x)), ..own });
                 let gradients = HeadGradients {
                     weights: self.column(Column::TargetWeight, head.rows),
                     dx: self.term(head.x),
-                    dweight: self.passes("weight").then(|| self.accumulator(head.weight)).flatten(),
+                    dweight: self.passes("weight").then(|| self.accumulator(weight)).flatten(),
                     dbias: head.bias.filter(|_| self.passes("bias")).and_then(|bias| self.accumulator(bias)),
                 };
                 let scratch = self.graph.like(head.scratch, "chunk");
-                self.emit(Op::Head(Head { scratch, gradients: Some(gradients), ..head }));
+                self.emit(Op::Head(Head { scratch, adapter, gradients: Some(gradients), ..head }));
             }
             Op::Collective(Collective { kind, group, x: Some(x), out }) => {
                 let kind = match kind {

@@ -72,7 +72,12 @@ impl Builder<'_> {
             }
             _ => (0.0, 0.0),
         };
-        let lm = &self.model.lm_head;
+        let (model, lm) = (self.model, &self.model.lm_head);
+        let adapter = model.lora.as_ref().filter(|_| self.has_weight("lm.lora_b.weight")).map(|lora| {
+            let x = self.narrowed("lm", lora, x);
+            let rank = self.graph.shape(x).cols.clone();
+            op::HeadAdapter { x, weight: self.weight("lm.lora_b.weight", &[self.vocab], &rank), dx: None }
+        });
         let (label, weight, outputs, vocab, transform) = match rule.is_value() {
             true => ("value", "value.weight", Axis::Scalar.of(SCALAR_COLS), 1, None),
             false => (
@@ -108,6 +113,7 @@ impl Builder<'_> {
             scratch: self.graph.source("chunk", Home::Temporary, Shape::new(&[], &[Axis::Scratch.of(0)])),
             gradients: None,
             fp8: None,
+            adapter,
         };
         self.graph.add(label, Purpose::Score, Op::Head(head));
     }

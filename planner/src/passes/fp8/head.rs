@@ -12,6 +12,11 @@ use crate::ir::{Axis, Home, OpId, Shape, ValueId};
 pub fn quantise(casts: &mut Casts, id: OpId, op: Head<ValueId>) -> Result<(), Error> {
     let slot = casts.slot_of(op.weight);
     let Some(fp8) = casts.graph.slots[slot].fp8 else { return Ok(()) };
+    if op.adapter.is_some() {
+        return Err(Error::Invalid(
+            "FP8 for `lm` needs it to have no adapter; add `lm = bf16` to the `precision` section".into(),
+        ));
+    }
     let by = |part| Use { gemm: id, slot, fp8, part };
     let mut weight = |transpose| casts.operand(by(TensorRole::Weight), op.weight, transpose);
     let (weight, transposed) = (weight(false)?, op.gradients.is_some().then(|| weight(true)).transpose()?);

@@ -223,7 +223,7 @@ fn state_and_its_update() {
         |b| (b.state.parameters.remove(1), b.hugging_face = Err(String::new())),
         "layers.0 updates a weight that is not a trainable parameter",
     );
-    check(|b| b.optimizer.beta1 = 0.5, "the update of embedding.weight differs from the table of state");
+    check(|b| b.optimizer.beta1 = 1.5, "a beta is outside [0, 1)");
     check(|b| b.stages[0].gradient_norm += 16, "clipping is not where the host looks for it");
 }
 

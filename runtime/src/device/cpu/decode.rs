@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use rayon::prelude::*;
-use shardwright_plan::formula::Formula;
 use shardwright_plan::op::{AttentionShape, Decode, Delta, Draw, PAGE, RunPlace};
 
 use super::formula::Machine;
@@ -103,15 +102,29 @@ pub fn decode(op: &Decode<View>) {
         }
         Decode::Sample { vocab, temperature, ref transform, draws, logits, out } => {
             (0..out.rows()).into_par_iter().for_each(|place| {
-                let parts = (place..logits.rows()).step_by(out.rows());
-                let whole = || {
-                    parts.flat_map(|row| read(logits, row, 0..logits.cols())).take(vocab as usize).collect()
+                let (draw, mut result) = (Draw::of(words(draws, place)), [0.0; 2]);
+                if draw != Draw::None {
+                    let mut z = whole(logits, vocab, place, out.rows());
+                    if let Some(formula) = transform {
+                        Machine::new(formula).transform(&mut z, &mut Vec::new());
+                        let rows = (place..).step_by(out.rows());
+                        rows.zip(z.chunks(logits.cols())).for_each(|(row, part)| logits.store(row, 0, part));
+                    }
+                    result = sample(draw, &z, temperature);
+                }
+                out.store(place, 0, &result);
+            });
+        }
+        Decode::Top { vocab, temperature, counts, logits, out } => {
+            (0..out.rows()).into_par_iter().for_each(|place| {
+                let mut result = match words(counts, place) {
+                    [0] => Vec::new(),
+                    [count] => {
+                        likeliest(&whole(logits, vocab, place, out.rows()), count as usize, temperature)
+                    }
                 };
-                out.store(
-                    place,
-                    0,
-                    &sample(Draw::of(words(draws, place)), whole, transform.as_ref(), temperature),
-                );
+                result.resize(out.cols(), 0.0);
+                out.store(place, 0, &result);
             });
         }
     }
@@ -178,31 +191,41 @@ impl Paged<'_> {
 }
 
 /// The token and its log-probability.
-fn sample(
-    draw: Draw,
-    logits: impl FnOnce() -> Vec<f32>,
-    transform: Option<&Formula>,
-    scoring: f32,
-) -> [f32; 2] {
-    if draw == Draw::None {
-        return [0.0; 2];
-    }
-    let mut z = logits();
-    transform.inspect(|formula| Machine::new(formula).transform(&mut z, &mut Vec::new()));
-    let most = max(&z);
-    let weights = |temperature: f32| {
-        let mut weights = z.clone();
-        update(&mut weights, |z| exp((z - most) / temperature));
-        weights
-    };
-    let token = match draw {
+/// A place's logits, from all parts of the vocabulary.
+fn whole(logits: View, vocab: u64, place: usize, places: usize) -> Vec<f32> {
+    let parts = (place..logits.rows()).step_by(places);
+    parts.flat_map(|row| read(logits, row, 0..logits.cols())).take(vocab as usize).collect()
+}
+
+fn weights(z: &[f32], temperature: f32) -> Vec<f32> {
+    let (mut weights, most) = (z.to_vec(), max(z));
+    update(&mut weights, |z| exp((z - most) / temperature));
+    weights
+}
+
+/// From a token to itself and its log-probability.
+fn scorer(z: &[f32], temperature: f32) -> impl Fn(usize) -> [f32; 2] {
+    let (most, total) = (max(z), sum(&weights(z, temperature)).ln());
+    move |token| [token as f32, (z[token] - most) / temperature - total]
+}
+
+fn sample(draw: Draw, z: &[f32], scoring: f32) -> [f32; 2] {
+    let most = max(z);
+    scorer(z, scoring)(match draw {
         Draw::Random { temperature, top_k, top_p, key } if temperature > 0.0 => {
-            race(&weights(temperature), top_k as usize, top_p, Key::of_bits(key))
+            race(&weights(z, temperature), top_k as usize, top_p, Key::of_bits(key))
         }
         Draw::Given(token) => token as usize,
         Draw::Random { .. } | Draw::None => z.iter().position(|&z| z == most).unwrap_or(0),
-    };
-    [token as f32, (z[token] - most) / scoring - sum(&weights(scoring)).ln()]
+    })
+}
+
+fn likeliest(z: &[f32], count: usize, temperature: f32) -> Vec<f32> {
+    let (mut tokens, count) = (Vec::from_iter(0..z.len()), count.min(z.len()));
+    let order = |&a: &usize, &b: &usize| z[b].total_cmp(&z[a]).then(a.cmp(&b));
+    tokens.select_nth_unstable_by(count - 1, order);
+    tokens[..count].sort_unstable_by(order);
+    tokens[..count].iter().copied().flat_map(scorer(z, temperature)).collect()
 }
 
 fn race(weights: &[f32], top_k: usize, top_p: f32, key: Key) -> usize {

@@ -93,6 +93,7 @@ pub fn head(
         if let Some(dweight) =
             gradients.dweight.filter(|_| fp8.is_none()).map(|dweight| dweight.row_range(0..held))
         {
+            let x = x.columns(hidden - dweight.cols()..hidden);
             product(dweight, Factor::transposed(logits), Factor::plain(x), &[dweight]);
         }
         if let Some(dbias) = gradients.dbias {

@@ -43,20 +43,16 @@ pub fn clip_scale(partials: View, max_norm: View, out: View) {
 struct Rule {
     hyper: Hyper,
     clip: f32,
-    eps: f32,
-    /// Each moment's `beta` and `1 - beta`.
-    first: (f32, f32),
-    second: (f32, f32),
 }
 
 impl Rule {
     #[inline(always)]
     fn apply(self, [gradient, weight, m, v]: [f32; 4]) -> [f32; 3] {
-        let Hyper { step_size, decay, second_scale, .. } = self.hyper;
+        let Hyper { step_size, decay, second_scale, first, second, eps, .. } = self.hyper;
         let gradient = gradient * self.clip;
-        let m = self.first.0 * m + self.first.1 * gradient;
-        let v = self.second.0 * v + self.second.1 * gradient * gradient;
-        [weight * (1.0 - decay) - step_size * (m / (v.sqrt() * second_scale + self.eps)), m, v]
+        let m = first[0] * m + first[1] * gradient;
+        let v = second[0] * v + second[1] * gradient * gradient;
+        [weight * (1.0 - decay) - step_size * (m / (v.sqrt() * second_scale + eps)), m, v]
     }
 }
 
@@ -81,15 +77,8 @@ pub fn adamw(op: &AdamW<View>, rank: u32) {
     if !op.clip.get(0, 0).is_finite() {
         return;
     }
-    let [step_size, decay, second_scale, key] = [0, 1, 2, 3].map(|word| op.hyper.get(0, word));
-    let shares = |beta: f64| (beta as f32, (1.0 - beta) as f32);
-    let rule = Rule {
-        hyper: Hyper { step_size, decay, second_scale, key: key.to_bits() },
-        clip: op.clip.get(0, 1),
-        eps: op.eps,
-        first: shares(op.beta1),
-        second: shares(op.beta2),
-    };
+    let rule =
+        Rule { hyper: Hyper::of(std::array::from_fn(|word| op.hyper.get(0, word))), clip: op.clip.get(0, 1) };
     let runs = runs(op.part.as_ref(), op.weight.flat().cols() as u64, rank);
     runs.into_par_iter().for_each(|run| update(op, rule, run));
 }

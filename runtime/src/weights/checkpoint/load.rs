@@ -5,13 +5,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::path::Path;
 
-use shardwright_plan::Body;
+use shardwright_plan::{BaseRole, Body};
 
 use super::cut::{Cut, Stretch};
 use super::{Checkpoint, Contents, Entry, Origin};
 use crate::PlanInternals;
 use crate::execute::ranks::Ranks;
-use crate::execute::state::{Source, Uploader, kept};
+use crate::execute::state::{Assembly, Source, Uploader, assemble, kept};
 use crate::files::checksum::damaged;
 use crate::files::manifest::{Kind, MANIFEST};
 use crate::files::tensors::{StoredTensor, TensorFiles};
@@ -210,6 +210,58 @@ impl Checkpoint {
         origin.narrow(body, |name| new_tokens.change(name));
         origin.longest_seq = origin.longest_seq.max(self.manifest.envelope.layout.seq);
         Ok((new, origin))
+    }
+
+    /// As [`Self::restore`], for the parameters that train alone. The others must be those that the ranks hold, whose
+    /// origin is `own`.
+    pub(crate) fn restore_trained(
+        &self,
+        ranks: &mut Ranks,
+        plan: &Plan,
+        contents: Contents,
+        own: &Origin,
+    ) -> Result<()> {
+        let (body, origin) = (plan.body(), &self.manifest.origin);
+        let other_base = || Error::file(&self.path, "this checkpoint was trained on other frozen weights");
+        let open = || {
+            let (mut sets, new) = self.sets(body, contents)?;
+            let faults =
+                sets.iter().flat_map(|(saved, entries)| saved.faults(entries, &NewTokens::default()));
+            let faults = faults.chain(new.iter().map(|part| format!("it has no {part}"))).collect();
+            verdict(self.path.display(), plan.differences_from_spec(self.spec()), faults)?;
+            let [ours, theirs] =
+                [own, origin].map(|origin| origin.base.as_ref().map(|base| &base.fingerprint));
+            if !origin.inherited.keys().all(|name| ours == theirs && own.inherited.contains_key(name)) {
+                return Err(other_base());
+            }
+            for (saved, entries) in &mut sets {
+                entries.retain(|entry| !saved.inherited.contains_key(&entry.name));
+                saved.verify(
+                    entries.iter().map(|entry| (entry.name.as_str(), 0..entry.parameter.elements())),
+                )?;
+            }
+            Ok(sets)
+        };
+        let sets = ranks.agree("read the checkpoint", || 0, open())?;
+        let entries =
+            sets.iter().flat_map(|(saved, entries)| entries.iter().map(move |entry| (saved, entry)));
+        let (trained, frozen): (Vec<_>, Vec<_>) =
+            entries.partition(|(_, entry)| entry.parameter.training.is_some());
+        for (saved, Entry { name, parameter, .. }) in frozen {
+            let mut values = vec![0.0; parameter.elements() as usize];
+            saved.read(name, 0, &mut values);
+            if values != assemble(ranks, parameter, BaseRole::Weights, Assembly::Owned)? {
+                return Err(other_base());
+            }
+        }
+        ranks.each("load the checkpoint", |executor| {
+            let mut uploader = Uploader::default();
+            for (saved, entry) in &trained {
+                uploader.tensor(executor, entry.parameter, entry.roles, saved.source(&entry.name)?)?;
+            }
+            executor.finish()
+        })?;
+        Ok(())
     }
 
     /// The weights first, and the optional parts that they lack.

@@ -183,6 +183,8 @@ impl<'a> Export<'a> {
         mapping.config.as_ref()?;
         let shape = |name: &str| run.shapes.get(name).map(|(shape, _)| shape.clone());
         for (weight, [a, b]) in mapping.adapters.iter().flat_map(|adapters| &adapters.pairs) {
+            let copied = mapping.exported_copies.iter().find(|(copy, _)| copy == weight);
+            let weight = copied.map_or(weight, |(_, parameter)| parameter);
             let [own, a, b] = [weight, a, b].map(|name| shape(name).unwrap_or_default());
             let fits = matches!((&own[..], &a[..]), ([experts @ .., rows, cols], [.., rank, _])
                 if a == [experts, &[*rank, *cols]].concat() && b == [experts, &[*rows, *rank]].concat());
@@ -261,7 +263,7 @@ impl<'a> Export<'a> {
                 let mut values = parts.values(self.mapping, names, elements, read)?;
                 // A run in BF16 computed with the nearest values, so those are the model that it trained.
                 let tuned_in_fp32 = layout.precision == Precision::Fp32 && origin.base.is_some();
-                if tuned_in_fp32 || parts.is_adapted(self.mapping, names) {
+                if tuned_in_fp32 || parts.is_adapted() {
                     round_unbiased(&mut values, tensor.dtype, &tensor.name);
                 }
                 Ok(values)

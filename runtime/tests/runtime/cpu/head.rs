@@ -40,6 +40,7 @@ pub fn head(
         losses,
         correct,
         fp8: None,
+        adapter: None,
         scratch: rig.blank(DType::F32, 1, HeadScratch::bytes(size) as usize / 4),
         gradients: Some(HeadGradients { weights, dx, dweight: Some(dweight), dbias: None }),
     }

@@ -1,6 +1,7 @@
 //! The gradient's norm, clipping and AdamW.
 
 use shardwright_plan::op::{AdamW, SQUARE_PARTIALS};
+use shardwright_plan::{HYPER_WIDTH, Hyper};
 
 use super::*;
 
@@ -20,15 +21,21 @@ fn the_norm_and_its_clipping_factor() {
 }
 
 const KEY: u32 = 0x3fab_cdef;
+const HYPER: Hyper = Hyper {
+    step_size: 0.25,
+    decay: 0.125,
+    second_scale: 1.5,
+    key: KEY,
+    first: [0.9, 0.1],
+    second: [0.999, 0.001],
+    eps: 0.01,
+};
 
 pub fn adamw(rig: &mut Rig, state: DType, gradient: DType) -> AdamW {
     let mut noise = rig.noise();
     AdamW {
         part: None,
-        beta1: 0.9,
-        beta2: 0.999,
-        eps: 0.01,
-        hyper: rig.dense(DType::F32, 1, 4, |_, word| [0.25, 0.125, 1.5, f32::from_bits(KEY).into()][word]),
+        hyper: rig.dense(DType::F32, 1, HYPER_WIDTH as _, |_, word| HYPER.words()[word].into()),
         clip: rig.dense(DType::F32, 1, 2, |_, word| [7.0, 0.5][word]),
         gradient: rig.random(gradient, 333, 101),
         weight: rig.random(state, 333, 101),
