@@ -16,7 +16,7 @@ pub fn options(reading: &DataArgs, plan: &Plan) -> Result<DataOptions> {
 
 pub enum Prompts {
     One(Document),
-    File(Dataset),
+    File(Box<Dataset>),
 }
 
 impl Prompts {
@@ -28,7 +28,7 @@ impl Prompts {
         options: DataOptions,
     ) -> Result<Self> {
         if let Some(path) = data {
-            return folders.dataset(path, plan, options).map(Prompts::File);
+            return folders.dataset(path, plan, options).map(|data| Prompts::File(data.into()));
         }
         let tokenizer =
             folders.load_tokenizer()?.context("--prompt needs a tokenizer; name one with --tokenizer")?;

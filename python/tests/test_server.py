@@ -9,6 +9,7 @@ import signal
 import stat
 from pathlib import Path
 
+import openai
 import pytest
 import tinker
 from tinker.proto.request_conv import forward_backward_request_to_proto
@@ -107,10 +108,9 @@ def test_2000_requests_at_once_are_all_answered_in_bounded_memory(server):
 def test_a_client_that_leaves_frees_its_place_and_ctrl_c_stops_the_server(base):
     with Server(".", "--no-training") as own:
         # Were these not cancelled, they would draw some 13 million tokens first.
-        with own.openai.completions.create(
-            **TEXT | {"prompt": ["a"] * 100, "n": 512, "max_tokens": 256, "temperature": 0}, stream=True
-        ) as stream:
-            next(stream)
-        assert own.openai.completions.create(**TEXT).usage.prompt_tokens == 1
+        endless = TEXT | {"prompt": ["a"] * 100, "n": 512, "max_tokens": 256, "temperature": 0}
+        with pytest.raises(openai.APITimeoutError):
+            own.openai.completions.create(**endless, timeout=0.5)
+        assert own.openai.completions.create(**TEXT, timeout=60).usage.prompt_tokens == 1
         own.process.send_signal(signal.SIGINT)
         assert own.process.wait() != 0

@@ -110,7 +110,14 @@ def test_a_token_takes_several_targets_dense_or_sparse(server):
     assert result.metrics["loss:sum"] == pytest.approx(-2 * (weights * expected).sum(), abs=1e-4)
 
 
-def test_models_that_take_turns_learn_as_they_would_alone(server):
+@pytest.fixture(params=["", "--dp 2 --zero 1", "--dp 2 --zero 2", "--tp 2 --sp --dp 2 --zero 3"])
+def simulated(request, base):
+    with Server(".", f"--simulate --seq 32 {request.param}") as own:
+        yield own
+
+
+def test_models_that_take_turns_learn_as_they_would_alone(simulated):
+    server = simulated
     alone, first, second = server.trainer(), server.trainer(), server.trainer(rank=4, train_unembed=False)
     base = server.service().create_sampling_client(base_model="base").result()
     before = base.compute_logprobs(prompt(TEXTS[0])).result()
@@ -124,7 +131,9 @@ def test_models_that_take_turns_learn_as_they_would_alone(server):
         first.save_state(f"waiting {step}").result()
         teach(first, TEXTS[1])
     assert_array_equal(logprobs(first, TEXTS[0]), logprobs(alone, TEXTS[0]))
-    assert logprobs(first, TEXTS[0]).sum() > sum(before[1:]) + 1
+    after = first.save_weights_and_get_sampling_client().result().compute_logprobs(prompt(TEXTS[0])).result()
+    assert_allclose(after[1:], logprobs(first, TEXTS[0]), atol=1e-5)
+    assert sum(after[1:]) > sum(before[1:]) + 1
 
 
 def test_each_kind_of_sampler_has_its_own_weights(server):

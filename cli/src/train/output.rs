@@ -149,7 +149,7 @@ fn default_folder(model: &str, command: &str, data: &Data) -> PathBuf {
         let bytes: u64 = files.filter(|file| file.is_file()).map(|file| file.len()).sum();
         hasher.update(bytes.to_le_bytes());
     }
-    Path::new("runs").join(format!("{}-{:.8x}", plain_name(&model), hasher.finalize()))
+    Path::new("runs").join(format!("{}-{:.8x}", plain_name(model), hasher.finalize()))
 }
 
 /// A model's name, as part of a folder's.

@@ -65,7 +65,9 @@ fn keep_what_a_token_needs(graph: &mut Graph) {
     }
     let mut needed = BTreeSet::new();
     while let Some(id) = wanted.pop() {
-        wanted.extend(needed.insert(id).then(|| dependencies(graph, id)).unwrap_or_default());
+        if needed.insert(id) {
+            wanted.extend(dependencies(graph, id));
+        }
     }
     for id in graph.ops() {
         if needed.contains(&id) { graph.step_mut(id).purpose = Purpose::Forward } else { graph.remove(id) }

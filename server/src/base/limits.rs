@@ -29,7 +29,7 @@ pub const GAP_TIME: Duration = Duration::from_secs(120);
 pub const SESSIONS: usize = 4096;
 pub const SAMPLERS: usize = 1 << 16;
 /// After which a session gives way to others, if they need its room.
-pub const SILENCE: Duration = Duration::from_secs(600);
+pub const SILENCE: Duration = Duration::from_secs(120);
 pub const METADATA_BYTES: usize = 1 << 16;
 /// Live models, and copies of weights for samplers, each take at most a quarter of the host's free memory.
 pub const COPIES: std::ops::RangeInclusive<u64> = 2..=64;

@@ -44,14 +44,14 @@ pub struct Server {
     pub futures: Futures,
     clients: Mutex<Clients>,
     key: Key,
-    reading: Semaphore,
+    reading: Arc<Semaphore>,
 }
 
 pub type Shared = Arc<Server>;
 
 impl Server {
     pub fn new(served: Served, plan: Plan, queue: Queue, store: Store, key: Key, most_models: usize) -> Self {
-        let (clients, reading) = (Clients::new(most_models).into(), Semaphore::new(READING_BYTES));
+        let (clients, reading) = (Clients::new(most_models).into(), Semaphore::new(READING_BYTES).into());
         Server { served, plan, queue, store, futures: Futures::default(), clients, key, reading }
     }
 

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use shardwright_runtime::{Checkpoint, OutputLock};
+use shardwright_runtime::{Checkpoint, CheckpointInternals, OutputLock};
 
 use crate::base::now;
 use crate::base::refusal::{Answer, Kind, Refusal, require};
@@ -15,7 +15,6 @@ use crate::engine::job::Lora;
 
 pub const TRAINING: &str = "weights";
 pub const SAMPLING: &str = "sampler_weights";
-const REMOVED: &str = ".removed-";
 
 /// Each part is one file name, which is not hidden.
 #[derive(Clone, Debug, PartialEq)]
@@ -99,11 +98,7 @@ fn names(folder: &Path) -> impl Iterator<Item = String> + use<> {
 impl Store {
     pub fn open(folder: &Path) -> anyhow::Result<Self> {
         anyhow::ensure!(folder.to_str().is_some(), "the name of {} is not UTF-8", folder.display());
-        let store = Store { lock: OutputLock::take(folder)? };
-        for name in names(folder).filter(|name| name.starts_with(REMOVED)) {
-            fs::remove_dir_all(folder.join(name))?;
-        }
-        Ok(store)
+        Ok(Store { lock: OutputLock::take(folder)? })
     }
 
     pub fn folder(&self, Address { model, kind, name }: &Address) -> PathBuf {
@@ -135,15 +130,16 @@ impl Store {
         names(self.lock.as_ref()).flat_map(|model| self.list(&model).unwrap_or_default()).collect()
     }
 
-    /// Only what a server saved, and at one stroke.
+    /// Only the files that a server saved. A kill during an overwrite leaves two checkpoints.
     pub fn remove(&self, address: &Address) -> Answer<()> {
+        let folder = self.folder(address);
         self.read(address)?;
-        let removed =
-            tempfile::Builder::new().prefix(REMOVED).tempdir_in(self.lock.as_ref()).and_then(|away| {
-                fs::rename(self.folder(address), away.path().join(&address.name))?;
-                away.close()
-            });
-        removed.map_err(|cause| Refusal::new(Kind::Server, format!("cannot remove {address}: {cause}")))
+        while self.read(address).is_ok() {
+            Checkpoint::open(&folder)?.remove()?;
+        }
+        // It stays if anything else is in it.
+        _ = fs::remove_dir(folder);
+        Ok(())
     }
 
     pub fn remove_expired(&self) -> Answer<()> {

@@ -12,7 +12,7 @@ use axum::response::sse::{Event, Sse};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
-use futures_util::{StreamExt, stream};
+use futures_util::{StreamExt, future, stream};
 use serde_json::{Value, json};
 use shardwright_runtime::Drawn;
 
@@ -71,10 +71,7 @@ async fn complete(server: Shared, request: Request, form: Form) -> Answer<Respon
     let tickets = Vec::from_iter(asked.prompts.iter().map(job));
     let (streams, writer) = (asked.streams, Writer::new(asked));
     if !streams {
-        let mut samples = Vec::new();
-        for ticket in tickets {
-            samples.push(ticket.samples().await?);
-        }
+        let samples = future::try_join_all(tickets.into_iter().map(Ticket::samples)).await?;
         return server.blocking(move |_| Ok(Json(writer.whole(samples)?).into_response())).await;
     }
 

@@ -11,7 +11,7 @@ use crate::front::Server;
 
 /// OpenAI's own, for a text. A chat gets all the room that there is.
 const TEXT_TOKENS: usize = 16;
-/// What a log-probability with its token's text counts for.
+/// What a log-probability with its token's text counts for, and a token that waits for a slow reader.
 const ENTRY_NUMBERS: usize = 32;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -149,7 +149,7 @@ impl Request {
         if let Some((key, _)) = self.keys.iter().find(|(key, value)| !is_neutral(key, value)) {
             return Err(Refusal::invalid(format!("this server has no `{key}` here; leave it out")));
         }
-        let (mut numbers, each) = (0usize, if top.is_some() { ENTRY_NUMBERS } else { 1 });
+        let (mut numbers, each) = (0usize, if top.is_some() || streams { ENTRY_NUMBERS } else { 1 });
         let settle = |prompt: Vec<u32>| {
             let mut own = sampling.clone();
             let scored = server.settle(&prompt, &mut own)?.saturating_mul(each);
@@ -219,7 +219,8 @@ impl Request {
         require(!document.unused.iter().any(|key| key == "tools"), || {
             "the model's chat template has no tools".into()
         })?;
-        if let Some(key) = document.unused.first() {
+        // A name is a label for the template, which shows it only if its model was trained on such.
+        if let Some(key) = document.unused.iter().find(|key| *key != "messages[].name") {
             return Err(Refusal::invalid(format!(
                 "the model's chat template does not show `{key}`; leave it out"
             )));

@@ -88,6 +88,9 @@ where
             server.queue.submit(job).outcome().await.map(|_| model.run.set(run))
         };
         created.await.inspect_err(|_| server.clients().forget_model(&model.id)).map(drop)?;
+        // Its session may have ended meanwhile.
+        let release = |_: &Refusal| drop(server.queue.submit(Job::Release { model: model.id.clone() }));
+        server.clients().model(&model.id).inspect_err(release)?;
         Ok(Reply::json(json!({ "model_id": model.id })))
     })
 }
@@ -146,7 +149,10 @@ pub async fn info(State(server): State<Shared>, JsonBody(own): JsonBody<OfModel>
     })))
 }
 
-pub async fn pass(State(server): State<Shared>, ProtoBody(own): ProtoBody<PassRequest>) -> Answered {
+pub async fn pass(
+    State(server): State<Shared>,
+    ProtoBody(own, _reading): ProtoBody<PassRequest>,
+) -> Answered {
     let PassRequest { model_id, seq_id, data, loss_fn, mut settings, forward_only, all_settings } = own;
     let model = server.clients().model(&model_id)?;
     // The loss's columns are a few times what the request has.

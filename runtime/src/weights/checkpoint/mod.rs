@@ -176,11 +176,17 @@ impl Checkpoint {
 /// What `shardwright` does not export of a checkpoint.
 pub trait CheckpointInternals {
     fn envelope(&self) -> &Envelope;
+    /// Removes the files that its save wrote.
+    fn remove(self) -> Result<()>;
 }
 
 impl CheckpointInternals for Checkpoint {
     fn envelope(&self) -> &Envelope {
         &self.manifest.envelope
+    }
+
+    fn remove(self) -> Result<()> {
+        store::remove(&self.path)
     }
 }
 
