@@ -197,7 +197,7 @@ fn state_and_its_update() {
     check(|b| home(b, 2).first = 0, "state: layers.0.attention_norm.weight overlaps layers.0.");
     check(
         |b| home(b, 0).hyper = Some(0),
-        "hyper of embedding.weight: bytes 0..16 are not inside a region of control",
+        "hyper of embedding.weight: bytes 0..48 are not inside a region of control",
     );
     check(|b| home(b, 1).hyper = Some(b.stages[0].max_norm), "is not in the region of the others");
     check(
