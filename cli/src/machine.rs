@@ -133,11 +133,18 @@ impl Machine {
         };
         let known = built_in(card.name(), card.total_bytes);
         let nearest = gpu::find(known.unwrap_or(match card.capability() {
+            86 => "a10",
+            89 => "l40s",
             90 => "h100-80gb",
             100..120 => "b200",
+            120.. => "rtx-5090",
             _ => "a100-80gb",
         }))?;
-        if known.is_some() && nearest.memory_bytes <= bytes {
+        // Cards of one name differ, as a laptop's does.
+        if known.is_some()
+            && nearest.memory_bytes <= bytes
+            && nearest.multiprocessors == card.multiprocessors()
+        {
             flags.gpu = Some(nearest.name.clone());
             return Ok(());
         }
@@ -164,12 +171,28 @@ pub fn flags_name_mesh(flags: &Overrides) -> bool {
         || flags.auto.iter().any(|field| !matches!(field, Field::MicroBatch | Field::Recompute))
 }
 
-/// The built-in profile of a card. Those in PCIe slots have other links and peaks.
+/// The built-in profile of a card. An A100 or an H100 in a PCIe slot has other links and peaks.
 pub fn built_in(device: &str, bytes: u64) -> Option<&'static str> {
     let a100 = if bytes > 60 << 30 { "a100-80gb" } else { "a100-40gb" };
-    let known = [("H100", "h100-80gb"), ("H200", "h200"), ("H800", "h800"), ("A100", a100), ("B200", "b200")];
+    let known = [
+        ("H100", "h100-80gb"),
+        ("H200", "h200"),
+        ("H800", "h800"),
+        ("A100", a100),
+        ("B200", "b200"),
+        ("A10", "a10"),
+        ("L4", "l4"),
+        ("L40S", "l40s"),
+        ("RTX 3090", "rtx-3090"),
+        ("RTX 4090", "rtx-4090"),
+        ("RTX 5090", "rtx-5090"),
+        ("RTX PRO 6000", "rtx-pro-6000"),
+    ];
     let has = |word: &str| device.split([' ', '-']).any(|own| own.eq_ignore_ascii_case(word));
-    known.into_iter().find(|(word, _)| has(word) && !has("PCIe") && !has("NVL")).map(|(_, name)| name)
+    known
+        .into_iter()
+        .find(|(words, _)| words.split(' ').all(has) && !has("PCIe") && !has("NVL"))
+        .map(|(_, name)| name)
 }
 
 #[cfg(test)]
@@ -181,6 +204,17 @@ mod tests {
         assert_eq!(
             names.map(|name| super::built_in(name, 40 << 30)),
             [Some("h100-80gb"), Some("a100-40gb"), None, None]
+        );
+        let names = [
+            "NVIDIA L4",
+            "NVIDIA L40",
+            "NVIDIA GeForce RTX 4090",
+            "NVIDIA RTX 6000 Ada Generation",
+            "NVIDIA RTX PRO 6000 Blackwell",
+        ];
+        assert_eq!(
+            names.map(|name| super::built_in(name, 0)),
+            [Some("l4"), None, Some("rtx-4090"), None, Some("rtx-pro-6000")]
         );
     }
 }

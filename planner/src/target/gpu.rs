@@ -93,7 +93,7 @@ pub struct Gpu {
     corrections: Arc<Corrections>,
 }
 
-static BUILT_IN: LazyLock<[Arc<Gpu>; 6]> = LazyLock::new(|| {
+static BUILT_IN: LazyLock<[Arc<Gpu>; 13]> = LazyLock::new(|| {
     [
         include_str!("../../gpus/h100-80gb.json"),
         include_str!("../../gpus/h200.json"),
@@ -101,6 +101,13 @@ static BUILT_IN: LazyLock<[Arc<Gpu>; 6]> = LazyLock::new(|| {
         include_str!("../../gpus/a100-40gb.json"),
         include_str!("../../gpus/a100-80gb.json"),
         include_str!("../../gpus/b200.json"),
+        include_str!("../../gpus/a10.json"),
+        include_str!("../../gpus/l4.json"),
+        include_str!("../../gpus/l40s.json"),
+        include_str!("../../gpus/rtx-3090.json"),
+        include_str!("../../gpus/rtx-4090.json"),
+        include_str!("../../gpus/rtx-5090.json"),
+        include_str!("../../gpus/rtx-pro-6000.json"),
     ]
     .map(|text| Arc::new(Gpu::parse(text).expect("a built-in profile is sound")))
 });
