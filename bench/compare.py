@@ -25,7 +25,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from peers.cases import ATTENTIONS, CHANNELS, DECAYS, DELTA_HEADS, HEADS, LAYERS
+from peers.cases import ATTENTIONS, BATCHES, CHANNELS, CONTEXT, DECAYS, DELTA_HEADS, HEADS, LAYERS
 from start import first_step
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -129,6 +129,12 @@ class Suite:
         words = "step --repeats 3" + " --mixed" * (variant == "mixed")
         return self.ours(words, self.plan(example(model), precision, *options), model=model, variant=variant)
 
+    def generate(self, model: str) -> list[Row]:
+        """The model with adapters is timed without them, and so only scores."""
+        source = re.sub(r"lora \{.*?\}", "role actor { loss = none }", example(model))
+        words = f"generate --repeats 30 --context {CONTEXT} --batch {','.join(map(str, BATCHES[model]))}"
+        return self.ours(words, self.plan(source, BF16_STATE, "--sampler-memory", "40GiB"), model=model)
+
     def layers_peer(self, command: str) -> list[Row]:
         names = [name for name in LAYERS if f"layers/{name}/compile" in self.chosen]
         return self.peer(f"{command} --examples {' '.join(names or LAYERS)}")
@@ -208,6 +214,9 @@ class Suite:
                     f"recurrent/{shape}/ours",
                     partial(self.ours, f"{words} {size} --repeats 20", shape=shape),
                 )
+        for model in BATCHES:
+            yield f"generate/{model}/ours", partial(self.generate, model)
+            yield f"generate/{model}/compile", partial(self.peer, f"generate {model}")
         yield "recurrent/peers", partial(self.peer, "recurrent")
         yield "layers/warm", partial(self.layers_peer, "warm")
         for name in LAYERS:

@@ -43,6 +43,8 @@ def parse() -> argparse.Namespace:
     ]:
         command = commands.add_parser(name, help=about)
         command.add_argument("--examples", nargs="+", choices=cases.LAYERS, default=list(cases.LAYERS))
+    generate = commands.add_parser("generate", help="a pass of transformers' generation")
+    generate.add_argument("model", choices=cases.BATCHES)
     commands.add_parser("recurrent", help="fla's delta rule, with its errors, and its convolution")
     commands.add_parser("card", help="the sustained rates of a GEMM in BF16 and FP8, and of a copy")
     args = parser.parse_args()
@@ -61,6 +63,12 @@ def trials(args: argparse.Namespace) -> Iterator[Trial]:
 
         model = cases.MODELS[args.model].tiny() if args.smoke else cases.MODELS[args.model]
         yield {"model": args.model, "peer": args.peer}, partial(trainer.measure, meter, model, args.peer)
+    elif args.what == "generate":
+        from peers import generation
+
+        model = cases.MODELS[args.model].tiny() if args.smoke else cases.MODELS[args.model]
+        for batch in cases.BATCHES[args.model]:
+            yield {"model": args.model, "peer": "compile"}, partial(generation.measure, meter, model, batch)
     elif args.what == "layers":
         from peers import layers
 

@@ -74,6 +74,9 @@ MODELS = {
 }  # fmt: skip
 STEP_PEERS = ["compile", "liger", "torchao"]
 
+# The batches that each model generates for, less any adapters, and the tokens that a sequence has.
+BATCHES, CONTEXT = {"qwen3-0.6b": [1, 256], "qwen3-8b-lora": [1, 64]}, 1024
+
 # The specs of examples/layers.
 LAYERS = dict.fromkeys(
     ["squared-relu", "trained-activation", "gated-attention", "sandwich", "parallel", "full-q-norm", "cispo"],

@@ -55,7 +55,7 @@ enum Command {
     Doctor(doctor::Args),
     /// Measure this machine's GPU, and write its profile
     Calibrate(calibrate::Args),
-    /// Time the fused head, attention or a whole step on the GPU, kernel by kernel
+    /// Time the fused head, attention, a whole step or generation on the GPU, kernel by kernel
     Bench(crate::bench::BenchArgs),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },

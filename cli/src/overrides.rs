@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
 use shardwright_plan::Precision;
 use shardwright_planner::{ComputeChoice, Field, Overrides};
-use shardwright_spec::{Layers, Lora, Recompute, Selector, Spec};
+use shardwright_spec::{Base, Layers, Lora, Recompute, Selector, Spec};
 
 #[derive(Args, Clone, Debug, Default, PartialEq)]
 #[command(next_help_heading = "Overrides of the spec")]
@@ -21,6 +21,9 @@ pub struct OverrideArgs {
     /// Their alpha [default: the rank]
     #[arg(long, value_name = "X", requires = "lora")]
     pub lora_alpha: Option<f64>,
+    /// Hold the layers' frozen matrices quantised, in 4.5 or 8.5 bits each, as QLoRA does
+    #[arg(long, value_name = "nf4|fp8", value_parser = base)]
+    pub base: Option<Base>,
     /// The number of GPUs
     #[arg(long, value_name = "N")]
     pub gpus: Option<u32>,
@@ -122,9 +125,18 @@ pub enum StateArg {
     Bf16,
 }
 
+fn base(text: &str) -> Result<Base, &'static str> {
+    Base::ALL
+        .into_iter()
+        .find(|(name, _)| name.eq_ignore_ascii_case(text))
+        .map(|(_, base)| base)
+        .ok_or("write nf4 or fp8")
+}
+
 impl OverrideArgs {
     /// The spec under the flags that change its model. A `lora` section keeps its targets and its scale.
     pub fn apply(&self, mut spec: Spec) -> Result<Spec> {
+        spec.precision.base = self.base.or(spec.precision.base);
         let Some(rank) = self.lora else { return Ok(spec) };
         let layers = Selector { layers: Some(Layers::ALL), ..Selector::default() };
         let plain = Lora { rank: 1, alpha: 1.0, dropout: 0.0, targets: vec![layers], train: Vec::new() };

@@ -48,6 +48,7 @@ pub fn lower(op: &Op, setting: Setting, kernels: &mut Kernels) -> Result<Lowerin
         }
         Op::Head(op) if op.rule.is_value() => head_rules::value(op, kernels),
         Op::Head(op) => head::head(op, chosen, kernels, &|op, kernels| lower(op, setting, kernels)),
+        Op::Dequantize { codec, out, .. } => generated(elementwise::dequantize(op, *codec, out, kernels)),
         Op::SumSquares { copies, x, partials } => {
             generated(optimizer::sum_squares(*copies, x, partials, kernels))
         }

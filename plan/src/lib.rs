@@ -14,6 +14,7 @@ pub use base::slice::{Extent, Run, Slice};
 pub use base::tensor::{ALIGNMENT, BaseId, DType, Tensor};
 pub use file::envelope::{Envelope, Layout, Precision, Recompute};
 pub use file::{BODY_VERSION, FileError, MAX_FILE_BYTES, Opened, Plan};
+pub use ops::codec::Codec;
 pub use ops::head::{HEAD_ROW_MULTIPLE, HeadScratch, HeadSize, head_chunk_unit, head_chunks};
 pub use ops::op::Op;
 pub use ops::operands::Access;

@@ -29,7 +29,7 @@ pub use device::{backend, cpu, cuda};
 pub use execute::fused_head::{HeadCalls, HeadGradients, HeadRunner, HeadWeight};
 pub use files::folder::ModelFolder;
 pub use files::lock::OutputLock;
-pub use generate::{Drawn, Sample, Sampler, Sampling, StopReason};
+pub use generate::{Drawn, Sample, Sampler, SamplerInternals, Sampling, StopReason};
 pub use job::link;
 pub use job::rendezvous::Rendezvous;
 pub use shardwright_plan::{Decay, RateSchedule};

@@ -54,11 +54,14 @@ fn the_rate_suits_the_weights_and_warms_up_and_decays() {
         ("--schedule constant", [1.0; 4]),
         ("--schedule linear --warmup 0 --floor 0.2", [0.8, 0.6, 0.4, 0.2]),
         ("--schedule linear --warmup 2 --decay-steps 12 --floor 0.5", [0.5, 1.0, 0.95, 0.9]),
+        ("--schedule wsd --warmup 0 --cooldown 2 --floor 0.2", [1.0, 1.0, 0.6, 0.2]),
+        ("--schedule wsd --warmup 2 --decay-steps 5 --floor 0", [0.5, 1.0, 1.0, 1.0]),
     ] {
         folder.ok(&format!("{TRAIN} --steps 4 --lr 1e-3 --log log --force {flags}"));
         assert_close(&folder.column("log", "lr"), &expected.map(|share| share * 1e-3), 1e-9);
     }
     folder.refused(&format!("{TRAIN} --schedule constant --floor 0.1"), "the rate is constant");
+    folder.refused(&format!("{TRAIN} --cooldown 2"), "needs --schedule wsd");
     folder.refused(&format!("{TRAIN} --floor 2"), "from 0 to 1");
 }
 

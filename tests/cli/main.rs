@@ -27,6 +27,7 @@ mod own_layers;
 mod own_losses;
 mod policies;
 mod preferences;
+mod quantised;
 mod ranks;
 mod records;
 mod released;

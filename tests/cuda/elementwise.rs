@@ -2,7 +2,7 @@
 
 use shardwright_plan::DType::{Bf16, F32};
 use shardwright_plan::op::{AdamW, Map, SQUARE_PARTIALS};
-use shardwright_plan::{HYPER_WIDTH, Op, Span};
+use shardwright_plan::{Codec, HYPER_WIDTH, Op, Span};
 
 use crate::formulas::{SWIGLU, gated, single};
 use crate::{Case, Cases};
@@ -51,6 +51,15 @@ pub fn add(cases: &mut Cases) {
                 ],
             )
         });
+        for codec in [Codec::Nf4, Codec::Fp8] {
+            cases.add(format!("dequantize::{dtype}_{codec:?}"), move |probe| {
+                let words = codec.encode(&Vec::from_iter(probe.noise(1.0).take(64 * 301)));
+                let x = probe.column(words.len() as u64, &words);
+                let x = shardwright_plan::Tensor { rows: 1, cols: x.rows, stride: x.rows, ..x };
+                let op = Op::Dequantize { codec, x, out: probe.blank(dtype, 1, 64 * 301) };
+                Case { tolerance: 0.0, ..Case::new(dtype, [op]) }
+            });
+        }
         for norm in [f32::NAN, f32::INFINITY] {
             cases.add(format!("skipped_update::{dtype}_{norm}"), move |probe| {
                 let [gradient, weight, first_moment, second_moment] =

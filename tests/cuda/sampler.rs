@@ -6,7 +6,7 @@ use shardwright_cli::probe::relative_error;
 use shardwright_planner::Overrides;
 use shardwright_runtime::PlanInternals;
 
-const BLOCKS: [(&str, &str); 5] = [
+const BLOCKS: [(&str, &str); 6] = [
     (
         "dense",
         "attention = gqa(heads = 8, kv_heads = 2, head_dim = 128, qk_norm = true), mlp = swiglu(328, bias = true)",
@@ -17,6 +17,7 @@ const BLOCKS: [(&str, &str); 5] = [
         "attention = sink_gqa(heads = 6, kv_heads = 2, head_dim = 24, window = 20), mlp = moe(experts = 2, top_k = 2, ffn = 64, bias = true)",
     ),
     ("wide", "attention = gqa(heads = 2, kv_heads = 1, head_dim = 512, cap = 2), mlp = gelu(64)"),
+    ("latent", "attention = mla(heads = 4, kv_rank = 512), mlp = gelu(64)"),
     ("delta", "attention = gated_delta(key_heads = 2, value_heads = 4), mlp = swiglu(64)"),
     ("scan", "attention = mamba2(heads = 4, head_dim = 24, state = 40), mlp = swiglu(64)"),
 ];
@@ -24,7 +25,8 @@ const BLOCKS: [(&str, &str); 5] = [
 fn plan(block: &str) -> anyhow::Result<Plan> {
     let source = format!(
         "model m {{ vocab = 3001, hidden = 320, init_std = 0.06, layers = [b * 2], block b {{ {block} }}, head lm {{ soft_cap = 9 }} }}
-         role actor {{ loss = none }}"
+         role actor {{ loss = none }}{}",
+        if block.contains("mla") { "\nlora { rank = 8, targets = [attention.kv_up, lm] }" } else { "" }
     );
     let overrides = Overrides { seq: Some(384), sampler_bytes: Some(400 << 20), ..Overrides::default() };
     Ok(Plan::from_compiled(shardwright_driver::compile(
@@ -48,7 +50,14 @@ fn runs(block: &str) -> Result<(), Failed> {
     let plan = plan(block)?;
     let [mut cpu, mut gpu] = [Trainer::new(&plan, Device::Cpu)?, Trainer::new(&plan, Device::Cuda)?];
     gpu.set_poison(true);
-    cpu.init_weights().and_then(|()| gpu.init_weights())?;
+    for trainer in [&mut cpu, &mut gpu] {
+        trainer.init_weights()?;
+        // They start as zeros, which would hide them.
+        for adapter in plan.parameters().filter(|own| own.name.ends_with(".lora_b.weight")) {
+            let values = (0..adapter.shape.iter().product()).map(|at: usize| 0.1 * (at as f32).sin());
+            trainer.set_parameter(&adapter.name, &Vec::from_iter(values))?;
+        }
+    }
     let prompt = |index: u32| {
         Vec::from_iter((0..[300, 1, 37, 18][index.min(3) as usize]).map(|at| (at * at + 7 * index) % 3001))
     };

@@ -1,7 +1,8 @@
-//! `shardwright bench`: one op or a whole step on the GPU, each with a table of its kernels; or a save.
+//! `shardwright bench`: one op, a whole step or generation on the GPU, each with a table of its kernels; or a save.
 
 mod attention;
 pub mod calibrate;
+mod generate;
 mod head;
 mod kernels;
 mod recurrent;
@@ -40,6 +41,8 @@ enum What {
     Convolve(recurrent::ConvolveArgs),
     /// A plan's whole training step, on random weights and tokens
     Step(step::StepArgs),
+    /// A pass that draws a token for each of a batch's sequences, on random weights
+    Generate(generate::GenerateArgs),
     /// The time that a save in the background takes from training
     Save(save::SaveArgs),
 }
@@ -52,6 +55,7 @@ pub fn run(args: &BenchArgs) -> Result<()> {
         What::Delta(delta) => report(recurrent::delta(delta, args.repeats)?),
         What::Convolve(convolve) => report(recurrent::convolve(convolve, args.repeats)?),
         What::Step(step) => step::run(step, args.repeats, report),
+        What::Generate(generate) => generate::run(generate, args.repeats, report),
         What::Save(save) => print(save::run(save, args.repeats)?, None, args.json),
     }
 }

@@ -39,6 +39,7 @@ pub fn inherit(
         Source::Plan => return Ok(stored),
         // The run's flags may have added adapters and tokens.
         Source::Spec => {
+            blueprint.spec.precision.base = blueprint.spec.precision.base.or(stored.precision.base);
             let model = &mut blueprint.spec.model;
             model.vocab = model.vocab.max(stored.model.vocab);
             match (&mut model.lora, &stored.model.lora) {

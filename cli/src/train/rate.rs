@@ -22,6 +22,9 @@ pub struct ScheduleArgs {
     /// The step at which the decay ends [default: the spec's, or else the last]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     decay_steps: Option<u64>,
+    /// Under wsd, the last steps, over which the rate falls [default: the spec's, or else a fifth]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    cooldown: Option<u64>,
     /// The share of the peak rate that the decay ends at [default: the spec's, or else 0.1]
     #[arg(long, value_name = "X", value_parser = non_negative)]
     floor: Option<f64>,
@@ -32,6 +35,8 @@ enum Curve {
     Constant,
     Linear,
     Cosine,
+    /// Warm-up, stable, decay: constant, and then linear over the cooldown
+    Wsd,
 }
 
 /// Where a run's schedule comes from, before the flags.
@@ -88,11 +93,17 @@ fn recipe(steps: u64) -> RateSchedule {
 
 impl ScheduleArgs {
     fn over(&self, base: RateSchedule, basis: Basis) -> Result<RateSchedule> {
-        let decay = self.schedule.map_or(base.decay, |curve| match curve {
+        let mut decay = self.schedule.map_or(base.decay, |curve| match curve {
             Curve::Constant => Decay::Constant,
             Curve::Linear => Decay::Linear,
             Curve::Cosine => Decay::Cosine,
+            Curve::Wsd if matches!(base.decay, Decay::Wsd { .. }) => base.decay,
+            Curve::Wsd => Decay::Wsd { cooldown: None },
         });
+        match &mut decay {
+            Decay::Wsd { cooldown } => *cooldown = self.cooldown.or(*cooldown),
+            _ => ensure!(self.cooldown.is_none(), "--cooldown needs --schedule wsd"),
+        }
         ensure!(
             decay != Decay::Constant || (self.decay_steps.is_none() && self.floor.is_none()),
             "--decay-steps and --floor shape a decay, and the rate is constant; give --schedule linear or cosine"
@@ -145,9 +156,15 @@ pub fn describe(trainer: &Trainer) -> [String; 3] {
         rate += &format!(" after {} of warm-up", counted(warmup_steps, "step"));
     }
     if decay != Decay::Constant {
-        let curve = if decay == Decay::Linear { "linear" } else { "cosine" };
+        let curve = if decay == Decay::Cosine { "cosine" } else { "linear" };
         rate += &format!(", with {curve} decay to {:.2e}", floor * trainer.lr());
         rate.extend(total_steps.map(|end| format!(" at step {end}")));
+        if let Decay::Wsd { cooldown } = decay {
+            rate += &format!(
+                ", over the last {}",
+                cooldown.map_or("fifth".into(), |steps| counted(steps, "step"))
+            );
+        }
     }
     let clip =
         if trainer.clip() > 0.0 { format!("clipping at {}", trainer.clip()) } else { "no clipping".into() };

@@ -83,6 +83,10 @@ fn decode(op: &Decode, kernels: &mut Kernels) -> Result<Vec<Launch>, Error> {
             });
             vec![(source("decode_delta", sizes), v.rows * beta.cols * slices)]
         }
+        Decode::Absorb { heads, key_rows, values, out, .. } => {
+            let sizes = json!({ "heads": heads, "key_rows": key_rows, "values": values });
+            vec![(source("decode_absorb", sizes), out.elements().div_ceil(if *values { 8 } else { 256 }))]
+        }
         Decode::Sample { vocab, temperature, transform, out, .. } => {
             let transform = transform.as_ref().map(|formula| function("transform", formula, DType::F32));
             let sizes = json!({ "vocab": vocab, "temperature": float(*temperature), "transform": transform });

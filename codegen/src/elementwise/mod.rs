@@ -5,7 +5,7 @@ pub mod sums;
 
 use serde_json::{Value, json};
 use shardwright_plan::cuda::{Arg, Launch};
-use shardwright_plan::{Access, DType, Op, Span, Tensor};
+use shardwright_plan::{Access, Codec, DType, Op, Span, Tensor};
 
 use crate::Error;
 use crate::base::dropout;
@@ -68,4 +68,12 @@ pub fn piece(
         blocks(out.elements(), 256 * width)?,
         vec![pointer(x), pointer(out), Arg::Index(ranks)],
     )
+}
+
+pub fn dequantize(op: &Op, codec: Codec, out: &Tensor, kernels: &mut Kernels) -> Result<Launch, Error> {
+    let ((constants, args), levels) =
+        (crate::base::kernels::operands(op), codec.levels().iter().map(|&level| float(level)));
+    let own =
+        json!({ "bits": codec.bits(), "words": codec.words(Codec::BLOCK), "levels": Vec::from_iter(levels) });
+    kernels.launch(Source::new("dequantize", constants).with(own), blocks(out.cols, 4 * 8 * 256)?, args)
 }

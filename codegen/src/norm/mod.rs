@@ -6,7 +6,9 @@ use shardwright_plan::cuda::{Arg, Launch};
 use shardwright_plan::op::{HeadNorm, Norm, NormGrad, NormKind, Rope, RopeGrad, partial_rows};
 
 use crate::Error;
-use crate::base::kernels::{Kernels, Source, blocks, float, pointer, require_vectorised, vector_width, view};
+use crate::base::kernels::{
+    Kernels, Source, blocks, float, pointer, require_vectorised, unsupported, vector_width, view,
+};
 
 const THREADS: u64 = 256;
 
@@ -84,23 +86,32 @@ fn rope_source<'a>(
     table: &Tensor,
     [x, dy]: [Option<&'a Tensor>; 2],
     result: &'a Tensor,
-) -> (Source, u64) {
+) -> Result<(Source, u64), Error> {
     let (half, rest) = (table.cols / 2, (head_dim - table.cols) / 2);
     let all = [x, dy, Some(result), norm.map(|norm| &norm.weight)].into_iter().flatten();
-    let width = if half.is_multiple_of(8) && rest.is_multiple_of(8) { vector_width(all) } else { 1 };
+    let divides = |width: &u64| half.is_multiple_of(*width) && rest.is_multiple_of(*width);
+    let width = [8, 4].into_iter().find(divides).unwrap_or(1).min(vector_width(all));
     let team = (head_dim / 2 / width).next_power_of_two();
+    if team > THREADS {
+        return unsupported(format!("heads of {head_dim} are too wide to rotate {} of", table.cols));
+    }
     let constants = json!({
         "head_dim": head_dim, "width": width, "team": team, "eps": float(norm.map_or(0.0, |norm| norm.eps)),
         "weight": norm.map(|norm| view(&norm.weight)), "table": view(table), "x": x.map(view), "result": view(result),
         "dy": dy.map(view), "interleaved": interleaved, "offset": norm.is_some_and(|norm| norm.offset),
     });
-    (Source::new("rope", constants), THREADS / team)
+    Ok((Source::new("rope", constants), THREADS / team))
 }
 
 pub fn rope(op: &Rope, kernels: &mut Kernels) -> Result<Launch, Error> {
     let weight = op.norm.as_ref().map(|norm| norm.weight);
-    let (source, per_block) =
-        rope_source((op.head_dim, op.interleaved), op.norm.as_ref(), &op.table, [Some(&op.x), None], &op.out);
+    let (source, per_block) = rope_source(
+        (op.head_dim, op.interleaved),
+        op.norm.as_ref(),
+        &op.table,
+        [Some(&op.x), None],
+        &op.out,
+    )?;
     let args = [Some(op.positions), Some(op.table), weight, Some(op.x), Some(op.out)].map(Arg::Pointer);
     let each = if op.out.cols.is_multiple_of(2 * op.head_dim) { 2 } else { 1 };
     let grid = blocks(op.out.elements() / op.head_dim, each * per_block)?;
@@ -116,7 +127,7 @@ pub fn rope_grad(op: &RopeGrad, kernels: &mut Kernels) -> Result<Launch, Error> 
         &op.table,
         [op.x.as_ref(), Some(&op.dy)],
         &op.dx,
-    );
+    )?;
     let source = source.with(json!({ "gradient": true, "partials": op.partials.is_some() }));
     let grid = match op.partials {
         Some(partials) => blocks(partials.rows, 1)?,

@@ -87,7 +87,8 @@ impl Draw {
 #[serde(tag = "decode", rename_all = "snake_case")]
 pub enum Decode<T = Tensor> {
     /// Stores each place's `k` and `v`, and then does as `Attention` does, with `reach` for its `positions`. Position `p`
-    /// of a sequence has the row `PAGE pages[sequence, p / PAGE] + p % PAGE` of `cache`, of `k.cols + v.cols`.
+    /// of a sequence has the row `PAGE pages[sequence, p / PAGE] + p % PAGE` of `cache`, of `k.cols + v.cols`. Where
+    /// there is one key head and `v` is its last columns, a row can be `k` alone.
     Attention {
         shape: AttentionShape,
         places: T,
@@ -104,6 +105,12 @@ pub enum Decode<T = Tensor> {
     Convolve { activation: Formula, places: T, x: T, weight: T, bias: Option<T>, cache: T, out: T },
     /// As `Delta`. A sequence's row of `cache` (F32) has its states.
     Delta { key_dim: u64, corrects: bool, places: T, q: T, k: T, v: T, decay: T, beta: T, cache: T, out: T },
+    /// Moves latent attention's projection of keys and values to its two ends. The projection is `weight`, and then the columns
+    /// of any `adapter`. Each of its `heads` has `key_rows` rows for keys, and the rest for values.
+    ///
+    /// A head of `out` is what follows the first `key_rows` elements of that of `x`, and then those times the rows for keys.
+    /// With `values`, it is the rows for values times the head of `x`.
+    Absorb { heads: u64, key_rows: u64, values: bool, x: T, weight: T, adapter: Option<T>, out: T },
     /// `logits` (dense F32) has all places' rows for one part of the vocabulary, and then for the next. They become
     /// `z`, as in `Head`. `out` (dense F32) gets each place's token, and its entry of `log softmax(z / temperature)`.
     Sample { vocab: u64, temperature: f32, transform: Option<Formula>, draws: T, logits: T, out: T },
@@ -118,6 +125,7 @@ impl<T> Decode<T> {
             Decode::Attention { .. } => "cached_attention",
             Decode::Convolve { .. } => "cached_convolve",
             Decode::Delta { .. } => "cached_delta",
+            Decode::Absorb { .. } => "absorb",
             Decode::Sample { .. } => "sample",
             Decode::Top { .. } => "likeliest",
         }
@@ -159,6 +167,15 @@ impl<T> Decode<T> {
                 decay: f("decay", Read, decay),
                 beta: f("beta", Read, beta),
                 cache: f("cache", Update, cache),
+                out: f("out", Write, out),
+            },
+            Decode::Absorb { heads, key_rows, values, x, weight, adapter, out } => Decode::Absorb {
+                heads: *heads,
+                key_rows: *key_rows,
+                values: *values,
+                x: f("x", Read, x),
+                weight: f("weight", Read, weight),
+                adapter: adapter.as_ref().map(|t| f("adapter", Read, t)),
                 out: f("out", Write, out),
             },
             Decode::Sample { vocab, temperature, transform, draws, logits, out } => Decode::Sample {

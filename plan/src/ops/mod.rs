@@ -1,5 +1,6 @@
 //! The instructions, and the implementation that each gets on a GPU.
 
+pub mod codec;
 pub mod decode;
 pub mod dropout;
 pub mod experts;

@@ -21,7 +21,7 @@ pub use crate::ops::map::*;
 pub use crate::ops::recurrent::*;
 pub use crate::ops::routing::*;
 use crate::ops::task::Rule;
-use crate::{Column, Group, Slice, Span, Tensor};
+use crate::{Codec, Column, Group, Slice, Span, Tensor};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "op", rename_all = "snake_case")]
@@ -117,6 +117,12 @@ pub enum Op<T = Tensor> {
         out: T,
     },
     Head(Head<T>),
+    /// `x` (I32) is whole blocks of the codec, and `out` gets their values. Both are one row.
+    Dequantize {
+        codec: Codec,
+        x: T,
+        out: T,
+    },
     /// Fills `partials` (F32, `[1, SQUARE_PARTIALS]`) with numbers whose sum is that of `x`'s squares over `copies`, the
     /// count of ranks that hold the same `x`. Dense.
     SumSquares {

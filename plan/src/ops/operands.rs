@@ -60,6 +60,7 @@ impl<T> Op<T> {
     pub fn name(&self) -> &'static str {
         match self {
             Op::Zero { .. } => "zero",
+            Op::Dequantize { .. } => "dequantize",
             Op::Copy { .. } => "copy",
             Op::Add { .. } => "add",
             Op::ColumnSum { .. } => "column_sum",
@@ -105,6 +106,9 @@ impl<T> Op<T> {
     pub fn map<'a, U>(&'a self, mut f: impl FnMut(&'static str, Access, &'a T) -> U) -> Op<U> {
         use Access::*;
         match self {
+            Op::Dequantize { codec, x, out } => {
+                Op::Dequantize { codec: *codec, x: f("x", Read, x), out: f("out", Write, out) }
+            }
             Op::Zero { out } => Op::Zero { out: f("out", Write, out) },
             Op::Copy { x, out } => Op::Copy { x: f("x", Read, x), out: f("out", Write, out) },
             Op::Add { a, b, out } => {
@@ -377,6 +381,7 @@ impl<T> Op<T> {
             | Op::AttentionGrad(_)
             | Op::GatedMatmul { .. }
             | Op::Head(_)
+            | Op::Dequantize { .. }
             | Op::SumSquares { .. }
             | Op::ClipScale { .. }
             | Op::AdamW(_) => &[],

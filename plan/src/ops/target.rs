@@ -114,6 +114,7 @@ pub fn select(op: &Op, target: Target, deterministic: bool) -> Implementation {
         | Op::Rope(_)
         | Op::RopeGrad(_)
         | Op::Fp8(_)
+        | Op::Dequantize { .. }
         | Op::SumSquares { .. }
         | Op::ClipScale { .. }
         | Op::AdamW(_)

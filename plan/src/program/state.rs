@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{BaseRole, DType, Group, Slice, Span};
+use crate::{BaseRole, Codec, DType, Group, Slice, Span};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct State {
@@ -59,6 +59,9 @@ pub struct Bucket {
     /// computed, and once that is taken it is whole in each rank's own piece.
     pub copies: Group,
     pub weight: Place,
+    /// With one, `weight` is I32 and holds its blocks, the bucket is frozen, and ops read a decoded copy.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub codec: Option<Codec>,
     /// A copy of `weight`, rounded to nearest, that ops read. Whoever writes one writes both.
     pub compute: Option<Place>,
     /// None if frozen.
@@ -92,6 +95,16 @@ impl Bucket {
     /// The elements that a rank has at `place`.
     pub fn held(&self, place: Place, rank: u32) -> Range<u64> {
         if place.sharded { self.piece(rank) } else { 0..self.elements }
+    }
+
+    /// What so many elements take at `place`.
+    pub fn bytes(&self, place: Place, elements: u64) -> u64 {
+        self.codec.map_or(elements, |codec| codec.words(elements)).saturating_mul(place.dtype.bytes())
+    }
+
+    /// The type that holds the values at `place` exactly.
+    pub fn value_type(&self, place: Place) -> DType {
+        if self.codec.is_some() { DType::F32 } else { place.dtype }
     }
 
     /// The tensor that ops read.
@@ -171,6 +184,10 @@ pub enum Decay {
     Constant,
     Linear,
     Cosine,
+    /// Constant, and then linear over the last `cooldown` steps; by default a fifth of all.
+    Wsd {
+        cooldown: Option<u64>,
+    },
 }
 
 /// Four-byte words in a `Hyper`; as an operand it is F32 `[1, HYPER_WIDTH]`.
@@ -273,6 +290,9 @@ pub fn is_adapter(parameter: &str) -> bool {
 /// A parameter is rows `first_row..` of a tensor of `total_rows` rows, which the file may store transposed.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct HfTensor {
+    /// What the run's copy went through. An export's does too, so that it is the model that was trained.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub codec: Option<Codec>,
     /// An export uses the first.
     pub names: Vec<String>,
     pub transposed: bool,

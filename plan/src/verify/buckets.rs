@@ -11,7 +11,7 @@ use super::calls::{address, routine};
 use super::state::{Places, is_piece, is_whole};
 use super::{Checked, Within, ensure};
 use crate::ops::op::{Collective, CollectiveKind, Fp8, Source};
-use crate::{BaseRole, Body, Call, DType, Group, Listing, Op, Phase, Program, Stage, Tensor};
+use crate::{BaseRole, Body, Call, Codec, DType, Group, Listing, Op, Phase, Program, Stage, Tensor};
 
 /// What a call does to a bucket's state.
 #[derive(Clone, PartialEq)]
@@ -40,12 +40,15 @@ struct Buffer<'a> {
 
 enum Contents {
     Weights(usize),
+    /// The rank's own piece of them, decoded.
+    Piece(usize),
     /// The elements that were added to, and the group that it has been scattered over.
     Gradients(Vec<Range<u64>>, Option<Group>),
 }
 
 struct Walk<'a> {
     body: &'a Body,
+    stage: &'a Stage,
     places: Places<'a>,
     /// By unit and address, the bucket that is gathered there.
     gathered: BTreeMap<(&'a str, u64), usize>,
@@ -59,7 +62,7 @@ struct Walk<'a> {
 pub fn check(body: &Body, stage: &Stage) -> Checked<Events> {
     let (gathered, read, added, buffers) = Default::default();
     let mut walk =
-        Walk { body, places: Places::of(stage), gathered, read, added, buffers, events: Vec::new() };
+        Walk { body, stage, places: Places::of(stage), gathered, read, added, buffers, events: Vec::new() };
     let mut all = Events::new();
     for Listing { program, chunk, calls } in &stage.programs {
         let events = all.entry((*program, *chunk)).or_default();
@@ -119,6 +122,7 @@ impl<'a> Walk<'a> {
                 self.fill(call, out, Contents::Gradients(Vec::new(), None))
             }
             (Phase::Exchange, Op::Add { a, b, out }) if a == out => self.accumulate(call, b, out),
+            (Phase::Exchange, Op::Dequantize { codec, x, out }) => self.dequantize(call, *codec, x, out),
             (Phase::Exchange, _) => Err("it is no move of a bucket".into()),
             (Phase::Forward | Phase::InputGradient | Phase::WeightGradient, _) => op
                 .operands()
@@ -141,7 +145,10 @@ impl<'a> Walk<'a> {
                 self.added.insert((unit, index));
                 self.events.push((index, Event::Add(elements(place.offset))));
             } else {
-                ensure!(place == bucket.operand(), "it is not the copy of bucket {index} that ops read");
+                ensure!(
+                    place == bucket.operand() && bucket.codec.is_none(),
+                    "it is not the copy of bucket {index} that ops read"
+                );
                 self.read.insert((unit, index));
             }
         } else if matches!(role, BaseRole::GatheredWeights | BaseRole::LocalGradients) {
@@ -174,7 +181,7 @@ impl<'a> Walk<'a> {
             self.buffers.range(..range.end).next_back().filter(|(_, buffer)| buffer.end > range.start)
         {
             ensure!(
-                matches!(buffer.holds, Contents::Weights(_)),
+                !matches!(buffer.holds, Contents::Gradients(..)),
                 "the local gradients of {} are never accumulated",
                 buffer.unit
             );
@@ -208,9 +215,23 @@ impl<'a> Walk<'a> {
             *scattered = Some(group.clone());
             return Ok(());
         }
+        if (*kind, role, *x) == (CollectiveKind::AllGather, BaseRole::GatheredWeights, None) {
+            let Some(&Buffer { end, dtype, unit, holds: Contents::Piece(index) }) = self.buffers.get(&start)
+            else {
+                return Err("it is on no weights of which the rank has decoded its piece".into());
+            };
+            let fits = (end, dtype, unit) == (start + out.extent_bytes(), out.dtype, &call.unit);
+            ensure!(
+                fits && *group == self.stage.buckets[index].shards.into(),
+                "it does not gather bucket {index}"
+            );
+            self.buffers.remove(&start);
+            return self.fill(call, out, Contents::Weights(index));
+        }
         let state = x.as_ref().unwrap_or(out);
         let (index, bucket, place) = self.places.find(call, state)?;
-        let (shards, is_operand) = (Group::from(bucket.shards), place == bucket.operand());
+        let (shards, is_operand) =
+            (Group::from(bucket.shards), place == bucket.operand() && bucket.codec.is_none());
         let (event, due, whole) = match (kind, role, x) {
             (CollectiveKind::AllGather, BaseRole::GatheredWeights, Some(_)) if is_operand => {
                 (None, &shards, false)
@@ -232,11 +253,34 @@ impl<'a> Walk<'a> {
         };
         ensure!(fits, "it is not on the {part} of bucket {index}");
         let Some(event) = event else {
-            let usual = *self.gathered.entry((&call.unit, start)).or_insert(index);
-            ensure!(usual == index, "it gathers bucket {index} where the unit has had bucket {usual}");
-            return self.fill(call, out, Contents::Weights(index));
+            return self
+                .keep_place(call, start, index)
+                .and_then(|()| self.fill(call, out, Contents::Weights(index)));
         };
         self.events.push((index, event));
+        Ok(())
+    }
+
+    fn keep_place(&mut self, call: &'a Call, start: u64, index: usize) -> Checked {
+        let usual = *self.gathered.entry((&call.unit, start)).or_insert(index);
+        ensure!(usual == index, "it gathers bucket {index} where the unit has had bucket {usual}");
+        Ok(())
+    }
+
+    /// All that the rank has of a bucket, to its place in the unit's buffer.
+    fn dequantize(&mut self, call: &'a Call, codec: Codec, x: &Tensor, out: &Tensor) -> Checked {
+        let ((index, bucket, place), start) = (self.places.find(call, x)?, address(call, out));
+        let is_all = address(call, x) == place.offset && call.bindings[usize::from(x.base.0)].piece.is_none();
+        let buffer = crate::Place { offset: start, dtype: out.dtype, sharded: false };
+        ensure!(
+            bucket.codec == Some(codec) && is_all && is_piece(call, out, bucket, buffer),
+            "it does not decode the rank's piece of bucket {index}"
+        );
+        ensure!(self.role(call, out) == BaseRole::GatheredWeights, "it is no move of a bucket");
+        let end = start + bucket.elements * out.dtype.bytes();
+        self.keep_place(call, start, index).and_then(|()| self.release(start..end))?;
+        let holds = if bucket.shards.is_one() { Contents::Weights(index) } else { Contents::Piece(index) };
+        self.buffers.insert(start, Buffer { end, dtype: out.dtype, unit: &call.unit, holds });
         Ok(())
     }
 

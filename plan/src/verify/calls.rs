@@ -142,6 +142,7 @@ fn check_call(body: &Body, stage: &Stage, tables: &Tables, program: Program, cal
             BaseRole::Weights
                 | BaseRole::ComputeWeights
                 | BaseRole::Gradients
+                | BaseRole::GatheredWeights
                 | BaseRole::LocalGradients
                 | BaseRole::FirstMoments
                 | BaseRole::SecondMoments
@@ -259,6 +260,7 @@ fn check_indices(body: &Body, tables: &Tables, call: &Call, op: &Op) -> Checked 
         | Op::Map(_)
         | Op::GatedMatmul { .. }
         | Op::GatedMatmulGrad { .. }
+        | Op::Dequantize { .. }
         | Op::SumSquares { .. }
         | Op::ClipScale { .. }
         | Op::Collective(_)

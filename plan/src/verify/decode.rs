@@ -21,7 +21,26 @@ pub fn check(op: &Decode) -> Checked {
             sinks.iter().try_for_each(|sinks| is("sinks", sinks, FLOAT, v.rows, heads))?;
             dense("reach", reach, I32, v.rows, 1)?;
             dense("pages", pages, I32, pages.rows, pages.cols)?;
-            dense("cache", cache, dtype, cache.rows / PAGE * PAGE, k.cols + v.cols)
+            let is_within =
+                shape.kv_heads == 1 && v.cols <= k.cols && *v == k.columns(k.cols - v.cols, v.cols);
+            let cols = if is_within && cache.cols == k.cols { k.cols } else { k.cols + v.cols };
+            dense("cache", cache, dtype, cache.rows / PAGE * PAGE, cols)
+        }
+        Decode::Absorb { heads, key_rows, values, x, weight, adapter, out } => {
+            let (dtype, latent) = (&[x.dtype], weight.cols + adapter.map_or(0, |own| own.cols));
+            let divides = *heads > 0 && [weight.rows, x.cols].iter().all(|size| size.is_multiple_of(*heads));
+            ensure!(divides && *key_rows < weight.rows / heads, "its heads do not fit");
+            let (given, value_rows) = (x.cols / heads, weight.rows / heads - key_rows);
+            ensure!(if *values { given == latent } else { given >= *key_rows }, "`x` has heads of {given}");
+            float("x", x).and(dense("weight", weight, dtype, weight.rows, weight.cols))?;
+            adapter.iter().try_for_each(|own| dense("adapter", own, dtype, weight.rows, own.cols))?;
+            is(
+                "out",
+                out,
+                dtype,
+                x.rows,
+                heads * if *values { value_rows } else { given - key_rows + latent },
+            )
         }
         Decode::Convolve { activation, places, x, weight, bias, cache, out } => {
             ensure!(weight.cols <= Convolve::MAX_TAPS, "it has {} taps", weight.cols);

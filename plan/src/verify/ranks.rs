@@ -109,6 +109,7 @@ pub fn spans(op: &Op) -> Vec<Span> {
         | Op::RopeGrad(_)
         | Op::GatedMatmul { .. }
         | Op::GatedMatmulGrad { .. }
+        | Op::Dequantize { .. }
         | Op::SumSquares { .. }
         | Op::ClipScale { .. }
         | Op::Routing(_)

@@ -71,7 +71,9 @@ fn is_due(op: &Op, field: &str, access: Access, role: BaseRole, phase: Phase) ->
     let adds = access == Access::Update && !matches!(op, Op::Collective(_));
     match role {
         BaseRole::Weights | BaseRole::ComputeWeights => read || optimizer || exchange(AllGather),
-        BaseRole::GatheredWeights => read || exchange(AllGather),
+        BaseRole::GatheredWeights => {
+            read || exchange(AllGather) || (moves && matches!(op, Op::Dequantize { .. }))
+        }
         BaseRole::LocalGradients => match phase {
             Phase::Prepare | Phase::Forward | Phase::Update => false,
             Phase::InputGradient | Phase::WeightGradient => adds,

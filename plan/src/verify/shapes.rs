@@ -155,6 +155,14 @@ pub fn check(op: &Op) -> Checked {
             super::heads::head(op)?;
             op.fp8.iter().try_for_each(|fp8| super::fp8::head(op, fp8))
         }
+        Op::Dequantize { codec, x, out } => {
+            ensure!(
+                out.cols.is_multiple_of(crate::Codec::BLOCK),
+                "{} elements are not whole blocks",
+                out.cols
+            );
+            dense("out", out, FLOAT, 1, out.cols).and(dense("x", x, I32, 1, codec.words(out.cols)))
+        }
         Op::SumSquares { copies, x, partials } => {
             ensure!(*copies > 0, "`copies` is 0");
             dense("x", x, FLOAT, x.rows, x.cols).and(is("partials", partials, F32, 1, SQUARE_PARTIALS))

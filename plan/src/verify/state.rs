@@ -6,8 +6,8 @@ use super::calls::{address, categories};
 use super::stage::{disjoint, region_of};
 use super::{Checked, Within, ensure, ranks};
 use crate::{
-    BUCKET_MULTIPLE, Body, Bucket, Call, Category, DType, HYPER_WIDTH, HfMapping, Home, Init, Parameter,
-    Place, Stage, Tensor,
+    BUCKET_MULTIPLE, Body, Bucket, Call, Category, Codec, DType, HYPER_WIDTH, HfMapping, Home, Init,
+    Parameter, Place, Stage, Tensor,
 };
 
 pub fn check_table(body: &Body) -> Checked {
@@ -41,6 +41,11 @@ fn check_parameter(body: &Body, parameter: &Parameter) -> Checked {
         let found = found.ok_or_else(|| format!("it is in bucket {bucket}, which does not exist"))?;
         let end = first.saturating_add(parameter.slice.elements());
         ensure!(end <= found.elements, "it ends at element {end} of a bucket of {}", found.elements);
+        let mut rows = parameter.slice.0.last().into_iter().flat_map(|row| [row.size, row.local, *first]);
+        ensure!(
+            found.codec.is_none() || rows.all(|size| size.is_multiple_of(Codec::BLOCK)),
+            "its rows are not whole blocks"
+        );
         let trains = parameter.training.is_some();
         ensure!(
             found.training.is_some() == trains && hyper.is_some() == trains,
@@ -102,7 +107,7 @@ pub fn check_places(body: &Body, index: u32, stage: &Stage, residents: &Resident
         let name = format!("bucket {number}");
         check_bucket(body, index, bucket).within(&name)?;
         for (role, place) in bucket.places() {
-            let bytes = bucket.held(place, 0).end.saturating_mul(place.dtype.bytes());
+            let bytes = bucket.bytes(place, bucket.held(place, 0).end);
             region_of(stage, place.offset, bytes, categories(role))
                 .within(format_args!("{role} of {name}"))?;
             taken.push((place.offset..place.offset + bytes, name.clone()));
@@ -132,6 +137,15 @@ fn check_bucket(body: &Body, stage: u32, bucket: &Bucket) -> Checked {
         elements > 0 && (pieces == 1 || elements.is_multiple_of(pieces * BUCKET_MULTIPLE)),
         "its {elements} elements are not {pieces} aligned pieces"
     );
+    if bucket.codec.is_some() {
+        let is_whole =
+            elements.is_multiple_of(pieces * Codec::BLOCK) && (bucket.weight.sharded || pieces == 1);
+        ensure!(
+            is_whole && bucket.places().len() == 1 && bucket.weight.dtype == DType::I32,
+            "it is not just whole blocks"
+        );
+        return Ok(());
+    }
     ensure!(
         bucket.places().iter().all(|(_, place)| matches!(place.dtype, DType::F32 | DType::Bf16)),
         "it holds integers or FP8"
@@ -155,7 +169,7 @@ impl<'a> Places<'a> {
         let start = address(call, tensor);
         let found =
             self.0.range(..=start).next_back().map(|(_, found)| *found).filter(|&(_, bucket, place)| {
-                let end = place.offset + bucket.held(place, 0).end * place.dtype.bytes();
+                let end = place.offset + bucket.bytes(place, bucket.held(place, 0).end);
                 place.dtype == tensor.dtype && start + tensor.extent_bytes() <= end
             });
         found.ok_or_else(|| format!("byte {start} does not start a run of {} inside a bucket", tensor.dtype))

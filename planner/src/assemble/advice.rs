@@ -3,7 +3,7 @@
 use shardwright_plan::{Layout, MAX_RANKS, Precision, Recompute};
 
 use crate::assemble::fit::{first, fits};
-use crate::layout::seq_multiple;
+use crate::layout::{base, seq_multiple};
 use crate::{Context, Error};
 
 /// Each single change that fits on the same GPUs; or else the first mix of them that does; or else more GPUs.
@@ -69,12 +69,23 @@ pub fn nearest(context: &Context) -> Result<String, Error> {
     let wider = |by| Layout { gpus: asked.gpus * by, dp: asked.dp * by, ..base.clone() };
     let mut larger =
         factors.flat_map(|by| [wider(by), Layout { gpus: asked.gpus * by, ..deeper(&base, by, asked.dp) }]);
-    Ok(match first_fit(&mut larger)? {
-        Some(layout) => format!(
+    let mut ways = Vec::from_iter(first_fit(&mut larger)?.map(|layout| changes(asked, &layout)));
+    // It changes the model's answers, so it comes last.
+    if let Some(quantised) = base::with_nf4(spec, asked) {
+        for layout in [asked, &Layout { micro_batch: 1, ..full }] {
+            if fits(&quantised, layout)? {
+                let and = if layout == asked { "" } else { " and " };
+                ways.push(format!("base = nf4{and}{}", changes(asked, layout)));
+                break;
+            }
+        }
+    }
+    Ok(match ways.is_empty() {
+        false => format!(
             "no micro-batch or recompute makes it fit on these GPUs; it fits with {}",
-            changes(asked, &layout)
+            ways.join(", or with ")
         ),
-        None => {
+        true => {
             "no micro-batch or recompute makes it fit: freeze parameters, or choose a GPU with more memory"
                 .into()
         }

@@ -1,11 +1,12 @@
 //! Carries the state's Hugging Face names into the plan, so that the runtime needs no spec.
 
 use shardwright_plan::{Adapters, HfMapping, HfTensor, Peft};
-use shardwright_spec::{Head, Lora, Model, OUTPUT_WEIGHT, Owner, Parameter, ParameterKind, hf};
+use shardwright_spec::{Head, Lora, Model, OUTPUT_WEIGHT, Owner, Parameter, ParameterKind, Role, Spec, hf};
 
 use crate::model::units::EMBEDDING_WEIGHT;
 
-pub fn mapping(model: &Model, heads: &[Head]) -> Result<HfMapping, String> {
+pub fn mapping(spec: &Spec, role: &Role) -> Result<HfMapping, String> {
+    let (model, heads) = (&spec.model, &role.heads[..]);
     // Merged with its adapter, a tied output layer is a tensor of its own.
     let unties = model.lm_head.tied && heads.contains(&Head::Lm) && model.adapts_output();
     let mut merged = model.clone();
@@ -23,7 +24,11 @@ pub fn mapping(model: &Model, heads: &[Head]) -> Result<HfMapping, String> {
         }
         let tensor = hf::tensor(family, model, parameter)
             .ok_or_else(|| format!("{} has no place for {}", family.name(), parameter.name))?;
-        Ok(HfTensor { is_filter: parameter.owner == Owner::Convolution, ..mapped(tensor) })
+        Ok(HfTensor {
+            codec: crate::layout::base::codec(spec, role, parameter),
+            is_filter: parameter.owner == Owner::Convolution,
+            ..mapped(tensor)
+        })
     };
     let copies = if heads.contains(&Head::Mtp) { hf::mtp_copies(family, model) } else { Vec::new() };
     let copies: Vec<(_, String)> =
@@ -53,6 +58,7 @@ fn mapped(tensor: hf::Tensor) -> HfTensor {
         experts,
         groups,
         is_filter: false,
+        codec: None,
         is_stack,
     }
 }

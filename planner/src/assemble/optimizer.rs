@@ -92,6 +92,7 @@ pub fn settings(train: &Train) -> Optimizer {
         Curve::Constant => Decay::Constant,
         Curve::Linear => Decay::Linear,
         Curve::Cosine => Decay::Cosine,
+        Curve::Wsd { cooldown } => Decay::Wsd { cooldown },
     };
     Optimizer {
         lr: adamw.lr,

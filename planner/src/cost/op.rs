@@ -100,6 +100,7 @@ pub fn cost(op: &Op, batch: &Batch) -> Cost {
         | Op::Rope(_)
         | Op::RopeGrad(_)
         | Op::Map(_)
+        | Op::Dequantize { .. }
         | Op::SumSquares { .. }
         | Op::ClipScale { .. }
         | Op::AdamW(AdamW { part: None, .. }) => (0.0, all),

@@ -154,7 +154,8 @@ fn signature<T>(op: &Op<T>) -> &'static str {
             "noise:U, key:, positions:U, remaining:U, q:T,Gd k:U,hd v:U,he out:T,Ge stats:G,s \
              dy:T,Ge dq:T,Gd dk:U,hd dv:U,he sinks:T,G dsinks:T,G scratch:G,s partial_kv:U,w pairs:y,z"
         }
-        Op::Decode(_) => unreachable!("a sampler's ops are made after lowering"),
+        // A sampler's ops come last, with every shape given.
+        Op::Decode(_) => "",
         Op::Convolve(_) => {
             "positions:T, x:T,N weight:N,k out:T,N dy:T,N bias:,N dweight:N,k dbias:,N scratch:,w"
         }
@@ -187,7 +188,7 @@ fn signature<T>(op: &Op<T>) -> &'static str {
              up_a:er,h gate_b:ef,r up_b:ef,r down_a:er,f down_b:eh,r \
              dup_a:er,h dgate_b:ef,r dup_b:ef,r ddown_a:er,f ddown_b:eh,r"
         }
-        Op::Collective(_) | Op::Shuffle { .. } | Op::Piece { .. } => "x:R,C out:S,D",
+        Op::Collective(_) | Op::Shuffle { .. } | Op::Piece { .. } | Op::Dequantize { .. } => "x:R,C out:S,D",
     }
 }
 

@@ -1,5 +1,6 @@
 //! Settles every choice: a flag wins over the spec, and the spec over a default. Then refuses what cannot be built.
 
+pub mod base;
 pub mod context;
 mod field;
 mod fp8;
@@ -172,6 +173,7 @@ pub fn check<'a>(spec: &'a Spec, layout: &'a Layout) -> Result<Context<'a>, Erro
     let context = check_sizes(spec, layout)?;
     check_widths(&spec.model)?;
     check_output_adapter(spec, role)?;
+    base::check(spec, role, layout.fp8)?;
     fp8::check(spec, layout, role, &context.gpu)?;
     require(layout.precision == Precision::Bf16 || layout.state == Precision::Fp32, || {
         "state = bf16 needs precision = bf16; with precision = fp32, set state = fp32".into()

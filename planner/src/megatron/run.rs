@@ -39,8 +39,15 @@ pub fn training(out: &mut Arguments, spec: &Spec, layout: &Layout) {
         Curve::Constant => "constant",
         Curve::Linear => "linear",
         Curve::Cosine => "cosine",
+        Curve::Wsd { .. } => "WSD",
     };
     out.set("lr-decay-style", style);
+    if let Curve::Wsd { cooldown } = schedule.curve {
+        let cooldown = cooldown.or(schedule.steps.map(|steps| steps.div_ceil(5)));
+        out.refuse(cooldown.is_none(), "`wsd` without `cooldown` or `steps`");
+        out.set("lr-wsd-decay-style", "linear");
+        out.maybe("lr-wsd-decay-iters", cooldown);
+    }
     out.maybe("lr-warmup-iters", Some(schedule.warmup).filter(|&steps| steps > 0));
     out.maybe("lr-decay-iters", schedule.steps);
     out.maybe("min-lr", Some(schedule.floor * lr).filter(|&rate| rate > 0.0));
@@ -50,6 +57,7 @@ pub fn training(out: &mut Arguments, spec: &Spec, layout: &Layout) {
 }
 
 pub fn precision(out: &mut Arguments, spec: &Spec, layout: &Layout) {
+    out.refuse(spec.precision.base.is_some(), "quantised frozen weights");
     out.refuse(layout.state == Precision::Bf16, "BF16 master weights; use --state fp32");
     if layout.precision == Precision::Fp32 {
         return;

@@ -28,9 +28,15 @@ fn training(words: &mut Words, spec: &mut Spec) {
         weight_decay: words.number("weight-decay", default.weight_decay),
     };
     train.clip = Some(words.number("clip-grad", 1.0)).filter(|&norm| norm != 0.0);
-    let curve = match words.word("lr-decay-style", &["linear", "cosine", "constant"]) {
+    let curve = match words.word("lr-decay-style", &["linear", "cosine", "constant", "WSD"]) {
         "linear" => Curve::Linear,
         "cosine" => Curve::Cosine,
+        "WSD" => {
+            if words.word("lr-wsd-decay-style", &["exponential", "linear"]) != "linear" {
+                words.refuse("lr-decay-style", "needs --lr-wsd-decay-style linear");
+            }
+            Curve::Wsd { cooldown: words.get("lr-wsd-decay-iters") }
+        }
         _ => Curve::Constant,
     };
     let rows = train.global_batch.unwrap_or(1);

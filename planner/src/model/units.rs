@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::rc::Rc;
 
-use shardwright_plan::{Layout, Recompute, Slice, Span};
+use shardwright_plan::{Codec, Layout, Recompute, Slice, Span};
 use shardwright_spec::{BlockId, Compute, Fp8, Head, Model, Owner, Parameter, ParameterKind, Treatment};
 
 use crate::Context;
@@ -30,6 +30,8 @@ pub struct Slot {
     /// The tensor-parallel ranks that store the same slice.
     pub copies: Span,
     pub trainable: bool,
+    /// How it is held, if not as numbers.
+    pub codec: Option<Codec>,
     /// Other units use it too.
     pub tied: bool,
     /// The recipe of its GEMMs.
@@ -190,6 +192,7 @@ fn slot(context: &Context, (parameter, treatment): &(Parameter, Treatment)) -> S
         slice,
         copies: Span::ONE,
         trainable: !treatment.frozen,
+        codec: crate::layout::base::codec(context.spec, context.role(), parameter),
         tied: is_output || (name == EMBEDDING_WEIGHT && context.mtp().is_some()),
         fp8: None,
         after_fp8_core: false,

@@ -1,14 +1,16 @@
 //! The routines that move a bucket between ranks. Each is one op on a flat run.
 
 use shardwright_plan::op::{Collective, CollectiveKind};
-use shardwright_plan::{BaseRole, Group, Op};
+use shardwright_plan::{BaseRole, DType, Group, Op};
 
-use crate::passes::lower::Unbound;
+use crate::passes::lower::{Key, Unbound};
 use crate::passes::schedule::Section;
 use crate::passes::storage::Bucket;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Exchange {
+    /// All that the rank has of quantised weights, before a unit reads them.
+    Dequantize,
     /// ZeRO 3: the weights, before a unit reads them.
     Gather,
     /// ZeRO 2 and 3: the buffer for one micro-batch's gradient.
@@ -26,6 +28,7 @@ pub enum Exchange {
 impl Exchange {
     pub fn name(self) -> &'static str {
         match self {
+            Exchange::Dequantize => "dequantize",
             Exchange::Gather => "gather",
             Exchange::Clear => "clear",
             Exchange::Scatter => "scatter",
@@ -41,10 +44,19 @@ impl Exchange {
         let shards = Group::from(bucket.shards);
         let collective = |kind, group, x, out| Op::Collective(Collective { kind, group, x, out });
         let (label, op) = match self {
+            Exchange::Dequantize => {
+                let codec = bucket.codec.expect("only a quantised bucket is decoded");
+                let words = codec.words(bucket.piece_elements());
+                let x = routine.dense(Key::State(BaseRole::Weights, index), 0, DType::I32, 1, words);
+                (
+                    "weights",
+                    Op::Dequantize { codec, x, out: routine.piece(index, bucket, BaseRole::GatheredWeights) },
+                )
+            }
             Exchange::Gather => {
-                let x = routine.piece(index, bucket, bucket.operand);
+                let x = bucket.codec.is_none().then(|| routine.piece(index, bucket, bucket.operand));
                 let out = routine.whole(index, bucket, BaseRole::GatheredWeights);
-                ("weights", collective(CollectiveKind::AllGather, shards, Some(x), out))
+                ("weights", collective(CollectiveKind::AllGather, shards, x, out))
             }
             Exchange::Clear => {
                 ("gradients", Op::Zero { out: routine.whole(index, bucket, bucket.added_role()) })

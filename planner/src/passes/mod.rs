@@ -122,6 +122,7 @@ fn fused(context: &Context, kind: &Kind, after: &mut Checkpoint) -> Result<Graph
 
     let mut graph = sharding::shard(context, kind, graph).map_err(|why| after.fault("sharding", &why))?;
     after.graph("sharding", &graph)?;
+    storage::check_blocks(&graph)?;
 
     autodiff::differentiate(&mut graph, kind.input_gradient).map_err(|why| after.fault("autodiff", &why))?;
     after.graph("autodiff", &graph)?;

@@ -104,6 +104,7 @@ impl Pass<'_> {
             | Op::RopeGrad(_)
             | Op::AttentionGrad(_)
             | Op::GatedMatmulGrad { .. }
+            | Op::Dequantize { .. }
             | Op::SumSquares { .. }
             | Op::ClipScale { .. }
             | Op::AdamW(_) => false,

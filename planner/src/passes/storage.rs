@@ -3,12 +3,12 @@
 
 use std::collections::BTreeMap;
 
-use shardwright_plan::{BUCKET_MULTIPLE, BaseRole, DType, Span};
+use shardwright_plan::{BUCKET_MULTIPLE, BaseRole, Codec, DType, Span};
 
-use crate::Context;
 use crate::ir::{Graph, Home};
 use crate::model::units::Slot;
 use crate::passes::precision::Policy;
+use crate::{Context, Error};
 
 pub struct Storage {
     pub slots: Vec<Slot>,
@@ -31,6 +31,25 @@ pub struct Bucket {
     pub operand: BaseRole,
     /// Whether it is one weight that is gathered in FP8. A rank then has only a piece of `operand`, under any stage.
     pub gathers_fp8: bool,
+    /// Then `types` has that of the decoded weights.
+    pub codec: Option<Codec>,
+}
+
+/// A rank that had a part of a block would round it otherwise than one device does.
+pub fn check_blocks(graph: &Graph) -> Result<(), Error> {
+    match graph
+        .slots
+        .iter()
+        .find(|slot| slot.codec.is_some() && !slot.matrix().1.is_multiple_of(Codec::BLOCK))
+    {
+        Some(slot) => Err(Error::Invalid(format!(
+            "a rank has {} inputs of `{}`, and a quantised matrix needs a multiple of {}; lower tp or etp",
+            slot.matrix().1,
+            slot.name,
+            Codec::BLOCK
+        ))),
+        None => Ok(()),
+    }
 }
 
 impl Storage {
@@ -42,7 +61,7 @@ impl Storage {
                 let class = (
                     slot.tied.then_some(&slot.name),
                     slot.copies,
-                    policy.state(slot),
+                    (policy.state(slot), slot.codec),
                     slot.is_expert,
                     fp8_shards(context, slot).map(|_| joined[0]),
                 );
@@ -50,7 +69,7 @@ impl Storage {
             }
         }
         let mut storage = Storage { slots: graph.slots.clone(), buckets: Vec::new(), homes: BTreeMap::new() };
-        for ((tied, tensor_copies, types, _, alone), mut members) in classes {
+        for ((tied, tensor_copies, (types, codec), _, alone), mut members) in classes {
             members.sort();
             let mut elements = 0;
             for joined in &members {
@@ -71,6 +90,7 @@ impl Storage {
                 types: types.into_iter().collect(),
                 operand: policy.operand_role(first),
                 gathers_fp8: alone.is_some(),
+                codec,
             });
         }
         storage
@@ -127,7 +147,7 @@ impl Bucket {
 
     /// The tensor that a unit's ops read: whole, but for what is gathered in FP8.
     pub fn read_role(&self) -> BaseRole {
-        if self.is_sharded(self.operand) && !self.gathers_fp8 {
+        if self.codec.is_some() || (self.is_sharded(self.operand) && !self.gathers_fp8) {
             BaseRole::GatheredWeights
         } else {
             self.operand
@@ -150,6 +170,9 @@ impl Bucket {
     /// What a rank has of a tensor; zero if there is none.
     pub fn bytes(&self, role: BaseRole) -> u64 {
         let elements = if self.is_sharded(role) { self.piece_elements() } else { self.elements };
+        if let (Some(codec), BaseRole::Weights) = (self.codec, role) {
+            return codec.words(elements).saturating_mul(DType::I32.bytes());
+        }
         let exists = match role {
             BaseRole::GatheredWeights => self.read_role() == role,
             BaseRole::LocalGradients => self.trains() && self.added_role() == role,

@@ -1,4 +1,5 @@
-//! What would do where no layout fits: more GPUs, a leaner state, or adapters. Each is found by a search of its own.
+//! What would do where no layout fits: more GPUs, a leaner state, adapters, or quantised weights. Each is found by a
+//! search of its own.
 
 use shardwright_plan::{Layout, MAX_RANKS, Precision};
 use shardwright_spec::{Layers, Lora, Selector, Spec};
@@ -22,18 +23,27 @@ pub fn remedies(spec: &Spec, searcher: &mut Searcher, space: &Space) -> Result<S
     lean.base.state = Precision::Bf16;
     let is_leaner = space.base.state != lean.base.state && space.base.precision == Precision::Bf16;
     let adapted = with_adapters(spec);
+    let quantised = crate::layout::base::with_nf4(adapted.as_ref().unwrap_or(spec), &space.base);
+    let lora = if adapted.is_some() { format!("--lora {LORA_RANK} ") } else { String::new() };
     let changes = [
         is_leaner.then(|| ("--state bf16".into(), spec, &lean)),
         adapted.as_ref().map(|spec| (format!("--lora {LORA_RANK}"), spec, space)),
+        quantised.as_ref().map(|spec| (format!("{lora}--base nf4"), spec, space)),
     ];
-    // Megatron-LM has neither.
+    let (mut is_enough, base) = (false, spec.precision.base);
+    // Megatron-LM has none of them.
     for (flag, spec, space) in changes.into_iter().flatten().filter(|_| !space.megatron) {
+        // It changes the model's answers, so it is offered only where nothing else fits these GPUs.
+        if is_enough && spec.precision.base != base {
+            continue;
+        }
         let (mut searcher, most) =
             (Searcher::new(spec), larger.as_ref().map_or(MOST_GPUS, |one| one.gpus - 1));
         let found = match fitting(&mut searcher, space, asked)? {
             None => smallest_cluster(&mut searcher, space, most)?,
             here => here,
         };
+        is_enough |= found.as_ref().is_some_and(|layout| layout.gpus == asked);
         remedies.extend(found.map(|layout| match layout.gpus {
             1 => format!("with {flag} it fits this GPU"),
             gpus if gpus == asked => format!("with {flag} it fits these {gpus} ({})", sizes(&layout)),

@@ -121,12 +121,18 @@ fn rate_factor(schedule: &RateSchedule, step: u64, ends_at_zero: bool) -> Option
     // A decay to zero gets there just after its last step, which would otherwise change nothing.
     let beyond = u64::from(schedule.floor == 0.0 && !ends_at_zero);
     let progress = schedule.total_steps.map(|total| {
-        let length = total.saturating_sub(warmup).max(1).saturating_add(beyond);
-        (step.saturating_sub(warmup) as f64 / length as f64).min(1.0)
+        let start = match schedule.decay {
+            Decay::Wsd { cooldown } => {
+                warmup.max(total.saturating_sub(cooldown.unwrap_or(total.div_ceil(5))))
+            }
+            Decay::Constant | Decay::Linear | Decay::Cosine => warmup,
+        };
+        let length = total.saturating_sub(start).max(1).saturating_add(beyond);
+        (step.saturating_sub(start) as f64 / length as f64).min(1.0)
     });
     let height = match schedule.decay {
         Decay::Constant => 1.0,
-        Decay::Linear => 1.0 - progress?,
+        Decay::Linear | Decay::Wsd { .. } => 1.0 - progress?,
         Decay::Cosine => 0.5 * (1.0 + libm::cos(std::f64::consts::PI * progress?)),
     };
     Some(if step < warmup {
@@ -153,6 +159,10 @@ mod tests {
         check(Decay::Linear, Some(6), 0.2, false, "0.500 1.000 0.800 0.600 0.400 0.200 0.200");
         check(Decay::Cosine, Some(6), 0.2, false, "0.500 1.000 0.883 0.600 0.317 0.200 0.200");
         check(Decay::Linear, Some(1), 0.2, false, "0.500 1.000 0.200 0.200 0.200 0.200 0.200");
+        let wsd = |cooldown| Decay::Wsd { cooldown };
+        check(wsd(None), Some(6), 0.2, false, "0.500 1.000 1.000 1.000 0.600 0.200 0.200");
+        check(wsd(Some(1)), Some(6), 0.0, false, "0.500 1.000 1.000 1.000 1.000 0.500 0.000");
+        check(wsd(Some(9)), Some(6), 0.2, false, "0.500 1.000 0.800 0.600 0.400 0.200 0.200");
         check(Decay::Cosine, None, 0.2, false, "? ? ? ? ? ? ?");
     }
 

@@ -1,11 +1,12 @@
 //! Moves the state's logical tensors between the host and the ranks' arenas, a bounded piece at a time.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use half::bf16;
 use rayon::prelude::*;
 use safetensors::Dtype;
-use shardwright_plan::{BaseRole, Body, Bucket, DType, Home, Init, Parameter, Place};
+use shardwright_plan::{BaseRole, Body, Bucket, Codec, DType, Home, Init, Parameter, Place};
 
 use crate::Result;
 use crate::base::bytes::floats;
@@ -31,7 +32,16 @@ pub(crate) struct Holding {
     pub(crate) within: Range<u64>,
     /// Where the first of them lies in the arena.
     offset: u64,
+    /// Of its values, once any codec has decoded them.
     pub(crate) dtype: DType,
+    pub(crate) codec: Option<Codec>,
+}
+
+/// The bytes of a holding's values, from those of the arena.
+pub(crate) fn decoded(codec: Option<Codec>, bytes: &[u8]) -> Cow<'_, [u8]> {
+    let Some(codec) = codec else { return bytes.into() };
+    let words = Vec::from_iter(bytes.as_chunks().0.iter().copied().map(u32::from_le_bytes));
+    bytemuck::cast_slice(&codec.decode(&words)).to_vec().into()
 }
 
 impl Holding {
@@ -39,7 +49,7 @@ impl Holding {
     pub(crate) fn kept(body: &Body, parameter: &Parameter, role: BaseRole, rank: u32) -> Option<Self> {
         let home = parameter.homes.iter().find(|home| home.stage == body.mesh.pipeline().index(rank))?;
         let (bucket, place) = locate(body, home, role)?;
-        Self::new(parameter, home, place, bucket.held(place, rank).start, bucket.held(place, rank))
+        Self::new(parameter, home, (bucket, place), bucket.held(place, rank).start, bucket.held(place, rank))
     }
 
     /// What the rank answers for: it updates these elements, and no lower rank does.
@@ -49,14 +59,14 @@ impl Holding {
         let (bucket, place) = locate(body, home, role)?;
         let spans = parameter.slice.0.iter().map(|extent| extent.ranks).chain([bucket.shards, pipeline]);
         is_first_among_equals(rank, spans).then_some(())?;
-        Self::new(parameter, home, place, bucket.held(place, rank).start, bucket.piece(rank))
+        Self::new(parameter, home, (bucket, place), bucket.held(place, rank).start, bucket.piece(rank))
     }
 
     /// The elements `wanted` of a bucket, whose element `origin` lies at `place`.
     fn new(
         parameter: &Parameter,
         home: &Home,
-        place: Place,
+        (bucket, place): (&Bucket, Place),
         origin: u64,
         wanted: Range<u64>,
     ) -> Option<Self> {
@@ -64,8 +74,9 @@ impl Holding {
             (wanted.start.max(home.first), wanted.end.min(home.first + parameter.slice.elements()));
         (start < end).then(|| Self {
             within: start - home.first..end - home.first,
-            offset: place.offset + (start - origin) * place.dtype.bytes(),
-            dtype: place.dtype,
+            offset: place.offset + bucket.bytes(place, start - origin),
+            dtype: bucket.value_type(place),
+            codec: bucket.codec,
         })
     }
 
@@ -82,8 +93,13 @@ impl Holding {
         ranges
     }
 
+    /// What so many elements take in the arena.
+    pub(crate) fn bytes(&self, elements: u64) -> u64 {
+        self.codec.map_or(elements, |codec| codec.words(elements)) * self.dtype.bytes()
+    }
+
     fn offset(&self, element: u64) -> u64 {
-        self.offset + (element - self.within.start) * self.dtype.bytes()
+        self.offset + self.bytes(element - self.within.start)
     }
 }
 
@@ -152,6 +168,11 @@ impl Uploader {
                 if from < to {
                     let (offset, part) =
                         (holding.offset(from), (from - first) as usize..(to - first) as usize);
+                    if let Some(codec) = holding.codec {
+                        let runs = full[part].par_chunks(BLOCK as usize).map(|run| codec.encode(run));
+                        executor.write(offset, &runs.collect::<Vec<_>>().concat())?;
+                        continue;
+                    }
                     match holding.dtype {
                         DType::Bf16 => executor.write(offset, &rounded[part])?,
                         DType::F32 => executor.write(offset, &full[part])?,
@@ -228,7 +249,9 @@ pub(crate) fn download(
     let size = holding.dtype.bytes();
     holding.within.clone().step_by(PIECE as usize).try_for_each(|first| {
         let end = holding.within.end.min(first + PIECE);
-        let bytes = executor.device(|device| device.read(holding.offset(first), (end - first) * size))?;
+        let bytes =
+            executor.device(|device| device.read(holding.offset(first), holding.bytes(end - first)))?;
+        let bytes = decoded(holding.codec, &bytes);
         let mut runs = parameter.slice.runs(executor.rank, first..end);
         runs.try_for_each(|run| {
             sink(&bytes[((run.local - first) * size) as usize..][..(run.count * size) as usize])

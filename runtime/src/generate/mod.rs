@@ -13,9 +13,9 @@ use self::queue::{Pass, Place, Queue};
 use self::request::Request;
 pub use self::request::{Drawn, Sample, Sampling, StopReason};
 use crate::base::bytes::floats;
-use crate::device::backend::Turn;
+use crate::device::backend::{Backend, Turn};
 use crate::execute::executor::Executor;
-use crate::{Error, PlanInternals, Result, Tokenizer, Trainer};
+use crate::{Error, PlanInternals, Result, Tokenizer, Trainer, TrainerInternals};
 
 /// Takes requests at any time, and gives their tokens as they come. Its cache lies where the trainer's activations do, so
 /// it holds the trainer while it lasts. In a job, every rank makes the same calls.
@@ -147,6 +147,28 @@ impl Sampler<'_> {
             drawn.into_iter().for_each(|one| samples[one.request - first][one.sample] = one.finished);
         }
         Ok(samples.into_iter().map(|own| own.into_iter().flatten().collect()).collect())
+    }
+}
+
+/// What benchmarks need of a sampler, and `shardwright` does not export.
+pub trait SamplerInternals {
+    /// So that all of a batch's sequences reach a length together.
+    fn take_prompts_first(&mut self);
+    fn plan(&self) -> &SamplerPlan;
+    fn backend(&mut self) -> &mut dyn Backend;
+}
+
+impl SamplerInternals for Sampler<'_> {
+    fn take_prompts_first(&mut self) {
+        self.queues.iter_mut().for_each(|queue| queue.prompts_first = true);
+    }
+
+    fn plan(&self) -> &SamplerPlan {
+        &self.plan
+    }
+
+    fn backend(&mut self) -> &mut dyn Backend {
+        self.trainer.backend()
     }
 }
 

@@ -71,6 +71,8 @@ pub(super) struct Queue {
     free_pages: Vec<Vec<u32>>,
     waiting: VecDeque<Waiting>,
     running: Vec<Sequence>,
+    /// Whether no sequence draws while another has more than one token to take.
+    pub(super) prompts_first: bool,
 }
 
 /// The pages for the positions of a range, which starts a page.
@@ -94,6 +96,7 @@ impl Queue {
             free_pages: memory.pools.iter().map(|pool| all(pool.pages)).collect(),
             waiting: VecDeque::new(),
             running: Vec::new(),
+            prompts_first: false,
         }
     }
 
@@ -184,7 +187,11 @@ impl Queue {
     pub(super) fn pass(&mut self) -> Pass {
         while self.admit().is_some() {}
         let (mut pass, mut order) = (Pass::default(), Vec::from_iter(0..self.running.len()));
-        order.sort_by_key(|&at| self.running[at].done + 1 != self.running[at].tokens.len());
+        let has_prompt = |&at: &usize| self.running[at].done + 1 != self.running[at].tokens.len();
+        order.sort_by_key(has_prompt);
+        if self.prompts_first && order.iter().any(has_prompt) {
+            order.retain(has_prompt);
+        }
         for at in order {
             let Sequence { request, tokens, done, has_started, sample, .. } = &self.running[at];
             let holder = (!has_started && sample.is_some()).then(|| self.holder(request)).flatten();

@@ -129,7 +129,8 @@ impl Trainer {
     }
 
     fn state_type(&self, parameter: &Parameter) -> Option<DType> {
-        Some(locate(self.plan.body(), parameter.homes.first()?, BaseRole::Weights)?.1.dtype)
+        let (bucket, place) = locate(self.plan.body(), parameter.homes.first()?, BaseRole::Weights)?;
+        Some(bucket.value_type(place))
     }
 
     fn elements(&mut self, last: &mut LastRead, name: &str, range: Range<u64>) -> Result<Vec<f32>> {

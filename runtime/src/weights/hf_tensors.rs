@@ -51,6 +51,10 @@ impl Assembled {
         for part in &self.parts {
             let (name, each) = (names[part.parameter], part.shape[0] * cols);
             let mut own = read(name, part.elements.clone())?;
+            if let Some(codec) = mapping.tensors[part.parameter].codec {
+                own.par_chunks_mut(cols)
+                    .for_each(|row| row.copy_from_slice(&codec.decode(&codec.encode(row))));
+            }
             if let Some((scale, pair)) =
                 mapping.adapters.as_ref().map(|all| all.scale).zip(part.pair.as_ref())
             {

@@ -45,6 +45,7 @@ pub fn body(hidden: u64) -> Body {
             training: training.map(|(lr_scale, weight_decay)| Training { lr_scale, weight_decay }),
         };
     let bucket = |at| Bucket {
+        codec: None,
         elements: stride / 4,
         shards: Span::ONE,
         copies: Group::default(),

@@ -6,9 +6,9 @@ use super::value::Field;
 use crate::base::diagnostic::{Diagnostic, near_miss};
 use crate::model::precision::sets;
 use crate::syntax::{Body, Item};
-use crate::{Compute, Fp8, Fp8Format, Model, Precision, Recipe, Selector, State};
+use crate::{Base, Compute, Fp8, Fp8Format, Model, Precision, Recipe, Selector, State};
 
-const PRECISION: Shape = Shape::of("precision", &["default", "state", "gather"]);
+const PRECISION: Shape = Shape::of("precision", &["default", "state", "gather", "base"]);
 const COMPUTES: &[Shape] = &[
     Shape::of("bf16", &[]),
     Shape::of("fp32", &[]),
@@ -37,8 +37,13 @@ pub(super) fn precision(section: Section<'_>, model: Option<&Model>) -> Precisio
     let scope = model.filter(|_| !rules.is_empty()).map(Scope::of_modules);
     let read: Vec<_> = rules.iter().filter_map(|item| rule(section, item, default, scope.as_ref())).collect();
     let sound = read.len() == rules.len();
-    let mut precision =
-        Precision { default, rules: read, state: state.unwrap_or_default(), fp8_gather: false };
+    let mut precision = Precision {
+        default,
+        rules: read,
+        state: state.unwrap_or_default(),
+        fp8_gather: false,
+        base: fields.get("base").and_then(|field| field.word(&Base::ALL, &[])),
+    };
     if let Some(field) = fields.get("gather") {
         precision.fp8_gather = field.word(&[("default", false), ("fp8", true)], &[]).unwrap_or(false);
         if precision.fp8_gather && sound && !precision.names_fp8() {

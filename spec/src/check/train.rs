@@ -28,6 +28,7 @@ const SCHEDULES: &[Shape] = &[
     Shape::of("constant", &["warmup"]),
     Shape::of("linear", &["warmup", "steps", "floor"]),
     Shape::of("cosine", &["warmup", "steps", "floor"]),
+    Shape::of("wsd", &["warmup", "steps", "cooldown", "floor"]),
 ];
 const GROUP: Shape = Shape::of("group", &["lr_scale", "weight_decay"]);
 
@@ -104,6 +105,9 @@ fn schedule(field: Field<'_>) -> Option<Schedule> {
     let curve = match call.shape.name {
         "linear" => Curve::Linear,
         "cosine" => Curve::Cosine,
+        "wsd" => {
+            Curve::Wsd { cooldown: call.get("cooldown").and_then(|field| field.whole(1, limits::STEPS)) }
+        }
         _ => return Some(Schedule { warmup, ..Schedule::default() }),
     };
     let steps = call.get("steps").and_then(|field| match field.whole(1, limits::STEPS)? {

@@ -12,6 +12,22 @@ pub struct Precision {
     pub state: State,
     /// ZeRO gathers the weights of FP8 modules already quantised. Master weights keep their type.
     pub fp8_gather: bool,
+    /// Of the layers' frozen matrices.
+    pub base: Option<Base>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Base {
+    Nf4,
+    Fp8,
+}
+
+impl Base {
+    pub const ALL: [(&str, Base); 2] = [("nf4", Base::Nf4), ("fp8", Base::Fp8)];
+
+    pub fn name(self) -> &'static str {
+        Self::ALL[self as usize].0
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

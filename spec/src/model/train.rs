@@ -75,6 +75,10 @@ pub enum Curve {
     Constant,
     Linear,
     Cosine,
+    /// Constant, and then linear over the last `cooldown` steps; by default a fifth of all.
+    Wsd {
+        cooldown: Option<u64>,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

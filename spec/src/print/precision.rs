@@ -8,6 +8,7 @@ pub(super) fn precision(Spec { precision, model, .. }: &Spec) -> Settings {
     let settings = Settings::default()
         .maybe("default", (precision.default != Compute::Bf16).then_some(precision.default))
         .maybe("state", (precision.state == State::Bf16).then_some("bf16"))
+        .maybe("base", precision.base.map(crate::Base::name))
         .maybe("gather", precision.fp8_gather.then_some("fp8"));
     precision
         .rules

@@ -58,10 +58,13 @@ fn schedule(schedule: Schedule) -> String {
         Curve::Constant => "constant",
         Curve::Linear => "linear",
         Curve::Cosine => "cosine",
+        Curve::Wsd { .. } => "wsd",
     };
+    let cooldown = if let Curve::Wsd { cooldown } = schedule.curve { cooldown } else { None };
     Settings::default()
         .maybe("warmup", (schedule.warmup > 0).then_some(schedule.warmup))
         .maybe("steps", schedule.steps)
+        .maybe("cooldown", cooldown)
         .real("floor", schedule.floor, 0.0)
         .call(name)
 }

@@ -226,7 +226,12 @@ fn selector_of(r: &mut Random, model: &Model, parameter: &Parameter) -> Selector
 
 fn train(r: &mut Random, model: &Model) -> Train {
     let warmup = r.pick(&[0, 10]);
-    let curve = r.pick(&[Curve::Linear, Curve::Cosine]);
+    let curve = r.pick(&[
+        Curve::Linear,
+        Curve::Cosine,
+        Curve::Wsd { cooldown: None },
+        Curve::Wsd { cooldown: Some(1) },
+    ]);
     let decaying =
         Schedule { curve, warmup, steps: r.maybe(|r| 10 + r.upto(999)), floor: r.pick(&[0.0, 0.1]) };
     let adamw = |r: &mut Random| AdamW {
@@ -297,6 +302,7 @@ fn precision(r: &mut Random, model: &Model) -> Precision {
         rules: r.several(0, 3.min(modules.len() as u64), rule),
         state: r.pick(&[State::Fp32, State::Bf16]),
         fp8_gather: false,
+        base: r.maybe(|r| r.pick(&Base::ALL).1),
     };
     Precision { fp8_gather: r.flag() && precision.names_fp8(), ..precision }
 }

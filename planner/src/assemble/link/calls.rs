@@ -58,7 +58,7 @@ impl<'a> Calls<'a> {
         let (owner, storage) = (&chain.kinds[chain.units[unit].kind].0, &units[unit].storage);
         let stored = &contents.buckets[contents.index[&(unit, at)]];
         let stream = match section {
-            Section::Exchange(Exchange::Clear) => Stream::Compute,
+            Section::Exchange(Exchange::Clear | Exchange::Dequantize) => Stream::Compute,
             Section::Exchange(_) => Stream::Communication,
             _ => Stream::Compute,
         };

@@ -54,7 +54,7 @@ pub fn link(context: &Context, draft: &Draft) -> Body {
         delayed_scales: scales::table(&sites),
         routines,
         stages,
-        hugging_face: crate::assemble::hugging_face::mapping(&context.spec.model, &context.role().heads),
+        hugging_face: crate::assemble::hugging_face::mapping(context.spec, context.role()),
         cuda: cuda::Table {
             capability: context.gpu.capability,
             deterministic: context.layout.deterministic,

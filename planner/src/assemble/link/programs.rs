@@ -131,10 +131,15 @@ impl Calls<'_> {
     }
 
     fn turns(&mut self, turns: &[Turn], closes: bool) {
-        let mut gathers: Vec<_> = turns
-            .iter()
-            .map(|turn| self.moves(turn, BaseRole::GatheredWeights, &[Exchange::Gather]))
-            .collect();
+        let units = self.site.units;
+        let is_needed = |&(unit, at, exchange): &Move| {
+            let bucket = &units[unit].storage.buckets[at];
+            if exchange == Exchange::Gather { !bucket.shards.is_one() } else { bucket.codec.is_some() }
+        };
+        let all =
+            |turn| self.moves(turn, BaseRole::GatheredWeights, &[Exchange::Dequantize, Exchange::Gather]);
+        let mut gathers: Vec<Vec<_>> =
+            turns.iter().map(|turn| all(turn).into_iter().filter(is_needed).collect()).collect();
         let mut leaving = Vec::new();
         for (index, turn @ (unit, sections)) in turns.iter().enumerate() {
             self.exchange(std::mem::take(&mut gathers[index]));

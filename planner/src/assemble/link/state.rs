@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use shardwright_plan::{BaseRole, Bucket, BucketTraining, Home, Init, Parameter, Place, State, Training};
+use shardwright_plan::{
+    BaseRole, Bucket, BucketTraining, DType, Home, Init, Parameter, Place, State, Training,
+};
 use shardwright_spec::{self as spec, Decay};
 
 use super::Site;
@@ -16,7 +18,8 @@ pub fn buckets(site: Site) -> Vec<Bucket> {
         let bucket = stored.of(site.units);
         let place = |role| {
             let offset = site.arena.offset(stored.unit, Section::Update, &Key::State(role, stored.bucket));
-            Some(Place { offset, dtype: *bucket.types.get(&role)?, sharded: bucket.is_sharded(role) })
+            let dtype = bucket.types.get(&role).map(|&own| bucket.codec.map_or(own, |_| DType::I32))?;
+            Some(Place { offset, dtype, sharded: bucket.is_sharded(role) })
         };
         let training = || {
             Some(BucketTraining {
@@ -30,6 +33,7 @@ pub fn buckets(site: Site) -> Vec<Bucket> {
             shards: bucket.shards,
             copies: stored.copies.clone(),
             weight: place(BaseRole::Weights).expect("a bucket has weights"),
+            codec: bucket.codec,
             compute: place(BaseRole::ComputeWeights),
             training: training(),
         }

@@ -220,7 +220,7 @@ impl Tape<'_> {
                 };
                 self.emit(Op::AttentionGrad(gradient));
             }
-            Op::Decode(_) => unreachable!("a sampler's ops are made after lowering"),
+            Op::Decode(_) => unreachable!("a sampler's ops come after this pass"),
             Op::Convolve(op) => {
                 let room = Shape::new(&[], &[Axis::Scratch.of(0)]);
                 let (dweight, dbias) =
@@ -335,6 +335,7 @@ impl Tape<'_> {
             | Op::AttentionGrad(_)
             | Op::GatedMatmul { .. }
             | Op::GatedMatmulGrad { .. }
+            | Op::Dequantize { .. }
             | Op::SumSquares { .. }
             | Op::ClipScale { .. }
             | Op::AdamW(_) => return Err(format!("{}: this {} has no gradient", self.label, op.name())),

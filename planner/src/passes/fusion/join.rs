@@ -2,7 +2,7 @@
 //! Each weight stays a parameter of its own: the joined value only asks that they lie end to end.
 
 use shardwright_plan::op::Matmul;
-use shardwright_plan::{Op, Span};
+use shardwright_plan::{Codec, Op, Span};
 use shardwright_spec::Fp8;
 
 use super::{sole_reader, sole_sum};
@@ -12,8 +12,8 @@ use crate::passes::forward::leaf;
 
 /// One projection, with those of its gradient ops that exist.
 struct Member {
-    /// The ranks that share its weight, its recipe, and what its outputs are. Each class is joined apart from the others.
-    class: (Span, Option<Fp8>, Option<Axis>),
+    /// The ranks that share its weight, its recipe and codec, and what its outputs are. Each class is joined apart from the others.
+    class: (Span, (Option<Fp8>, Option<Codec>), Option<Axis>),
     forward: (OpId, Matmul<ValueId>),
     input_gradient: Option<(OpId, Matmul<ValueId>)>,
     weight_gradient: Option<(OpId, Matmul<ValueId>)>,
@@ -39,7 +39,7 @@ impl Member {
         Some(Member {
             class: (
                 graph.slots[slots[0]].copies,
-                graph.slots[slots[0]].fp8,
+                (graph.slots[slots[0]].fp8, graph.slots[slots[0]].codec),
                 graph.shape(op.out).cols.first().map(|dim| dim.axis),
             ),
             input_gradient: graph.readers(op.b).into_iter().filter(|&reader| reader != id).find_map(matmul),

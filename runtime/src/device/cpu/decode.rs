@@ -100,6 +100,35 @@ pub fn decode(op: &Decode<View>) {
                 cache.store(run.sequence, own.start, &state);
             });
         }
+        Decode::Absorb { heads, key_rows, values, x, weight, adapter, out } => {
+            let (heads, key_rows) = (heads as usize, key_rows as usize);
+            (0..heads).into_par_iter().for_each(|index| {
+                let whole = |row| {
+                    [weight]
+                        .into_iter()
+                        .chain(adapter)
+                        .flat_map(|own| read(own, row, 0..own.cols()))
+                        .collect()
+                };
+                let rows = head(index, weight.rows() / heads);
+                let rows =
+                    if values { rows.start + key_rows..rows.end } else { rows.start..rows.start + key_rows };
+                let rows: Vec<Vec<f32>> = rows.map(whole).collect();
+                for place in 0..x.rows() {
+                    let given = read(x, place, head(index, x.cols() / heads));
+                    let result = if values {
+                        rows.iter().map(|row| dot(row, &given)).collect()
+                    } else {
+                        let mut sums = vec![0.0; rows[0].len()];
+                        rows.iter()
+                            .zip(&given)
+                            .for_each(|(row, x)| combine(&mut sums, row, |sum, own| sum + x * own));
+                        [&given[key_rows..], &sums].concat()
+                    };
+                    out.store(place, index * result.len(), &result);
+                }
+            });
+        }
         Decode::Sample { vocab, temperature, ref transform, draws, logits, out } => {
             (0..out.rows()).into_par_iter().for_each(|place| {
                 let (draw, mut result) = (Draw::of(words(draws, place)), [0.0; 2]);
@@ -157,20 +186,22 @@ impl Paged<'_> {
         let (kv_heads, key_dim) = (shape.kv_heads as usize, shape.head_dim as usize);
         let (group, value_dim) = (shape.heads as usize / kv_heads, v.cols() / kv_heads);
         for (place, row) in (0..v.rows()).filter_map(|place| Some((place, self.rows(place).next()?))) {
-            self.cache.store(row, 0, &[read(k, place, 0..k.cols()), read(v, place, 0..v.cols())].concat());
+            let both = [read(k, place, 0..k.cols()), read(v, place, 0..v.cols())].concat();
+            self.cache.store(row, 0, &both[..self.cache.cols()]);
         }
         (0..v.rows() * kv_heads).into_par_iter().for_each(|task| {
             let (place, kv) = (task / kv_heads, task % kv_heads);
             let seen =
                 (reach.index(place) + 1).min(shape.window.map_or(usize::MAX, |window| window as usize));
             let rows: Vec<_> = self.rows(place).take(seen).collect();
-            let [keys, values] = [(0, key_dim), (k.cols(), value_dim)].map(|(first, width)| {
-                let mut all = vec![0.0; rows.len() * width];
-                all.chunks_mut(width)
-                    .zip(&rows)
-                    .for_each(|(to, &row)| self.cache.load(row, first + kv * width, to));
-                all
-            });
+            let [keys, values] =
+                [(0, key_dim), (self.cache.cols() - v.cols(), value_dim)].map(|(first, width)| {
+                    let mut all = vec![0.0; rows.len() * width];
+                    all.chunks_mut(width)
+                        .zip(&rows)
+                        .for_each(|(to, &row)| self.cache.load(row, first + kv * width, to));
+                    all
+                });
             for index in head(kv, group).filter(|_| !rows.is_empty()) {
                 let query = read(q, place, head(index, key_dim));
                 let mut scores: Vec<_> =
@@ -190,7 +221,6 @@ impl Paged<'_> {
     }
 }
 
-/// The token and its log-probability.
 /// A place's logits, from all parts of the vocabulary.
 fn whole(logits: View, vocab: u64, place: usize, places: usize) -> Vec<f32> {
     let parts = (place..logits.rows()).step_by(places);

@@ -2,7 +2,7 @@
 
 use rayon::prelude::*;
 use shardwright_plan::op::Shuffle;
-use shardwright_plan::{BaseId, DType, Tensor};
+use shardwright_plan::{BaseId, Codec, DType, Tensor};
 
 use super::math::vectorised;
 use super::memory::{View, piece};
@@ -83,4 +83,12 @@ pub fn scale(factor: f32, x: View, out: View) {
 
 pub fn add(a: View, b: View, out: View) {
     each!([a, b.broadcast(a.rows())] => [out], |_, [a, b]| [a + b]);
+}
+
+pub fn dequantize(codec: Codec, x: View, out: View) {
+    const RUN: usize = 1 << 14;
+    (0..out.cols()).into_par_iter().step_by(RUN).for_each(|first| {
+        let [start, end] = [first, out.cols().min(first + RUN)].map(|at| codec.words(at as u64) as usize);
+        out.store(0, first, &codec.decode(&Vec::from_iter(x.columns(start..end).words(0))));
+    });
 }

@@ -141,6 +141,7 @@ fn gather(link: Option<&Link>, group: &Group, values: &mut [f32]) -> Checked {
 fn execute(op: &Op<View>, targets: &[u32], rank: u32, link: Option<&Link>) -> Checked {
     match *op {
         Op::Zero { out } => out.zero(),
+        Op::Dequantize { codec, x, out } => elementwise::dequantize(codec, x, out),
         Op::Copy { x, out } => elementwise::copy(x, out),
         Op::Add { a, b, out } => elementwise::add(a, b, out),
         Op::ColumnSum { x, out } => sums::column_sum(x, out),

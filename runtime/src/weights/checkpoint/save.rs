@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use safetensors::Dtype;
 use serde_json::Value;
-use shardwright_plan::{Body, Parameter};
+use shardwright_plan::{Body, Codec, Parameter};
 
 use super::cut::Cut;
 use super::{Entry, Manifest, Origin, Progress};
@@ -17,7 +17,7 @@ use crate::execute::background::BackgroundTask;
 use crate::execute::executor::Executor;
 use crate::execute::ranks::Ranks;
 use crate::execute::snapshot::Snapshot;
-use crate::execute::state::{Holding, download, file_dtype};
+use crate::execute::state::{Holding, decoded, download, file_dtype};
 use crate::files::checksum::{self, Checksum, Files};
 use crate::files::disk;
 use crate::files::history::Lineage;
@@ -134,7 +134,8 @@ fn list(ranks: &Ranks, written: Vec<Files>) -> Result<Files> {
 
 /// A rank's files, and the host memory that holds their tensors end to end.
 struct Staged {
-    files: Vec<(Kind, String, TensorHeader)>,
+    /// Each tensor with its codec.
+    files: Vec<(Kind, String, TensorHeader, Vec<Option<Codec>>)>,
     ranges: Vec<Range<u64>>,
     snapshot: Snapshot,
 }
@@ -144,7 +145,7 @@ impl Staged {
         let (rank, mut files, mut ranges) = (executor.rank, Vec::new(), Vec::new());
         for Shard { kind, name, header, holdings } in Shard::all(body, origin, rank) {
             ranges.extend(holdings.iter().flat_map(|(parameter, holding)| holding.ranges(parameter, rank)));
-            files.push((kind, name, header));
+            files.push((kind, name, header, holdings.iter().map(|(_, holding)| holding.codec).collect()));
         }
         let size = ranges.iter().map(|range| (range.end - range.start) as usize).sum();
         Ok(Staged { files, ranges, snapshot: Snapshot::of(executor, size)? })
@@ -153,13 +154,16 @@ impl Staged {
     fn write(self, folder: &Path) -> Result<Files> {
         let copy = self.snapshot.bytes();
         let mut rest = &copy[..];
-        let write = |(kind, name, header): (Kind, String, TensorHeader)| {
+        let write = |(kind, name, header, codecs): (Kind, String, TensorHeader, Vec<Option<Codec>>)| {
             let (mut writer, mut non_finite) =
                 (TensorWriter::create(folder.join(&name), header.clone())?, false);
-            for (_, dtype, shape) in header {
-                let (bytes, later) = rest.split_at(shape.iter().product::<usize>() * dtype.bitsize() / 8);
-                non_finite |= kind == Kind::Weights && has_non_finite(dtype, bytes);
-                writer.write(bytes)?;
+            for ((_, dtype, shape), codec) in header.into_iter().zip(codecs) {
+                let count = shape.iter().product::<usize>();
+                let count = codec.map_or(count, |codec| codec.words(count as u64) as usize);
+                let (bytes, later) = rest.split_at(count * dtype.bitsize() / 8);
+                let bytes = decoded(codec, bytes);
+                non_finite |= kind == Kind::Weights && has_non_finite(dtype, &bytes);
+                writer.write(&bytes)?;
                 rest = later;
             }
             finish(name, writer, non_finite)

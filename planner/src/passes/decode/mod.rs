@@ -1,6 +1,8 @@
 //! A unit's routine in a sampler: its forward graph over a pass's places, in which each mixer keeps a cache and the head
 //! draws tokens.
 
+mod latent;
+
 use std::collections::BTreeSet;
 
 use shardwright_plan::op::{
@@ -33,6 +35,7 @@ pub fn forward(context: &Context, name: &str, kind: &Kind, storage: &Storage) ->
         };
         places(&own) == places(storage)
     };
+    latent::absorb(&mut graph);
     keep_what_a_token_needs(&mut graph);
     if graph
         .values()
@@ -127,7 +130,11 @@ impl Caches<'_> {
         Some(match op.clone() {
             Op::Attention(op @ Attention { shape, positions, q, k, v, sinks, .. }) => {
                 let pool = self.pools.iter().find(|pool| pool.window == window(&op, self.seq))?;
-                let cache = cache(v.dtype, pool.pages * PAGE, k.cols + v.cols);
+                // As `latent` leaves it.
+                let own = out.cols / shape.heads * shape.kv_heads;
+                let (v, cols) =
+                    if v == k { (k.columns(k.cols - own, own), k.cols) } else { (v, k.cols + v.cols) };
+                let cache = cache(v.dtype, pool.pages * PAGE, cols);
                 let table = Key::Feed(Feed::Pages(pool.window));
                 let pages = routine.dense(table, 0, DType::I32, self.sequences, self.seq.div_ceil(PAGE));
                 Decode::Attention { shape, places, reach: positions, pages, q, k, v, sinks, cache, out }

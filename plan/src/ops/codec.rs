@@ -1,0 +1,127 @@
+//! Frozen weights in fewer bits. A block of 64 neighbours is stored as its largest magnitude, in FP32, and then each
+//! element's code: that of the nearest of a few levels from -1 to 1, which the magnitude multiplies.
+//!
+//! A block's largest element gets its own value back, so encoding what was decoded changes nothing.
+
+use std::sync::LazyLock;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Codec {
+    /// QLoRA's 16 quantiles of the normal distribution, as bitsandbytes has them.
+    Nf4,
+    /// The numbers of E4M3, over the largest.
+    Fp8,
+}
+
+const NF4: [f32; 16] = [
+    -1.0,
+    -0.696_192_8,
+    -0.525_073_05,
+    -0.394_917_5,
+    -0.284_441_38,
+    -0.184_773_43,
+    -0.091_050_036,
+    0.0,
+    0.079_580_3,
+    0.160_930_2,
+    0.246_112_3,
+    0.337_915_24,
+    0.440_709_83,
+    0.562_617,
+    0.722_956_84,
+    1.0,
+];
+
+/// E4M3 has 253 values, so the last is repeated.
+static E4M3: LazyLock<[f32; 256]> = LazyLock::new(|| {
+    std::array::from_fn(|at| {
+        let signed = (at as i32 - 126).min(126);
+        let (exponent, fraction) = (signed.abs() >> 3, (signed.abs() & 7) as f32 / 8.0);
+        let size = if exponent == 0 { fraction / 64.0 } else { (1.0 + fraction) * 2f32.powi(exponent - 7) };
+        signed.signum() as f32 * size / 448.0
+    })
+});
+
+impl Codec {
+    pub const BLOCK: u64 = 64;
+
+    pub fn bits(self) -> u64 {
+        match self {
+            Codec::Nf4 => 4,
+            Codec::Fp8 => 8,
+        }
+    }
+
+    /// By code, rising.
+    pub fn levels(self) -> &'static [f32] {
+        match self {
+            Codec::Nf4 => &NF4,
+            Codec::Fp8 => &*E4M3,
+        }
+    }
+
+    /// The four-byte words of whole blocks. A word's first code is in its lowest bits.
+    pub fn words(self, elements: u64) -> u64 {
+        elements / Self::BLOCK * (1 + Self::BLOCK * self.bits() / 32)
+    }
+
+    /// A block with an element that is not finite has none that is.
+    pub fn encode(self, values: &[f32]) -> Vec<u32> {
+        let (levels, bits) = (self.levels(), self.bits() as usize);
+        let bounds = Vec::from_iter(levels.windows(2).map(|pair| (pair[0] + pair[1]) / 2.0));
+        let mut words = Vec::with_capacity(self.words(values.len() as u64) as usize);
+        for block in values.chunks(Self::BLOCK as usize) {
+            let largest = block.iter().map(|value| value.abs().to_bits()).max().unwrap_or(0);
+            let inverse = 1.0 / f32::from_bits(largest).max(f32::MIN_POSITIVE);
+            let code = |value: &f32| bounds.partition_point(|&bound| bound < value * inverse) as u32;
+            words.push(largest);
+            words.extend(
+                block
+                    .chunks(32 / bits)
+                    .map(|own| own.iter().rfold(0, |word, value| word << bits | code(value))),
+            );
+        }
+        words
+    }
+
+    pub fn decode(self, words: &[u32]) -> Vec<f32> {
+        let (levels, bits) = (self.levels(), self.bits() as usize);
+        let mut values = Vec::with_capacity(words.len() * 32 / bits);
+        for block in words.chunks(self.words(Self::BLOCK) as usize) {
+            for word in &block[1..] {
+                let level = |at: usize| levels[(word >> (at * bits)) as usize % (1 << bits)];
+                values.extend((0..32 / bits).map(|at| level(at) * f32::from_bits(block[0])));
+            }
+        }
+        values
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_element_takes_its_nearest_level_and_then_keeps_it() {
+        let values = Vec::from_iter((0..640).map(|at| (at as f32).sin().powi(3) * (at / 64) as f32));
+        for codec in [Codec::Nf4, Codec::Fp8] {
+            let decoded = codec.decode(&codec.encode(&values));
+            for (given, got) in values.chunks(64).zip(decoded.chunks(64)) {
+                let largest = given.iter().fold(0.0, |most, value| value.abs().max(most));
+                for (given, got) in given.iter().zip(got) {
+                    let errors = codec.levels().iter().map(|level| (level * largest - given).abs());
+                    assert_eq!((got - given).abs(), errors.fold(f32::MAX, f32::min));
+                }
+            }
+            assert_eq!(codec.decode(&codec.encode(&decoded)), decoded);
+            assert!(codec.decode(&codec.encode(&[[1.0; 32], [f32::NAN; 32]].concat()))[0].is_nan());
+        }
+        assert_eq!(
+            [0, 125, 126, 134, 251, 255].map(|code| (E4M3[code] * 448.0 * 512.0).round()),
+            [-229376.0, -1.0, 0.0, 8.0, 212992.0, 229376.0]
+        );
+    }
+}
