@@ -26,7 +26,7 @@ def main() -> None:
         data, run, export = (Path(scratch, name) for name in ("ids.jsonl", "run", "export"))
         data.write_text('{"input_ids": [1, 2, 3]}\n')
         # At a rate of zero the adapters add nothing.
-        flags = "--lora 8 --base nf4 --lr 0 --steps 1 --precision fp32".split()
+        flags = ["--lora", "8", "--base", "nf4", "--lr", "0", "--steps", "1", "--precision", "fp32"]
         subprocess.run([args.binary, "train", args.model, "--data", data, "--out", run, *flags], check=True)
         subprocess.run([args.binary, "export", "hf", run, "-o", export, "--dtype", "fp32"], check=True)
         ours = tensors(export)

@@ -1,4 +1,4 @@
-"""PyTorch's side of each check: a transformers model, the loss over documents, and AdamW."""
+"""PyTorch's side of each check: a transformers model, the loss over documents, and the optimizer."""
 
 import sys
 from collections.abc import Sequence
@@ -70,28 +70,43 @@ class Recipe:
     betas: tuple[float, float] = (0.9, 0.999)
     weight_decay: float = 0.1
     clip: float = 1.0
+    muon: bool = False
 
     def spec(self) -> str:
-        adamw = f"adamw(lr = {self.lr}, betas = {list(self.betas)}, weight_decay = {self.weight_decay})"
-        return f"optimizer = {adamw}, clip = {self.clip}, schedule = constant(warmup = {self.warmup})"
+        name = "muon" if self.muon else "adamw"
+        optimizer = f"{name}(lr = {self.lr}, betas = {list(self.betas)}, weight_decay = {self.weight_decay})"
+        return f"optimizer = {optimizer}, clip = {self.clip}, schedule = constant(warmup = {self.warmup})"
 
 
 class Trainer:
     def __init__(self, model: torch.nn.Module, recipe: Recipe, autocast: bool = False) -> None:
         self.model, self.recipe, self.autocast, self.steps = model, recipe, autocast, 0
+        hidden = {
+            p for name, p in model.named_parameters() if recipe.muon and p.ndim == 2 and ".layers." in name
+        }
+        others = [p for p in model.parameters() if p not in hidden]
         groups = [
-            {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": recipe.weight_decay},
-            {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0},
+            {"params": [p for p in others if p.ndim > 1], "weight_decay": recipe.weight_decay},
+            {"params": [p for p in others if p.ndim == 1], "weight_decay": 0.0},
         ]
-        self.optimizer = torch.optim.AdamW(groups, lr=recipe.lr, betas=recipe.betas, fused=True)
+        self.optimizers: list[torch.optim.Optimizer] = [
+            torch.optim.AdamW(groups, lr=recipe.lr, betas=recipe.betas, fused=True)
+        ]
+        if hidden:
+            self.optimizers.append(
+                torch.optim.Muon(
+                    list(hidden), weight_decay=recipe.weight_decay, adjust_lr_fn="match_rms_adamw"
+                )
+            )
 
     def step(self, documents: Sequence[Document]) -> dict[str, float]:
         self.steps += 1
         lr = self.recipe.lr * min(1.0, self.steps / max(self.recipe.warmup, 1))
-        for group in self.optimizer.param_groups:
+        for group in (group for optimizer in self.optimizers for group in optimizer.param_groups):
             group["lr"] = lr
-        self.optimizer.zero_grad()
+        self.model.zero_grad()
         loss = backward(self.model, documents, self.autocast)
         norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.recipe.clip)
-        self.optimizer.step()
+        for optimizer in self.optimizers:
+            optimizer.step()
         return {"step": self.steps, "loss": loss, "grad_norm": float(norm), "lr": lr}

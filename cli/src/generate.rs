@@ -180,6 +180,7 @@ fn print(sampler: &mut Sampler, prompts: &Prompts, sampling: &Sampling) -> Resul
 
 /// Gives a spec a role with no gradients or moments, and the temperature of the one that it had.
 pub fn without_training(blueprint: &mut Blueprint) -> Result<()> {
+    blueprint.freeze_for_base();
     let Blueprint { spec, flags, plan: None, .. } = blueprint else { return Ok(()) };
     let Some(role) = flags.role.as_ref().map_or(Some(spec.default_role()), |name| spec.role(name)) else {
         return Ok(());

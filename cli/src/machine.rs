@@ -93,8 +93,7 @@ impl Machine {
         let Some(room) = self.host_room().filter(|_| !self.holds(&plan)) else { return Ok(plan) };
         let layout = &plan.envelope().layout;
         let mut profile = (*gpu::of(layout)?).clone();
-        (profile.name, profile.memory_bytes) =
-            ("host".into(), room.bytes + gpu::reserve_bytes(&spec.model, layout));
+        (profile.name, profile.memory_bytes) = ("host".into(), room.bytes + gpu::reserve_bytes(spec, layout));
         profile.samples.clear();
         let free =
             || format!("a plan may take {} of the host's memory{}", human_bytes(room.bytes), room.limit);

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
 use shardwright_plan::Precision;
 use shardwright_planner::{ComputeChoice, Field, Overrides};
-use shardwright_spec::{Base, Layers, Lora, Recompute, Selector, Spec};
+use shardwright_spec::{Base, Layers, Lora, Recompute, Selector, Spec, Train};
 
 #[derive(Args, Clone, Debug, Default, PartialEq)]
 #[command(next_help_heading = "Overrides of the spec")]
@@ -24,6 +24,9 @@ pub struct OverrideArgs {
     /// Hold the layers' frozen matrices quantised, in 4.5 or 8.5 bits each, as QLoRA does
     #[arg(long, value_name = "nf4|fp8", value_parser = base)]
     pub base: Option<Base>,
+    /// What updates the layers' matrices. AdamW takes all else
+    #[arg(long, value_enum, ignore_case = true)]
+    pub optimizer: Option<OptimizerArg>,
     /// The number of GPUs
     #[arg(long, value_name = "N")]
     pub gpus: Option<u32>,
@@ -125,6 +128,12 @@ pub enum StateArg {
     Bf16,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum OptimizerArg {
+    Adamw,
+    Muon,
+}
+
 fn base(text: &str) -> Result<Base, &'static str> {
     Base::ALL
         .into_iter()
@@ -137,6 +146,11 @@ impl OverrideArgs {
     /// The spec under the flags that change its model. A `lora` section keeps its targets and its scale.
     pub fn apply(&self, mut spec: Spec) -> Result<Spec> {
         spec.precision.base = self.base.or(spec.precision.base);
+        spec.train.muon = match self.optimizer {
+            Some(OptimizerArg::Adamw) => None,
+            Some(OptimizerArg::Muon) => spec.train.muon.or(Some(Train::MUON_MOMENTUM)),
+            None => spec.train.muon,
+        };
         let Some(rank) = self.lora else { return Ok(spec) };
         let layers = Selector { layers: Some(Layers::ALL), ..Selector::default() };
         let plain = Lora { rank: 1, alpha: 1.0, dropout: 0.0, targets: vec![layers], train: Vec::new() };

@@ -61,6 +61,7 @@ pub fn run(Args { inputs, data, no_shuffle: _, top_k, student }: Args) -> Result
     let mut setup = inputs.setup()?;
     let folders = inputs.folders(&setup.blueprint)?;
     folders.fit_vocabulary(&mut setup.blueprint, false)?;
+    setup.blueprint.freeze_for_base();
     let mut plan = setup.blueprint.compile(&setup.machine, Picks::Layout)?;
     if let Some(top_k) = top_k {
         plan = teacher::plan(plan, top_k).context("--top-k")?;

@@ -11,6 +11,7 @@ use shardwright_spec::{Assertions, Head, Layers, Lora, Pretrained, Selector, Spe
 use crate::generate::{most_places, with_cache, without_training};
 use crate::inputs::Inputs;
 use crate::machine::{Machine, Picks};
+use crate::overrides::OptimizerArg;
 use crate::source::{Blueprint, Source};
 use crate::train::output::plain_name;
 use crate::{rank, terminal};
@@ -54,6 +55,12 @@ pub fn run(Args { port, host, out, name, no_training, mut inputs }: Args) -> Res
     );
     let (rank, alpha) = (inputs.overrides.lora.take(), inputs.overrides.lora_alpha.take());
     let mut setup = inputs.setup()?;
+    ensure!(
+        inputs.overrides.optimizer != Some(OptimizerArg::Muon),
+        "--optimizer muon: Tinker's clients ask for AdamW"
+    );
+    // A run's own optimizer is not its clients'.
+    setup.blueprint.spec.train.muon = None;
     let folders = inputs.folders(&setup.blueprint)?;
     folders.fit_vocabulary(&mut setup.blueprint, false)?;
     let no_training = why_not_train(&setup.blueprint, no_training)?;

@@ -59,6 +59,18 @@ pub struct Blueprint {
 }
 
 impl Blueprint {
+    /// For a command that trains nothing: where nothing is frozen, `base` is for all the layers.
+    pub fn freeze_for_base(&mut self) {
+        let Spec { model, precision, train, .. } = &mut self.spec;
+        if precision.base.is_some() && model.lora.is_none() && train.freeze.is_empty() {
+            let layers = shardwright_spec::Selector {
+                layers: Some(shardwright_spec::Layers::ALL),
+                ..Default::default()
+            };
+            (train.freeze, train.muon) = (vec![layers], None);
+        }
+    }
+
     /// `weights` and `adapter` are the flags'.
     pub fn open(
         path: &Path,

@@ -55,6 +55,7 @@ pub fn lower(op: &Op, setting: Setting, kernels: &mut Kernels) -> Result<Lowerin
         Op::ClipScale { partials, max_norm, out } => {
             generated(optimizer::clip_scale(partials, max_norm, out, kernels))
         }
+        Op::Muon(own) => generated(optimizer::muon(op, own, kernels)),
         Op::AdamW(op) => generated(optimizer::adamw(op, kernels)),
         &Op::Columns { first, spread: false, heads, x, out } => {
             let [x, out] = [x, out].map(|one| one.by_heads(heads));

@@ -23,6 +23,7 @@ mod libraries;
 mod loss;
 mod models;
 mod mtp;
+mod muon;
 mod own_layers;
 mod own_losses;
 mod policies;

@@ -1,7 +1,7 @@
 //! Activations, embeddings and the optimizer.
 
 use shardwright_plan::DType::{Bf16, F32};
-use shardwright_plan::op::{AdamW, Map, SQUARE_PARTIALS};
+use shardwright_plan::op::{AdamW, Map, Muon, SQUARE_PARTIALS};
 use shardwright_plan::{Codec, HYPER_WIDTH, Op, Span};
 
 use crate::formulas::{SWIGLU, gated, single};
@@ -60,6 +60,17 @@ pub fn add(cases: &mut Cases) {
                 Case { tolerance: 0.0, ..Case::new(dtype, [op]) }
             });
         }
+        cases.add(format!("newton_schulz::{dtype}"), move |probe| {
+            let (x, square) = (probe.normal(dtype, 136, 136, 1.0), probe.normal(F32, 136, 136, 1.0));
+            let ([out, factor], partials) =
+                ([(); 2].map(|()| probe.blank(dtype, 136, 136)), probe.blank(F32, 1, SQUARE_PARTIALS));
+            let ops = [
+                Op::SumSquares { copies: 1, x, partials },
+                Op::Muon(Muon::Normalize { partials, x, out }),
+                Op::Muon(Muon::Polynomial { gram: x, square, out: factor }),
+            ];
+            Case::new(dtype, ops)
+        });
         for norm in [f32::NAN, f32::INFINITY] {
             cases.add(format!("skipped_update::{dtype}_{norm}"), move |probe| {
                 let [gradient, weight, first_moment, second_moment] =

@@ -2,7 +2,7 @@
 
 use shardwright_plan::DType::{Bf16, F32};
 use shardwright_plan::op::{
-    AdamW, AttentionShape, Collective, CollectiveKind, SQUARE_PARTIALS, ShardedSlice, Shuffle,
+    AdamW, AttentionShape, Collective, CollectiveKind, Muon, SQUARE_PARTIALS, ShardedSlice, Shuffle,
 };
 use shardwright_plan::{Extent, HYPER_WIDTH, Op, Slice, Span};
 
@@ -70,6 +70,25 @@ pub fn add(cases: &mut Cases) {
         ("experts_widths", Bf16, vec![whole(4), whole(64), half(20, 12)]),
         ("vector", F32, vec![half(100, 64)]),
     ];
+    for (name, dtype, extents) in slices.iter().filter(|slice| slice.2.len() > 1).cloned() {
+        for state in [dtype, F32] {
+            let part = ShardedSlice { shards: ranks, first: 2536, slice: Slice(extents.clone()) };
+            cases.add_ranks(format!("ranks::muon_{name}_{state}"), 12, move |probe, _| {
+                let [matrices, rows, cols] = part.slice.stack();
+                let [gradient, momentum, weight] = [(); 3].map(|()| probe.normal(state, 1, 2560, 1.0));
+                let [stack, directions] = [(); 2].map(|()| probe.normal(state, matrices * rows, cols, 1.0));
+                let hyper = probe.floats(F32, 1, HYPER_WIDTH, crate::HYPER.words().into_iter());
+                let (clip, copies) =
+                    (probe.floats(F32, 1, 2, [4.0, 0.5].into_iter()), [Span::ONE, Span::new(6, 2)]);
+                let compute = (state == F32).then(|| probe.normal(F32, 1, 2560, 1.0));
+                let ops = [
+                    Muon::Momentum { part: part.clone(), copies, hyper, clip, gradient, momentum, stack },
+                    Muon::Apply { part: part.clone(), hyper, clip, stack: directions, weight, compute },
+                ];
+                Case { tolerance: 3e-4, ..Case::new(state, ops.map(Op::Muon)) }
+            });
+        }
+    }
     for (name, dtype, extents) in slices {
         cases.add_ranks(format!("ranks::update_{name}"), 6, move |probe, _| {
             let weights: Vec<_> = probe.noise(1.0).take(2560).collect();

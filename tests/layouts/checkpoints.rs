@@ -37,6 +37,7 @@ fn tensors(checkpoint: &Path) -> Result<BTreeMap<String, Vec<u8>>, Failed> {
 
 pub fn moves(seed: u64) -> Result<(), Failed> {
     let (case, folder) = (Random::new(seed).case(), tempfile::tempdir()?);
+    let case = if seed % 4 == 3 { crate::muon::chosen_in(case)? } else { case };
     let save = |trainer: &mut Trainer, name: &str| -> Result<PathBuf, Failed> {
         trainer.save(folder.path().join(name), None)?;
         Ok(Checkpoint::open(folder.path().join(name))?.path().to_owned())

@@ -7,6 +7,7 @@ mod checkpoints;
 mod differences;
 mod generate;
 mod layers;
+mod muon;
 mod sampler;
 
 use libtest_mimic::{Arguments, Failed, Trial};
@@ -305,6 +306,12 @@ fn main() {
             trial("cuda::hybrid", Random::hybrid, seed, Device::Cuda).with_ignored_flag(no_gpu),
             trial("cuda::layers", Random::with_layers, seed, Device::Cuda).with_ignored_flag(no_gpu),
         ]);
+    }
+    for seed in 0..count / 3 {
+        let on = |prefix: &str, device| {
+            Trial::test(format!("{prefix}_{seed:04}"), move || muon::follows_its_definition(seed, device))
+        };
+        trials.extend([on("muon", Device::Cpu), on("cuda::muon", Device::Cuda).with_ignored_flag(no_gpu)]);
     }
     let beyond = |seeds: &'static [u64]| seeds.iter().copied().filter(|&seed| seed >= count);
     trials.extend(beyond(&CANCELLING).map(|seed| trial("seed", Random::new, seed, Device::Cpu)));

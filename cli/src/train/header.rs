@@ -81,5 +81,13 @@ pub fn steps(trainer: &Trainer, length: Steps) {
         HumanCount(layout.seq),
         layout.micro_batch
     ));
-    terminal::status(format_args!("optimizer: {}", rate::describe(trainer).join("; ")));
+    let has_muon = trainer
+        .plan()
+        .body()
+        .state
+        .parameters
+        .iter()
+        .any(|own| own.training.is_some_and(|own| own.muon.is_some()));
+    let muon = if has_muon { "Muon for the layers' matrices; " } else { "" };
+    terminal::status(format_args!("optimizer: {muon}{}", rate::describe(trainer).join("; ")));
 }

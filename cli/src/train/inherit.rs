@@ -37,9 +37,12 @@ pub fn inherit(
     let has_same_ranks = inputs.simulate || setup.machine.processes.unwrap_or(1) == layout.gpus;
     match blueprint.source {
         Source::Plan => return Ok(stored),
-        // The run's flags may have added adapters and tokens.
+        // The run's flags may have added adapters and tokens, and chosen the base's type and the optimizer.
         Source::Spec => {
             blueprint.spec.precision.base = blueprint.spec.precision.base.or(stored.precision.base);
+            if inputs.overrides.optimizer.is_none() {
+                blueprint.spec.train.muon = blueprint.spec.train.muon.or(stored.train.muon);
+            }
             let model = &mut blueprint.spec.model;
             model.vocab = model.vocab.max(stored.model.vocab);
             match (&mut model.lora, &stored.model.lora) {

@@ -1,12 +1,12 @@
 //! The gradient norm and the update.
 
 use serde_json::json;
-use shardwright_plan::Tensor;
 use shardwright_plan::cuda::{Arg, Blocks, Launch};
-use shardwright_plan::op::{AdamW, ShardedSlice};
+use shardwright_plan::op::{AdamW, LEAST_NORM, Muon, NEWTON_SCHULZ, ShardedSlice};
+use shardwright_plan::{Op, Slice, Span, Tensor};
 
 use crate::Error;
-use crate::base::kernels::{Kernels, Source, blocks, pointer, vector_width, view};
+use crate::base::kernels::{Kernels, Source, blocks, float, operands, pointer, vector_width, view};
 
 fn flat(tensor: &Tensor) -> Tensor {
     Tensor::dense(tensor.base, tensor.offset, tensor.dtype, 1, tensor.elements())
@@ -61,4 +61,38 @@ pub fn adamw(op: &AdamW, kernels: &mut Kernels) -> Result<Launch, Error> {
         .collect();
     let most = part.map_or(count, |part| count.min(part.slice.elements()));
     kernels.launch(Source::new("adamw", constants), blocks(most, 256 * width)?, args)
+}
+
+pub fn muon(op: &Op, own: &Muon, kernels: &mut Kernels) -> Result<Launch, Error> {
+    const TURNS: u64 = 4;
+    let (constants, mut args) = operands(op);
+    let source =
+        |template| Source::new(template, constants.clone()).named(own.name()).with(json!({ "turns": TURNS }));
+    let (ShardedSlice { shards, first, slice }, state, copies) = match own {
+        Muon::Momentum { part, momentum, copies, .. } => (part, momentum, *copies),
+        Muon::Apply { part, weight, .. } => (part, weight, [Span::ONE; 2]),
+        Muon::Normalize { out, .. } | Muon::Polynomial { out, .. } => {
+            let width = vector_width(op.operands().into_iter().map(|(.., tensor)| tensor));
+            let own =
+                json!({ "width": width, "least_norm": float(LEAST_NORM), "terms": NEWTON_SCHULZ.map(float) });
+            return kernels.launch(
+                source("muon_matrix").with(own),
+                blocks(out.elements(), TURNS * 256 * width)?,
+                args,
+            );
+        }
+    };
+    let sides = [&Slice::whole(&[1]).0[..3 - slice.0.len()], &slice.0].concat();
+    args.extend(
+        [*shards].into_iter().chain(sides.iter().map(|side| side.ranks)).chain(copies).map(Arg::Index),
+    );
+    let own = json!({
+        "count": state.elements(), "first": first, "elements": slice.elements(), "stack_rows": slice.stack()[1],
+        "sides": Vec::from_iter(sides.iter().map(|side| [side.local, side.size])),
+    });
+    kernels.launch(
+        source("muon_state").with(own),
+        blocks(state.elements().min(slice.elements()), TURNS * 256)?,
+        args,
+    )
 }

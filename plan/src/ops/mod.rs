@@ -11,6 +11,7 @@ pub mod fp8_head;
 pub mod head;
 pub mod latent;
 pub mod map;
+pub mod muon;
 pub mod op;
 pub mod operands;
 pub mod recurrent;

@@ -18,6 +18,7 @@ pub use crate::ops::fp8_experts::*;
 pub use crate::ops::fp8_head::*;
 pub use crate::ops::latent::*;
 pub use crate::ops::map::*;
+pub use crate::ops::muon::*;
 pub use crate::ops::recurrent::*;
 pub use crate::ops::routing::*;
 use crate::ops::task::Rule;
@@ -138,6 +139,7 @@ pub enum Op<T = Tensor> {
         out: T,
     },
     AdamW(AdamW<T>),
+    Muon(Muon<T>),
     Routing(Routing<T>),
     Experts(Experts<T>),
     Collective(Collective<T>),

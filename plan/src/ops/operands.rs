@@ -95,6 +95,7 @@ impl<T> Op<T> {
             Op::Delta(op) => [["scan", "scan_grad"], ["delta", "delta_grad"]][usize::from(op.corrects)]
                 [usize::from(op.gradients.is_some())],
             Op::Decode(op) => op.name(),
+            Op::Muon(op) => op.name(),
             Op::Routing(op) => op.name(),
             Op::Fp8(op) => op.name(),
             Op::Experts(op) if op.gradients.is_some() => "experts_grad",
@@ -280,6 +281,7 @@ impl<T> Op<T> {
             Op::Convolve(op) => Op::Convolve(op.map(f)),
             Op::Delta(op) => Op::Delta(op.map(f)),
             Op::Decode(op) => Op::Decode(op.map(f)),
+            Op::Muon(op) => Op::Muon(op.map(f)),
             Op::Routing(op) => Op::Routing(op.map(f)),
             Op::Fp8(op) => Op::Fp8(op.map(f)),
             Op::Experts(op) => Op::Experts(op.map(f)),
@@ -384,6 +386,7 @@ impl<T> Op<T> {
             | Op::Dequantize { .. }
             | Op::SumSquares { .. }
             | Op::ClipScale { .. }
+            | Op::Muon(_)
             | Op::AdamW(_) => &[],
         }
     }

@@ -117,6 +117,7 @@ pub fn select(op: &Op, target: Target, deterministic: bool) -> Implementation {
         | Op::Dequantize { .. }
         | Op::SumSquares { .. }
         | Op::ClipScale { .. }
+        | Op::Muon(_)
         | Op::AdamW(_)
         | Op::Columns { .. }
         | Op::LatentHeads(_)

@@ -72,7 +72,8 @@ pub struct Bucket {
 pub struct BucketTraining {
     pub gradient: Place,
     pub first_moment: Place,
-    pub second_moment: Place,
+    /// None under Muon.
+    pub second_moment: Option<Place>,
 }
 
 /// One of a bucket's tensors in its stage's arena.
@@ -119,7 +120,7 @@ impl Bucket {
         if let Some(training) = &self.training {
             places.push((BaseRole::Gradients, training.gradient));
             places.push((BaseRole::FirstMoments, training.first_moment));
-            places.push((BaseRole::SecondMoments, training.second_moment));
+            places.extend(training.second_moment.map(|place| (BaseRole::SecondMoments, place)));
         }
         places
     }
@@ -145,6 +146,9 @@ pub struct Training {
     pub lr_scale: f64,
     /// None follows the optimizer's.
     pub weight_decay: Option<f64>,
+    /// Muon's momentum, if that updates it and AdamW does not.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub muon: Option<f64>,
 }
 
 /// The defaults of the numbers that a run may override.
@@ -197,7 +201,7 @@ pub const HYPER_WIDTH: u64 = 12;
 /// `weight * (1 - decay) - step_size * m / (sqrt(v) * second_scale + eps)`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Hyper {
-    /// `lr / (1 - beta1^t)`.
+    /// `lr / (1 - beta1^t)`. Under Muon, `lr` times the factor that gives its steps the size of AdamW's.
     pub step_size: f32,
     /// `lr * weight_decay`.
     pub decay: f32,

@@ -108,7 +108,11 @@ impl<'a> Walk<'a> {
                 Ok(())
             }
             (Phase::Prepare, _) => Ok(()),
-            (Phase::Update, Op::Collective(op)) if self.role(call, &op.out) == BaseRole::Control => Ok(()),
+            (Phase::Update, Op::Collective(op))
+                if matches!(self.role(call, &op.out), BaseRole::Control | BaseRole::Scratch) =>
+            {
+                Ok(())
+            }
             (Phase::Update | Phase::Exchange, Op::Collective(op)) => self.collective(call, op),
             (Phase::Update, _) => {
                 for (_, _, tensor) in op.operands() {

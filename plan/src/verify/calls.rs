@@ -265,6 +265,7 @@ fn check_indices(body: &Body, tables: &Tables, call: &Call, op: &Op) -> Checked 
         | Op::ClipScale { .. }
         | Op::Collective(_)
         | Op::Shuffle { .. }
+        | Op::Muon(_)
         | Op::AdamW(_) => Ok(()),
     }
 }

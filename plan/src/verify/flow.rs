@@ -162,8 +162,8 @@ impl<'a> Memory<'a> {
             if !is_short_lived(hand.role) || matches!(name, "hyper" | "max_norm") {
                 continue;
             }
-            // The rows of squares are written one by one, and read together.
-            let is_flat = hand.role == BaseRole::Control && tensor.is_dense();
+            // Rows of squares, and Muon's matrices, are written one by one and read together.
+            let is_flat = routine(self.body, call).phase == Phase::Update && tensor.is_dense();
             let footprint =
                 if is_flat { Footprint::flat } else { Footprint::of }(call.bindings[base].offset, tensor);
             if matches!(access, Access::Read | Access::Update) {

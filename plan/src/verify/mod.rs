@@ -13,6 +13,7 @@ mod heads;
 mod launches;
 mod maps;
 mod mixtures;
+mod muon;
 mod pipeline;
 mod ranks;
 mod recurrent;

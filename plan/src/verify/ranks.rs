@@ -95,6 +95,7 @@ pub fn spans(op: &Op) -> Vec<Span> {
         ) => {
             vec![shard.shards]
         }
+        Op::Muon(op) => op.spans(),
         Op::AdamW(op) => {
             op.part.iter().flat_map(|part| slice_spans(&part.slice).chain([part.shards])).collect()
         }

@@ -64,7 +64,7 @@ fn check_op(mesh: &Mesh, routine: &Routine, op: &Op) -> Checked {
 fn is_due(op: &Op, field: &str, access: Access, role: BaseRole, phase: Phase) -> bool {
     let read = access == Access::Read;
     let backward = matches!(phase, Phase::InputGradient | Phase::WeightGradient);
-    let optimizer = phase == Phase::Update && matches!(op, Op::AdamW(_));
+    let optimizer = phase == Phase::Update && matches!(op, Op::AdamW(_) | Op::Muon(_));
     // Moves between ranks have routines of their own, but `Update` may hold them too.
     let moves = matches!(phase, Phase::Exchange | Phase::Update);
     let exchange = |kind| moves && matches!(op, Op::Collective(op) if op.kind == kind);

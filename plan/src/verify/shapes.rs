@@ -172,6 +172,7 @@ pub fn check(op: &Op) -> Checked {
             is("max_norm", max_norm, F32, 1, 2).and(is("out", out, F32, 1, 2))
         }
         Op::AdamW(op) => adamw(op),
+        Op::Muon(op) => super::muon::check(op),
         Op::Scale { factor, x, out } => {
             ensure!(factor.is_finite(), "`factor` is {factor}");
             alike(("x", x), &[("out", Some(out))])
@@ -327,23 +328,27 @@ fn attention(
     dense("positions", positions, I32, keys, 1).and(dense("stats", stats, F32, heads, stats_cols(q.rows)))
 }
 
+/// For an op on `piece` of a bucket.
+pub fn part(ShardedSlice { shards, first, slice }: &ShardedSlice, piece: &Tensor) -> Checked {
+    ranks::tiles(slice).within("`part`")?;
+    let (count, all) = (slice.elements(), piece.elements().saturating_mul(shards.size.into()));
+    ensure!(
+        first.saturating_add(count) <= all.min(MAX_BYTES),
+        "`part` ends past its bucket's {all} elements"
+    );
+    ensure!(
+        [*first, piece.elements()].iter().all(|count| count.is_multiple_of(8)),
+        "`part` does not lie on multiples of 8 elements"
+    );
+    Ok(())
+}
+
 fn adamw(op: &AdamW) -> Checked {
     let Tensor { dtype, rows, cols, .. } = op.weight;
     is("hyper", &op.hyper, F32, 1, HYPER_WIDTH)?;
     is("clip", &op.clip, F32, 1, 2)?;
     dense("weight", &op.weight, FLOAT, rows, cols)?;
-    if let Some(ShardedSlice { shards, first, slice }) = &op.part {
-        ranks::tiles(slice).within("`part`")?;
-        let (count, all) = (slice.elements(), op.weight.elements().saturating_mul(shards.size.into()));
-        ensure!(
-            first.saturating_add(count) <= all.min(MAX_BYTES),
-            "`part` ends past its bucket's {all} elements"
-        );
-        ensure!(
-            [*first, op.weight.elements()].iter().all(|count| count.is_multiple_of(8)),
-            "`part` does not lie on multiples of 8 elements"
-        );
-    }
+    op.part.as_ref().map_or(Ok(()), |own| part(own, &op.weight))?;
     dense("gradient", &op.gradient, FLOAT, rows, cols)?;
     dense("first_moment", &op.first_moment, &[dtype], rows, cols)?;
     dense("second_moment", &op.second_moment, &[dtype], rows, cols)?;

@@ -51,6 +51,12 @@ fn check_parameter(body: &Body, parameter: &Parameter) -> Checked {
             found.training.is_some() == trains && hyper.is_some() == trains,
             "it and its home disagree on whether it trains"
         );
+        let muon = parameter.training.and_then(|training| training.muon);
+        ensure!(muon.is_none_or(|momentum| (0.0..1.0).contains(&momentum)), "its momentum is outside [0, 1)");
+        ensure!(
+            found.training.is_none_or(|training| training.second_moment.is_none() == muon.is_some()),
+            "it and its home disagree on the optimizer"
+        );
     }
     Ok(())
 }

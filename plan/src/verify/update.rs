@@ -4,11 +4,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use super::calls::{address, ops};
+use super::calls::{address, ops, routine};
+use super::muon::Directions;
 use super::state::{Places, Residents, is_piece};
 use super::{Checked, Within, ensure, ranks};
 use crate::ops::op::{AdamW, Collective, CollectiveKind, ShardedSlice};
-use crate::{Access, Body, Bucket, Call, Home, Op, Parameter, Place, Program, Stage, Tensor};
+use crate::{Access, BaseRole, Body, Bucket, Call, Home, Op, Parameter, Place, Program, Stage, Tensor};
 
 fn bytes(call: &Call, tensor: &Tensor) -> Range<u64> {
     address(call, tensor)..address(call, tensor) + tensor.extent_bytes()
@@ -29,8 +30,19 @@ pub fn check(body: &Body, stage: &Stage, residents: &Residents) -> Checked {
         terms: BTreeMap::new(),
         taken: false,
     };
-    let mut updates = BTreeMap::new();
+    let (mut updates, mut directions) = (BTreeMap::new(), Directions::default());
     for (call, op) in ops(body, stage, Program::Update, 0) {
+        let is_scratch =
+            |tensor: &Tensor| routine(body, call).bases[usize::from(tensor.base.0)].role == BaseRole::Scratch;
+        match op {
+            Op::Muon(op) => directions.step(call, op, norm.taken.then_some(stage.gradient_norm))?,
+            Op::Collective(op) if is_scratch(&op.out) => {
+                directions.collective(op);
+                continue;
+            }
+            Op::SumSquares { partials, .. } if is_scratch(partials) => continue,
+            _ => {}
+        }
         norm.step(call, op).within("the gradient norm")?;
         if let Op::AdamW(op) = op {
             ensure!(
@@ -53,12 +65,18 @@ pub fn check(body: &Body, stage: &Stage, residents: &Residents) -> Checked {
             "the gradient of {name} is not zeroed"
         );
         ensure!(norm.counted.contains(&(home.bucket as usize)), "the gradient of {name} is not in the norm");
+        if training.second_moment.is_none() {
+            let agrees = directions.take(parameter, home, bucket).is_some();
+            ensure!(agrees, "the update of {name} is missing, or differs from the table of state");
+            continue;
+        }
         let (call, op) = updates.remove(&hyper).ok_or_else(|| format!("{name} is not updated"))?;
         ensure!(
             agrees(parameter, home, bucket, call, op),
             "the update of {name} differs from the table of state"
         );
     }
+    ensure!(directions.is_empty(), "Muon updates a weight that is not its own");
     match updates.into_values().next() {
         Some((call, _)) => Err(format!("{} updates a weight that is not a trainable parameter", call.unit)),
         None => Ok(()),

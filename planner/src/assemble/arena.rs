@@ -10,6 +10,7 @@ use std::ops::Range;
 use shardwright_plan::op::{DropoutKey, SQUARE_PARTIALS};
 use shardwright_plan::{BaseRole, Binding, Category, Port, Ports, Region};
 
+use crate::assemble::muon;
 use crate::assemble::optimizer::HYPER_BYTES;
 use crate::assemble::stages::Contents;
 use crate::base::bytes::{Bump, align};
@@ -45,12 +46,18 @@ struct Builder<'a> {
     arena: Arena,
     stage: &'a Contents,
     units: &'a [&'a Compiled],
+    /// The scratch that the optimizer needs.
+    update_bytes: u64,
 }
 
 impl Arena {
     pub fn of(stage: &Contents, units: &[&Compiled], sampler_bytes: Option<u64>) -> Self {
-        let mut builder =
-            Builder { arena: Arena { slots: stage.slots.into(), ..Arena::default() }, stage, units };
+        let mut builder = Builder {
+            arena: Arena { slots: stage.slots.into(), ..Arena::default() },
+            stage,
+            units,
+            update_bytes: 0,
+        };
         builder.state(Category::Weights, &[BaseRole::Weights]);
         builder.state(Category::ComputeWeights, &[BaseRole::ComputeWeights]);
         builder.per_unit(Category::Quantized, Key::Own(BaseRole::Quantized));
@@ -65,6 +72,10 @@ impl Arena {
         builder.gathered();
         let idle = builder.arena.bytes();
         builder.overlay(Category::Activations, Builder::activations);
+        for round in muon::rounds(stage, units) {
+            builder.arena.scratch.insert((round.members[0].unit, Section::Muon), builder.arena.bytes());
+            builder.update_bytes = builder.update_bytes.max(round.scratch_bytes());
+        }
         builder.overlay(Category::Scratch, Builder::scratch);
         let mut arena = Arena { idle, ..builder.arena };
         let room = arena.bytes() - idle + WORKSPACE_BYTES.min(arena.bytes());
@@ -278,7 +289,7 @@ impl Builder<'_> {
             }
         }
 
-        let mut end = start;
+        let mut end = start.saturating_add(self.update_bytes);
         for index in chunk {
             for sections in [&[Section::Prepare], &[Section::Forward], &[Section::Score], BACKWARD] {
                 let bytes = |role| self.units[index].bytes(sections, &Key::Own(role));

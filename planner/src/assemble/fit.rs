@@ -19,10 +19,8 @@ pub fn settle(
 ) -> Result<(Layout, Draft), Error> {
     let mut layout = Layout { stage_layers: cache.stage_layers(context)?, ..context.layout.clone() };
     let ladders = Ladder::of_stages(context, &layout.stage_layers, automatic);
-    let room = context
-        .gpu
-        .memory_bytes
-        .saturating_sub(crate::cost::reserve::reserve_bytes(&context.spec.model, &layout));
+    let room =
+        context.gpu.memory_bytes.saturating_sub(crate::cost::reserve::reserve_bytes(context.spec, &layout));
     let mut try_steps = |steps: &[usize]| {
         ladders.iter().zip(steps).for_each(|(ladder, &steps)| ladder.climb(steps, &mut layout.recompute));
         let draft = cache.draft(&context.with(&layout), None)?;
@@ -163,7 +161,7 @@ pub fn check(context: &Context, draft: &Draft) -> Result<(), Error> {
         who: if context.layout.pp > 1 { format!("stage {stage}") } else { "the plan".into() },
         gpu: context.gpu.name.clone(),
         arena: arena.bytes(),
-        reserve: crate::cost::reserve::reserve_bytes(&context.spec.model, context.layout),
+        reserve: crate::cost::reserve::reserve_bytes(context.spec, context.layout),
         available: context.gpu.memory_bytes,
         breakdown: groups.join(", "),
         advice: advice::nearest(context)?,
@@ -175,7 +173,7 @@ fn holds(context: &Context, draft: &Draft) -> bool {
         .fullest()
         .1
         .bytes()
-        .saturating_add(crate::cost::reserve::reserve_bytes(&context.spec.model, context.layout))
+        .saturating_add(crate::cost::reserve::reserve_bytes(context.spec, context.layout))
         <= context.gpu.memory_bytes
 }
 

@@ -25,7 +25,7 @@ pub fn mapping(spec: &Spec, role: &Role) -> Result<HfMapping, String> {
         let tensor = hf::tensor(family, model, parameter)
             .ok_or_else(|| format!("{} has no place for {}", family.name(), parameter.name))?;
         Ok(HfTensor {
-            codec: crate::layout::base::codec(spec, role, parameter),
+            codec: crate::layout::base::codec(spec, parameter),
             is_filter: parameter.owner == Owner::Convolution,
             ..mapped(tensor)
         })

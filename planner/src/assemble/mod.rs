@@ -6,6 +6,7 @@ pub mod draft;
 pub mod fit;
 pub mod hugging_face;
 pub mod link;
+pub mod muon;
 pub mod optimizer;
 pub mod pipeline;
 pub mod sampler;

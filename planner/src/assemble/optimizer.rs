@@ -48,7 +48,7 @@ pub fn clip(buckets: u64, world: Span) -> Unbound {
     routine
 }
 
-fn clip_result(routine: &mut Unbound) -> Tensor {
+pub fn clip_result(routine: &mut Unbound) -> Tensor {
     routine.dense(Key::Clip, 0, DType::F32, 1, 2)
 }
 

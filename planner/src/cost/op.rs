@@ -2,7 +2,9 @@
 //! Every row is taken to be one document, and every token to have a target.
 
 use serde::Serialize;
-use shardwright_plan::op::{AdamW, AttentionShape, Collective, CollectiveKind, Delta, Fp8};
+use shardwright_plan::op::{
+    AdamW, AttentionShape, Collective, CollectiveKind, Delta, Fp8, Muon, ShardedSlice,
+};
 use shardwright_plan::{Access, Batch, Op, Tensor};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
@@ -104,12 +106,27 @@ pub fn cost(op: &Op, batch: &Batch) -> Cost {
         | Op::SumSquares { .. }
         | Op::ClipScale { .. }
         | Op::AdamW(AdamW { part: None, .. }) => (0.0, all),
+        Op::Muon(op) => match op {
+            Muon::Momentum { part, gradient, momentum: state, stack, .. } => {
+                (0.0, share(part, [gradient, state, state, stack]))
+            }
+            Muon::Apply { part, stack, weight, compute, .. } => {
+                (0.0, share(part, [stack, weight, weight].into_iter().chain(compute)))
+            }
+            Muon::Normalize { .. } | Muon::Polynomial { .. } => (0.0, all),
+        },
         // A parameter's share of its bucket, as a mean over the ranks that shard it.
         Op::AdamW(AdamW { part: Some(part), weight, .. }) => {
             (0.0, all * part.slice.elements() as f64 / (elements(weight) * f64::from(part.shards.size)))
         }
     };
     Cost { flops, bytes }
+}
+
+/// The bytes of a rank's mean share of a parameter, in each of these.
+fn share<'a>(part: &ShardedSlice, tensors: impl IntoIterator<Item = &'a Tensor>) -> f64 {
+    let each: u64 = tensors.into_iter().map(|tensor| tensor.dtype.bytes()).sum();
+    each as f64 * part.slice.elements() as f64 / f64::from(part.shards.size)
 }
 
 /// The bytes that each member sends, and receives, in a ring.

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use shardwright_plan::{Channel, Group, Lane, Layout, Mesh, Span};
-use shardwright_spec::Model;
+use shardwright_spec::Spec;
 
 use crate::cost::time::{Reach, reach};
 use crate::ir::Axis;
@@ -37,7 +37,12 @@ pub fn communicator_bytes((group, lane): &Channel, all_to_all: bool, ranks: u64,
 }
 
 /// Those that the busiest stage may have, each with whether it has an all-to-all.
-fn channels(model: &Model, layout: &Layout, mesh: Mesh, shards: bool) -> BTreeMap<Channel, bool> {
+fn channels(
+    Spec { model, train, .. }: &Spec,
+    layout: &Layout,
+    mesh: Mesh,
+    shards: bool,
+) -> BTreeMap<Channel, bool> {
     use Lane::*;
     let mut all = BTreeMap::new();
     let mut add = |spans: &[Span], lanes: &[Lane], all_to_all: bool| {
@@ -54,6 +59,11 @@ fn channels(model: &Model, layout: &Layout, mesh: Mesh, shards: bool) -> BTreeMa
         let whole = holders(split);
         let (copies, pieces) = whole.factor(if shards { (whole.size / layout.replicas).max(1) } else { 1 });
         [copies, pieces].into_iter().for_each(|span| add(&[span], &[Communication], false));
+    }
+    if train.muon.is_some() {
+        for all in [vec![holders(1)], vec![Span::new(1, layout.etp), holders(experts)]] {
+            crate::layout::owners::split(all).iter().for_each(|group| add(&group.0, &[Compute], false));
+        }
     }
     for block in blocks(model) {
         let mut by_heads = Vec::new();
@@ -85,14 +95,14 @@ fn channels(model: &Model, layout: &Layout, mesh: Mesh, shards: bool) -> BTreeMa
 }
 
 /// ZeRO never lowers it, as the search's bounds assume.
-pub fn reserve_bytes(model: &Model, layout: &Layout) -> u64 {
+pub fn reserve_bytes(spec: &Spec, layout: &Layout) -> u64 {
     let mesh = Mesh { tp: layout.tp, cp: layout.cp, dp: layout.dp, pp: layout.pp };
     if mesh.ranks() == 1 {
         return BASE_BYTES;
     }
     let node_gpus = crate::target::gpu::of(layout).map_or(1, |gpu| gpu.node_gpus);
     let total = |shards| {
-        let channels = channels(model, layout, mesh, shards).into_iter();
+        let channels = channels(spec, layout, mesh, shards).into_iter();
         channels
             .map(|(channel, all_to_all)| communicator_bytes(&channel, all_to_all, mesh.ranks(), node_gpus))
             .sum::<u64>()

@@ -172,6 +172,7 @@ fn signature<T>(op: &Op<T>) -> &'static str {
         }
         Op::SumSquares { .. } => "x:R,C partials:,q",
         Op::ClipScale { .. } => "partials:,Q max_norm:,c out:,c",
+        Op::Muon(_) => "",
         Op::AdamW(_) => {
             "hyper:,h clip:,c gradient:R,C weight:R,C first_moment:R,C second_moment:R,C compute:R,C"
         }

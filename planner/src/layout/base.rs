@@ -6,11 +6,11 @@ use shardwright_spec::{Base, Parameter, Role, Spec};
 use super::require;
 use crate::Error;
 
-/// The layers' projections and experts whose rows are whole blocks. Without LoRA, a role that only scores has them all frozen.
-pub fn codec(spec: &Spec, role: &Role, parameter: &Parameter) -> Option<Codec> {
+/// The layers' projections and experts whose rows are whole blocks.
+pub fn codec(spec: &Spec, parameter: &Parameter) -> Option<Codec> {
     let base = spec.precision.base?;
     let is_matrix = parameter.adaptable() || parameter.experts_module().is_some();
-    let is_frozen = spec.treatment(parameter).frozen || (!role.trains() && spec.model.lora.is_none());
+    let is_frozen = spec.treatment(parameter).frozen;
     (is_matrix && is_frozen && parameter.shape.last()?.is_multiple_of(Codec::BLOCK)).then_some(match base {
         Base::Nf4 => Codec::Nf4,
         Base::Fp8 => Codec::Fp8,
@@ -21,7 +21,7 @@ pub fn check(spec: &Spec, role: &Role, is_fp8: bool) -> Result<(), Error> {
     let Some(base) = spec.precision.base.map(Base::name) else { return Ok(()) };
     require(!is_fp8, || format!("base = {base} does not go with GEMMs in FP8; give --precision bf16"))?;
     let parameters = spec.model.parameters_with(&role.heads);
-    require(parameters.iter().any(|parameter| codec(spec, role, parameter).is_some()), || {
+    require(parameters.iter().any(|parameter| codec(spec, parameter).is_some()), || {
         format!(
             "base = {base} is for frozen matrices with a multiple of {} inputs, and there is none; give --lora RANK",
             Codec::BLOCK

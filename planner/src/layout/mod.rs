@@ -5,11 +5,12 @@ pub mod context;
 mod field;
 mod fp8;
 pub mod heads;
+pub mod owners;
 mod parallel;
 
 use shardwright_plan::{Layout, MAX_INDEX, Precision, Recompute};
 use shardwright_spec::layer::Node;
-use shardwright_spec::{self as spec, Choice, Head, Model, OUTPUT_WEIGHT, Positions, Role, Spec};
+use shardwright_spec::{self as spec, Choice, Head, Model, OUTPUT_WEIGHT, Parameter, Positions, Role, Spec};
 
 pub use self::field::Field;
 pub use self::fp8::precision;
@@ -174,6 +175,13 @@ pub fn check<'a>(spec: &'a Spec, layout: &'a Layout) -> Result<Context<'a>, Erro
     check_widths(&spec.model)?;
     check_output_adapter(spec, role)?;
     base::check(spec, role, layout.fp8)?;
+    let has_muon = |own: &Parameter| spec.train.momentum(own).is_some() && !spec.treatment(own).frozen;
+    require(
+        spec.train.muon.is_none()
+            || !role.trains()
+            || spec.model.parameters_with(&role.heads).iter().any(has_muon),
+        || "muon updates the layers' matrices, and none of them trains; give --optimizer adamw".into(),
+    )?;
     fp8::check(spec, layout, role, &context.gpu)?;
     require(layout.precision == Precision::Bf16 || layout.state == Precision::Fp32, || {
         "state = bf16 needs precision = bf16; with precision = fp32, set state = fp32".into()

@@ -30,6 +30,8 @@ pub struct Slot {
     /// The tensor-parallel ranks that store the same slice.
     pub copies: Span,
     pub trainable: bool,
+    /// It trains, and not by AdamW.
+    pub muon: bool,
     /// How it is held, if not as numbers.
     pub codec: Option<Codec>,
     /// Other units use it too.
@@ -192,7 +194,8 @@ fn slot(context: &Context, (parameter, treatment): &(Parameter, Treatment)) -> S
         slice,
         copies: Span::ONE,
         trainable: !treatment.frozen,
-        codec: crate::layout::base::codec(context.spec, context.role(), parameter),
+        muon: !treatment.frozen && context.spec.train.momentum(parameter).is_some(),
+        codec: crate::layout::base::codec(context.spec, parameter),
         tied: is_output || (name == EMBEDDING_WEIGHT && context.mtp().is_some()),
         fp8: None,
         after_fp8_core: false,

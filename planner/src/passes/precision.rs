@@ -30,8 +30,8 @@ impl Policy {
             (BaseRole::Weights, self.state),
             (BaseRole::Gradients, self.gradient(slot)),
             (BaseRole::FirstMoments, self.state),
-            (BaseRole::SecondMoments, self.state),
         ];
+        state.extend((!slot.muon).then_some((BaseRole::SecondMoments, self.state)));
         if self.operand_role(slot) == BaseRole::ComputeWeights {
             state.push((BaseRole::ComputeWeights, self.compute));
         }

@@ -107,6 +107,7 @@ impl Pass<'_> {
             | Op::Dequantize { .. }
             | Op::SumSquares { .. }
             | Op::ClipScale { .. }
+            | Op::Muon(_)
             | Op::AdamW(_) => false,
         }
     }

@@ -20,6 +20,8 @@ pub enum Section {
     Squares,
     Clip,
     Update,
+    /// In place of `Update`, for several units at once.
+    Muon,
 }
 
 impl Section {
@@ -30,7 +32,7 @@ impl Section {
             Section::InputGradient => Phase::InputGradient,
             Section::WeightGradient => Phase::WeightGradient,
             Section::Exchange(_) => Phase::Exchange,
-            Section::Squares | Section::Clip | Section::Update => Phase::Update,
+            Section::Squares | Section::Clip | Section::Update | Section::Muon => Phase::Update,
         }
     }
 
@@ -45,6 +47,7 @@ impl Section {
             Section::Squares => "squares",
             Section::Clip => "clip",
             Section::Update => "update",
+            Section::Muon => "muon",
         }
     }
 }

@@ -130,6 +130,10 @@ impl Bucket {
         self.types.contains_key(&BaseRole::Gradients)
     }
 
+    pub fn is_muon(&self) -> bool {
+        self.trains() && !self.types.contains_key(&BaseRole::SecondMoments)
+    }
+
     pub fn piece_elements(&self) -> u64 {
         self.elements / u64::from(self.shards.size)
     }

@@ -191,8 +191,7 @@ impl<'a> Searcher<'a> {
         let cache = self.cache.as_mut().expect("a shape was bounded");
         let (layout, draft) = fit::settle(cache, &context, &space.automatic)?;
         let (context, peak_bytes) = (context.with(&layout), draft.fullest().1.bytes());
-        let needed =
-            peak_bytes.saturating_add(crate::cost::reserve::reserve_bytes(&self.spec.model, &layout));
+        let needed = peak_bytes.saturating_add(crate::cost::reserve::reserve_bytes(self.spec, &layout));
         let mut outcome = Err(needed);
         if needed <= context.gpu.memory_bytes {
             if space.megatron {

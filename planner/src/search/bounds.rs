@@ -112,7 +112,7 @@ impl<'a> Bounds<'a> {
         let most = |of: &dyn Fn(usize) -> f64| (0..given.len()).map(of).fold(0.0, f64::max);
         let count = micro_batches(&context.batch(), layout.dp) as f64;
         let counting = f64::from(given.iter().any(|one| one.counts));
-        let reserve = crate::cost::reserve::reserve_bytes(&context.spec.model, layout) as f64;
+        let reserve = crate::cost::reserve::reserve_bytes(context.spec, layout) as f64;
         let overlap = Overlap::of(&context.prices());
         let least = |(point, sharded): &(Point, Vec<Sharded>)| {
             let passes = [0, 1].map(|pass| {
@@ -148,10 +148,8 @@ impl<'a> Bounds<'a> {
             }
             false => layout.stage_layers.clone(),
         };
-        let (parts, reserve) = (
-            self.plain.parts(&layers),
-            crate::cost::reserve::reserve_bytes(&context.spec.model, layout) as f64,
-        );
+        let (parts, reserve) =
+            (self.plain.parts(&layers), crate::cost::reserve::reserve_bytes(context.spec, layout) as f64);
         let count = micro_batches(&context.batch(), layout.dp) as f64;
         let counting = f64::from(given[0].iter().any(|one| one.counts));
         let (shardings, mut all) = (std::mem::take(&mut self.shardings), Vec::new());

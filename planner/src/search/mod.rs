@@ -80,7 +80,7 @@ impl Candidate {
         let layout = fitting.layout.clone();
         let estimate = Estimate::of(step, &layout, &*gpu::of(&layout)?, token_flops(spec, &layout));
         let (automatic, megatron) = (!space.automatic.is_empty(), space.megatron);
-        let reserve_bytes = crate::cost::reserve::reserve_bytes(&spec.model, &layout);
+        let reserve_bytes = crate::cost::reserve::reserve_bytes(spec, &layout);
         Ok(Candidate { layout, peak_bytes: fitting.peak_bytes, reserve_bytes, estimate, automatic, megatron })
     }
 

@@ -130,7 +130,7 @@ pub fn nothing_fits(
         "no layout fits {gpus} x {name}. The leanest ({}) needs {} and a reserve of {}, of {}, and its largest part is {} at {}; {remedy}",
         sizes(&layout),
         human(arena.bytes()),
-        human(crate::cost::reserve::reserve_bytes(&spec.model, &layout)),
+        human(crate::cost::reserve::reserve_bytes(spec, &layout)),
         human(gpu.memory_bytes),
         largest.category,
         human(largest.bytes),

@@ -46,7 +46,7 @@ impl Watch {
 
         // A gather only moves values. Passing it over leaves a bad weight to the op that reads it.
         let gathers = matches!(op, Op::Collective(op) if op.kind == CollectiveKind::AllGather);
-        let searching = self.fault.is_none() && !gathers && !matches!(op, Op::AdamW(_));
+        let searching = self.fault.is_none() && !gathers && !matches!(op, Op::AdamW(_) | Op::Muon(_));
         let mut operands = op.operands();
         operands.retain(|&(name, access, tensor)| {
             // What the experts keep for their backward pass is a buffer of several types.

@@ -1,4 +1,4 @@
-//! The host's part of AdamW: the learning-rate schedule, a run's overrides, and each parameter's numbers for an update.
+//! The host's part of the update: the learning-rate schedule, a run's overrides, and each parameter's numbers for an update.
 
 use serde::{Deserialize, Serialize};
 use shardwright_plan::{Body, Decay, HYPER_WIDTH, Hyper, Optimizer, RateSchedule, is_adapter};
@@ -85,7 +85,7 @@ impl Overrides {
         let trained = || {
             body.state.parameters.iter().filter_map(|parameter| {
                 let at = parameter.homes.iter().find(|home| home.stage == stage)?.hyper?;
-                Some((&parameter.name, parameter.training?, at))
+                Some((parameter, parameter.training?, at))
             })
         };
         let first = trained().map(|(.., at)| at).min().unwrap_or(0);
@@ -94,14 +94,20 @@ impl Overrides {
         let second_scale = (1.0 / (1.0 - libm::pow(beta2, step as f64)).sqrt()) as f32;
 
         let mut words = Vec::new();
-        for (name, training, at) in trained() {
+        for (parameter, training, at) in trained() {
             let lr = rate * training.lr_scale;
             let weight_decay = training.weight_decay.or(self.weight_decay).unwrap_or(optimizer.weight_decay);
+            // An orthogonal matrix's elements have a mean square of one over its longer side, and AdamW's steps of about 0.04.
+            let longer = parameter.slice.0.iter().rev().take(2).map(|side| side.size).max().unwrap_or(1);
+            let (beta1, step_size) = match training.muon {
+                Some(momentum) => (momentum, lr * 0.2 * (longer as f64).sqrt()),
+                None => (beta1, lr / first_correction),
+            };
             let hyper = Hyper {
-                step_size: (lr / first_correction) as f32,
+                step_size: step_size as f32,
                 decay: (lr * weight_decay) as f32,
                 second_scale,
-                key: Key::new(seed, name).child(step).bits(0) as u32,
+                key: Key::new(seed, &parameter.name).child(step).bits(0) as u32,
                 first: [beta1 as f32, (1.0 - beta1) as f32],
                 second: [beta2 as f32, (1.0 - beta2) as f32],
                 eps: self.eps.unwrap_or(optimizer.eps) as f32,

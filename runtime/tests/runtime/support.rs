@@ -42,7 +42,11 @@ pub fn body(hidden: u64) -> Body {
                 first: 0,
                 hyper: training.map(|_| HYPERS + 16 * at),
             }],
-            training: training.map(|(lr_scale, weight_decay)| Training { lr_scale, weight_decay }),
+            training: training.map(|(lr_scale, weight_decay)| Training {
+                lr_scale,
+                weight_decay,
+                muon: None,
+            }),
         };
     let bucket = |at| Bucket {
         codec: None,
@@ -54,7 +58,7 @@ pub fn body(hidden: u64) -> Body {
         training: (at < 3).then(|| BucketTraining {
             gradient: place(2, at, DType::F32),
             first_moment: place(3, at, DType::F32),
-            second_moment: place(4, at, DType::Bf16),
+            second_moment: Some(place(4, at, DType::Bf16)),
         }),
     };
     let normal = Init::Normal { std: 0.5 };

@@ -23,7 +23,10 @@ const TRAIN: Shape = Shape {
     entries: &[Entry::NamedSection("group"), Entry::NamedValue("recompute")],
     later: &[],
 };
-const OPTIMIZERS: &[Shape] = &[Shape::of("adamw", &["lr", "betas", "eps", "weight_decay"])];
+const OPTIMIZERS: &[Shape] = &[
+    Shape::of("adamw", &["lr", "betas", "eps", "weight_decay"]),
+    Shape::of("muon", &["lr", "betas", "eps", "weight_decay", "momentum"]),
+];
 const SCHEDULES: &[Shape] = &[
     Shape::of("constant", &["warmup"]),
     Shape::of("linear", &["warmup", "steps", "floor"]),
@@ -43,11 +46,13 @@ pub(super) fn train(section: Section<'_>, model: Option<&Model>) -> Train {
         layers.zip(recompute(field))
     });
     let freeze = fields.get("freeze").and_then(Field::list).unwrap_or_default();
+    let (optimizer, muon) = fields.get("optimizer").and_then(optimizer).unwrap_or_default();
     Train {
         seq,
         micro_batch,
         global_batch,
-        optimizer: fields.get("optimizer").and_then(optimizer).unwrap_or_default(),
+        optimizer,
+        muon,
         clip: fields
             .get("clip")
             .map_or(default.clip, |field| field.unless_none()?.real("above 0, or `none`", |clip| clip > 0.0)),
@@ -85,18 +90,20 @@ fn recompute(field: Field<'_>) -> Option<Recompute> {
     field.word(&Recompute::ALL.map(|recompute| (recompute.name(), recompute)), &[])
 }
 
-fn optimizer(field: Field<'_>) -> Option<AdamW> {
+fn optimizer(field: Field<'_>) -> Option<(AdamW, Option<f64>)> {
     let (call, default) = (field.call(OPTIMIZERS, &[])?, AdamW::default());
     let betas = call.get("betas").and_then(|field| match field.list()?[..] {
         [first, second] => first.below_one().zip(second.below_one()),
         _ => field.must_be("two numbers, such as `[0.9, 0.95]`"),
     });
-    Some(AdamW {
+    let adamw = AdamW {
         lr: call.get("lr").and_then(Field::non_negative),
         betas: betas.unwrap_or(default.betas),
         eps: call.get("eps").and_then(Field::positive).unwrap_or(default.eps),
         weight_decay: call.get("weight_decay").and_then(Field::non_negative).unwrap_or(default.weight_decay),
-    })
+    };
+    let momentum = || call.get("momentum").and_then(Field::below_one).unwrap_or(Train::MUON_MOMENTUM);
+    Some((adamw, (call.shape.name == "muon").then(momentum)))
 }
 
 fn schedule(field: Field<'_>) -> Option<Schedule> {

@@ -1,6 +1,6 @@
 //! How a model is trained, and on what. `None` marks a value that the spec leaves to a flag or to the planner.
 
-use crate::{Balance, Layers, Parameter, ParameterKind, Selector, Spec};
+use crate::{Balance, Layers, Owner, Parameter, ParameterKind, Selector, Spec};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Train {
@@ -11,6 +11,8 @@ pub struct Train {
     /// Rows in one optimizer step.
     pub global_batch: Option<u64>,
     pub optimizer: AdamW,
+    /// Muon's momentum, if it updates the layers' matrices. It shares `optimizer`'s rate and weight decay.
+    pub muon: Option<f64>,
     /// The limit on the global gradient norm; `None` is no clipping.
     pub clip: Option<f64>,
     pub schedule: Option<Schedule>,
@@ -24,6 +26,17 @@ pub struct Train {
     pub freeze: Vec<Selector>,
 }
 
+impl Train {
+    pub const MUON_MOMENTUM: f64 = 0.95;
+
+    /// Muon's momentum, if this is one of its matrices.
+    pub fn momentum(&self, parameter: &Parameter) -> Option<f64> {
+        let is_matrix = matches!(parameter.kind, ParameterKind::Matrix | ParameterKind::Adapter);
+        let is_hidden = parameter.layer.is_some() || parameter.depth.is_some();
+        self.muon.filter(|_| is_matrix && is_hidden && parameter.owner != Owner::Convolution)
+    }
+}
+
 impl Default for Train {
     fn default() -> Self {
         Train {
@@ -31,6 +44,7 @@ impl Default for Train {
             micro_batch: Choice::Unnamed,
             global_batch: None,
             optimizer: AdamW::default(),
+            muon: None,
             clip: Some(1.0),
             schedule: None,
             recompute: None,

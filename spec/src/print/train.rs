@@ -16,7 +16,11 @@ pub(super) fn train(spec: &Spec) -> Settings {
             },
         )
         .maybe("global_batch", train.global_batch)
-        .maybe("optimizer", (train.optimizer != default.optimizer).then(|| optimizer(train.optimizer)))
+        .maybe(
+            "optimizer",
+            (train.optimizer != default.optimizer || train.muon.is_some())
+                .then(|| optimizer(train.optimizer, train.muon)),
+        )
         .maybe("clip", (train.clip != default.clip).then(|| train.clip.map_or("none".into(), real)))
         .maybe("schedule", train.schedule.map(schedule))
         .maybe(
@@ -40,7 +44,7 @@ pub(super) fn train(spec: &Spec) -> Settings {
     settings.maybe("freeze", (!train.freeze.is_empty()).then(|| list(selectors(&train.freeze, model))))
 }
 
-fn optimizer(adamw: AdamW) -> String {
+fn optimizer(adamw: AdamW, muon: Option<f64>) -> String {
     let default = AdamW::default();
     Settings::default()
         .maybe("lr", adamw.lr.map(real))
@@ -50,7 +54,8 @@ fn optimizer(adamw: AdamW) -> String {
         )
         .real("eps", adamw.eps, default.eps)
         .real("weight_decay", adamw.weight_decay, default.weight_decay)
-        .call("adamw")
+        .real("momentum", muon.unwrap_or(Train::MUON_MOMENTUM), Train::MUON_MOMENTUM)
+        .call(if muon.is_some() { "muon" } else { "adamw" })
 }
 
 fn schedule(schedule: Schedule) -> String {

@@ -250,6 +250,7 @@ fn train(r: &mut Random, model: &Model) -> Train {
         micro_batch: r.maybe(|r| r.upto(4)).map_or(Choice::Auto, Choice::Fixed),
         global_batch: r.maybe(|r| 4 * r.upto(64)),
         optimizer: r.maybe(adamw).unwrap_or_default(),
+        muon: r.pick(&[None, Some(0.95), Some(0.5)]),
         clip: r.maybe(Random::positive),
         schedule: r.pick(&[Some(decaying), Some(Schedule { warmup, ..Schedule::default() }), None]),
         recompute: r.maybe(|r| r.pick(&Recompute::ALL)),

@@ -3,10 +3,11 @@
 
 use std::collections::BTreeMap;
 
-use shardwright_plan::{BaseRole, Binding, Call, Group, Routine, RoutineId, Stream};
+use shardwright_plan::{BaseRole, Binding, Call, Group, Routine, RoutineId, Span, Stream};
 
 use super::Site;
 use crate::assemble::arena::buffer_turn;
+use crate::assemble::muon::Round;
 use crate::assemble::optimizer;
 use crate::passes::exchange::Exchange;
 use crate::passes::lower::{Key, Unbound};
@@ -19,7 +20,7 @@ pub struct Routines {
     known: BTreeMap<Use, (RoutineId, Vec<Key>)>,
 }
 
-/// A kind of unit, a section, a bucket and the bucket's copies.
+/// A kind of unit, a section, a bucket, and the bucket's copies or a round's members.
 type Use = (usize, Section, usize, Group);
 
 fn intern(all: &mut Vec<Routine>, Unbound { routine, keys }: Unbound) -> (RoutineId, Vec<Key>) {
@@ -72,7 +73,7 @@ impl<'a> Calls<'a> {
     /// A routine over the whole stage.
     pub fn whole(&mut self, section: Section, unbound: Unbound) {
         let (routine, keys) = intern(&mut self.routines.all, unbound);
-        self.push(0, section, routine, &keys, Stream::Compute);
+        self.push(0, section, routine, keys.into_iter().map(|key| (0, key)).collect(), Stream::Compute);
         self.list.last_mut().expect("a call was pushed").unit = "model".into();
     }
 
@@ -87,14 +88,38 @@ impl<'a> Calls<'a> {
         let Routines { all, known } = &mut *self.routines;
         let key = (self.site.chain.units[unit].kind, section, bucket.0, bucket.1);
         let (routine, keys) = known.entry(key).or_insert_with(|| intern(all, make())).clone();
-        self.push(unit, section, routine, &keys, stream);
+        self.push(unit, section, routine, keys.into_iter().map(|key| (unit, key)).collect(), stream);
     }
 
-    fn push(&mut self, unit: usize, section: Section, routine: RoutineId, keys: &[Key], stream: Stream) {
+    pub fn round(&mut self, round: &Round) {
+        let (chain, members, Routines { all, known }) =
+            (self.site.chain, &round.members, &mut *self.routines);
+        let (unit, kind) = (members[0].unit, chain.units[members[0].unit].kind);
+        let key = (kind, Section::Muon, members[0].bucket, Span::new(1, members.len() as u32).into());
+        let (routine, keys) =
+            known.entry(key).or_insert_with(|| intern(all, round.routine(&chain.kinds[kind].0))).clone();
+        let of_member = |key| match key {
+            Key::State(role, at) => (members[at].unit, Key::State(role, members[at].bucket)),
+            Key::Piece(role, at) => (members[at].unit, Key::Piece(role, members[at].bucket)),
+            Key::Hyper(at) => (members[at].unit, Key::Hyper(members[at].bucket)),
+            key => (unit, key),
+        };
+        self.push(unit, Section::Muon, routine, keys.into_iter().map(of_member).collect(), Stream::Compute);
+    }
+
+    /// Each key comes with the unit that it is of.
+    fn push(
+        &mut self,
+        unit: usize,
+        section: Section,
+        routine: RoutineId,
+        keys: Vec<(usize, Key)>,
+        stream: Stream,
+    ) {
         let Site { chain, units, contents, arena, .. } = self.site;
         let other = if stream == Stream::Compute { Stream::Communication } else { Stream::Compute };
         let mut after = None;
-        for key in keys {
+        for &(unit, ref key) in &keys {
             let (&Key::State(role, at) | &Key::Piece(role, at)) = key else { continue };
             let taken_in_turn = matches!(role, BaseRole::GatheredWeights | BaseRole::LocalGradients);
             let memory = if taken_in_turn { buffer_turn(unit) } else { contents.index[&(unit, at)] };
@@ -104,7 +129,7 @@ impl<'a> Calls<'a> {
         let after = after.filter(|&call| Some(&call) > self.waited.get(&stream));
         self.waited.extend(after.map(|call| (stream, call)));
 
-        let binding = |key: &Key| match *key {
+        let binding = |&(unit, ref key): &(usize, Key)| match *key {
             Key::Piece(role, at) => {
                 let bucket = &units[unit].storage.buckets[at];
                 let piece = (bucket.shards, bucket.piece_elements() * bucket.dtype(role).bytes());

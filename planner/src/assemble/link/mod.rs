@@ -58,7 +58,7 @@ pub fn link(context: &Context, draft: &Draft) -> Body {
         cuda: cuda::Table {
             capability: context.gpu.capability,
             deterministic: context.layout.deterministic,
-            reserve_bytes: crate::cost::reserve::reserve_bytes(&context.spec.model, context.layout),
+            reserve_bytes: crate::cost::reserve::reserve_bytes(context.spec, context.layout),
             ..cuda::Table::default()
         },
         state: state::table(&sites),

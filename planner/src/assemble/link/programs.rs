@@ -6,8 +6,8 @@ use shardwright_plan::{BaseRole, Category, Listing, Program};
 use super::Site;
 use super::calls::{Calls, Routines};
 use crate::assemble::arena::buffer_turn;
-use crate::assemble::optimizer;
 use crate::assemble::stages::Stored;
+use crate::assemble::{muon, optimizer};
 use crate::passes::exchange::Exchange;
 use crate::passes::lower::Key;
 use crate::passes::schedule::Section;
@@ -166,11 +166,20 @@ impl Calls<'_> {
         self.exchange(tied.map(|stored| (stored.unit, stored.bucket, Exchange::Sum)).collect());
         trained.iter().for_each(|stored| self.bucket(stored.unit, stored.bucket, Section::Squares));
         self.whole(Section::Clip, optimizer::clip(trained.len() as u64, context.mesh().world()));
-        for stored in trained {
+        for stored in trained.into_iter().filter(|stored| !stored.of(units).is_muon()) {
             self.bucket(stored.unit, stored.bucket, Section::Update);
-            if matches!(stored.of(units).zero, 1 | 2) && !stored.of(units).gathers_fp8 {
-                self.exchange(vec![(stored.unit, stored.bucket, Exchange::Publish)]);
-            }
+            self.publish(stored);
+        }
+        for round in muon::rounds(contents, units) {
+            self.round(&round);
+            round.members.iter().for_each(|stored| self.publish(stored));
+        }
+    }
+
+    fn publish(&mut self, stored: &Stored) {
+        let bucket = stored.of(self.site.units);
+        if matches!(bucket.zero, 1 | 2) && !bucket.gathers_fp8 {
+            self.exchange(vec![(stored.unit, stored.bucket, Exchange::Publish)]);
         }
     }
 }

@@ -25,7 +25,7 @@ pub fn buckets(site: Site) -> Vec<Bucket> {
             Some(BucketTraining {
                 gradient: place(BaseRole::Gradients)?,
                 first_moment: place(BaseRole::FirstMoments)?,
-                second_moment: place(BaseRole::SecondMoments)?,
+                second_moment: place(BaseRole::SecondMoments),
             })
         };
         Bucket {
@@ -73,6 +73,7 @@ pub fn table(sites: &[Site]) -> State {
                     .expect("the forward graph reads every parameter"),
                 training: slot.trainable.then_some(Training {
                     lr_scale: treatment.lr_scale,
+                    muon: context.spec.train.momentum(parameter),
                     weight_decay: match treatment.decay {
                         Decay::Default => None,
                         Decay::Fixed(decay) => Some(decay),

@@ -119,9 +119,11 @@ impl Prices<'_> {
                 tag(op.weight.dtype == DType::Bf16, "bf16");
                 Shape::Stream { width: 1 }
             }
-            Op::Zero { .. } | Op::Dequantize { .. } | Op::SumSquares { .. } | Op::ClipScale { .. } => {
-                Shape::Stream { width: 1 }
-            }
+            Op::Zero { .. }
+            | Op::Muon(_)
+            | Op::Dequantize { .. }
+            | Op::SumSquares { .. }
+            | Op::ClipScale { .. } => Shape::Stream { width: 1 },
             Op::Copy { .. }
             | Op::Add { .. }
             | Op::ColumnSum { .. }

@@ -338,6 +338,7 @@ impl Tape<'_> {
             | Op::Dequantize { .. }
             | Op::SumSquares { .. }
             | Op::ClipScale { .. }
+            | Op::Muon(_)
             | Op::AdamW(_) => return Err(format!("{}: this {} has no gradient", self.label, op.name())),
         }
         Ok(())

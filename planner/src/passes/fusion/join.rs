@@ -12,8 +12,8 @@ use crate::passes::forward::leaf;
 
 /// One projection, with those of its gradient ops that exist.
 struct Member {
-    /// The ranks that share its weight, its recipe and codec, and what its outputs are. Each class is joined apart from the others.
-    class: (Span, (Option<Fp8>, Option<Codec>), Option<Axis>),
+    /// The ranks that share its weight, its recipe, codec and optimizer, and what its outputs are. Each class is joined apart from the others.
+    class: (Span, (Option<Fp8>, Option<Codec>, bool), Option<Axis>),
     forward: (OpId, Matmul<ValueId>),
     input_gradient: Option<(OpId, Matmul<ValueId>)>,
     weight_gradient: Option<(OpId, Matmul<ValueId>)>,
@@ -39,7 +39,7 @@ impl Member {
         Some(Member {
             class: (
                 graph.slots[slots[0]].copies,
-                (graph.slots[slots[0]].fp8, graph.slots[slots[0]].codec),
+                (graph.slots[slots[0]].fp8, graph.slots[slots[0]].codec, graph.slots[slots[0]].muon),
                 graph.shape(op.out).cols.first().map(|dim| dim.axis),
             ),
             input_gradient: graph.readers(op.b).into_iter().filter(|&reader| reader != id).find_map(matmul),

@@ -19,6 +19,7 @@ mod latent;
 mod math;
 mod matmul;
 mod memory;
+mod muon;
 mod norm;
 mod optimizer;
 mod routing;
@@ -171,6 +172,7 @@ fn execute(op: &Op<View>, targets: &[u32], rank: u32, link: Option<&Link>) -> Ch
         })?,
         Op::SumSquares { copies, x, partials } => optimizer::sum_squares(copies, x, partials),
         Op::ClipScale { partials, max_norm, out } => optimizer::clip_scale(partials, max_norm, out),
+        Op::Muon(ref op) => muon::run(op, rank),
         Op::AdamW(ref op) => optimizer::adamw(op, rank),
         Op::Shuffle { how, parts, x, out } => elementwise::shuffle(how, parts, x, out),
         Op::Scale { factor, x, out } => elementwise::scale(factor, x, out),

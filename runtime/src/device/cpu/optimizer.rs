@@ -58,12 +58,12 @@ impl Rule {
 
 /// Leaves a value that BF16 holds exactly.
 #[inline(always)]
-fn round_by(x: f32, noise: u32) -> f32 {
+pub fn round_by(x: f32, noise: u32) -> f32 {
     if x.is_finite() { f32::from_bits(x.to_bits().wrapping_add(noise) & 0xffff_0000) } else { x }
 }
 
 /// What a rank updates: `local` counts in its operands, of `count` elements each.
-fn runs(part: Option<&ShardedSlice>, count: u64, rank: u32) -> Vec<Run> {
+pub fn runs(part: Option<&ShardedSlice>, count: u64, rank: u32) -> Vec<Run> {
     let Some(ShardedSlice { shards, first, slice }) = part else {
         return vec![Run { local: 0, logical: 0, count }];
     };

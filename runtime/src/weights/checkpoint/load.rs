@@ -8,7 +8,7 @@ use std::path::Path;
 use shardwright_plan::{BaseRole, Body};
 
 use super::cut::{Cut, Stretch};
-use super::{Checkpoint, Contents, Entry, Origin};
+use super::{Checkpoint, Contents, Entry, MOMENTUM, Origin};
 use crate::PlanInternals;
 use crate::execute::ranks::Ranks;
 use crate::execute::state::{Assembly, Source, Uploader, assemble, kept};
@@ -271,6 +271,16 @@ impl Checkpoint {
         let mut sets = kinds
             .map(|kind| Ok((Saved::open(self, kind)?, kind.entries(body))))
             .collect::<Result<Vec<_>>>()?;
+        if let [_, (saved, entries)] = &sets[..]
+            && let was = saved.cuts.keys().any(|name| name.ends_with(MOMENTUM))
+            && was != entries.iter().any(|entry| entry.name.ends_with(MOMENTUM))
+        {
+            let name = if was { "Muon" } else { "AdamW" };
+            return Err(Error::file(
+                &self.path,
+                format!("this run uses {name}; to change the optimizer, start a new run from its weights"),
+            ));
+        }
         let new = match &mut sets[..] {
             [(saved, entries)] if contents == Contents::Weights => saved.fit_heads(body, entries),
             _ => Vec::new(),

@@ -190,6 +190,9 @@ impl CheckpointInternals for Checkpoint {
     }
 }
 
+/// Ends the name of all that Muon keeps of a matrix.
+const MOMENTUM: &str = "/momentum";
+
 /// A tensor of a checkpoint. It is saved from the first of its roles, and restored to all.
 struct Entry<'a> {
     name: String,
@@ -204,16 +207,16 @@ impl Kind {
     }
 
     fn entries(self, body: &Body) -> Vec<Entry<'_>> {
-        let tensors: &[(_, &[_])] = match self {
-            Kind::Weights => &[("", WEIGHT)],
-            Kind::Optimizer => &[
-                ("/first_moment", &[BaseRole::FirstMoments]),
-                ("/second_moment", &[BaseRole::SecondMoments]),
-            ],
-        };
-        let parameters = body.state.parameters.iter();
-        let parameters = parameters.filter(|parameter| self == Kind::Weights || parameter.training.is_some());
-        let entries = parameters.flat_map(|parameter| {
+        let entries = body.state.parameters.iter().flat_map(|parameter| {
+            let tensors: &[(_, &[_])] = match (self, parameter.training.map(|training| training.muon)) {
+                (Kind::Weights, _) => &[("", WEIGHT)],
+                (Kind::Optimizer, None) => &[],
+                (Kind::Optimizer, Some(Some(_))) => &[(MOMENTUM, &[BaseRole::FirstMoments])],
+                (Kind::Optimizer, Some(None)) => &[
+                    ("/first_moment", &[BaseRole::FirstMoments]),
+                    ("/second_moment", &[BaseRole::SecondMoments]),
+                ],
+            };
             tensors.iter().map(move |&(end, roles)| Entry {
                 name: parameter.name.clone() + end,
                 parameter,
