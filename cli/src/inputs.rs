@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use shardwright_driver::Plan;
-use shardwright_runtime::{Rendezvous, Trainer};
+use shardwright_runtime::{Device, PlanInternals, Rendezvous, Trainer};
 
 use crate::data_args::DataArgs;
 use crate::folders::Folders;
 use crate::machine::{DeviceArg, Machine};
 use crate::overrides::OverrideArgs;
 use crate::source::Blueprint;
-use crate::{job, rank};
+use crate::{job, rank, terminal};
 
 #[derive(clap::Args)]
 pub struct Inputs {
@@ -121,6 +121,15 @@ impl Setup {
             let opening = scope.spawn(open);
             let prepared = prepare();
             let trainer = opening.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+            let planned = plan.body().cuda.capability;
+            if device == Device::Cuda
+                && shardwright_runtime::cuda::capability(self.machine.local_rank)
+                    .is_ok_and(|own| own != planned)
+            {
+                terminal::notice(format_args!(
+                    "the plan keeps to the kernels of sm_{planned}; one for this card may be faster"
+                ));
+            }
             Ok((trainer, prepared?))
         })
     }

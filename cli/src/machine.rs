@@ -47,7 +47,7 @@ pub struct Machine {
     pub device: Device,
     /// That a launcher started, if one did.
     pub processes: Option<u32>,
-    local_rank: u32,
+    pub local_rank: u32,
     card: OnceLock<Card>,
 }
 

@@ -131,6 +131,9 @@ pub enum StateArg {
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub enum OptimizerArg {
     Adamw,
+    /// With its matrices' moments in eight bits
+    #[value(name = "adamw-8bit", aliases = ["adamw_8bit", "adamw8bit"])]
+    Adamw8bit,
     Muon,
 }
 
@@ -146,11 +149,13 @@ impl OverrideArgs {
     /// The spec under the flags that change its model. A `lora` section keeps its targets and its scale.
     pub fn apply(&self, mut spec: Spec) -> Result<Spec> {
         spec.precision.base = self.base.or(spec.precision.base);
-        spec.train.muon = match self.optimizer {
-            Some(OptimizerArg::Adamw) => None,
-            Some(OptimizerArg::Muon) => spec.train.muon.or(Some(Train::MUON_MOMENTUM)),
-            None => spec.train.muon,
-        };
+        match self.optimizer {
+            Some(OptimizerArg::Muon) => _ = spec.train.muon.get_or_insert(Train::MUON_MOMENTUM),
+            Some(adamw) => {
+                (spec.train.muon, spec.train.optimizer.eight_bit) = (None, adamw == OptimizerArg::Adamw8bit)
+            }
+            None => {}
+        }
         let Some(rank) = self.lora else { return Ok(spec) };
         let layers = Selector { layers: Some(Layers::ALL), ..Selector::default() };
         let plain = Lora { rank: 1, alpha: 1.0, dropout: 0.0, targets: vec![layers], train: Vec::new() };

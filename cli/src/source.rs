@@ -67,7 +67,7 @@ impl Blueprint {
                 layers: Some(shardwright_spec::Layers::ALL),
                 ..Default::default()
             };
-            (train.freeze, train.muon) = (vec![layers], None);
+            (train.freeze, train.muon, train.optimizer.eight_bit) = (vec![layers], None, false);
         }
     }
 

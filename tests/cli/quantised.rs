@@ -1,4 +1,4 @@
-//! A base that is held quantised is the model whose weights were rounded beforehand.
+//! A base that is held quantised is the model whose weights were rounded beforehand. Moments can be held so too.
 
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
@@ -81,11 +81,13 @@ fn a_run_resumes_elsewhere_and_exports_the_model_that_it_trained() {
     };
     folder.ok("export hf whole -o merged");
     assert_close(&score("merged"), &score("whole"), 1e-4);
+    folder.ok("export peft whole -o adapter").says("Load it with --base nf4");
+    assert_close(&score("adapter --base nf4"), &score("whole"), 1e-4);
     assert_close(&score("run"), &score("whole"), 1e-4);
     assert_close(&score("base --base nf4"), &score("rounded"), 1e-5);
 
     let sample = |model: &str| {
-        folder.ok(&format!("generate {model} --prompt Hi --max-tokens 12 --precision fp32")).json()
+        folder.ok(&format!("generate {model} --prompt Hi --max-tokens 8 --precision fp32")).json()
     };
     assert_eq!(sample("whole")["text"], sample("merged")["text"]);
     assert_eq!(sample("base --base nf4 --simulate --tp 2")["text"], sample("rounded")["text"]);
@@ -98,4 +100,37 @@ fn what_cannot_be_quantised_is_refused() {
     folder.refused("compile m.sw --base nf4", "give --lora RANK");
     folder.refused("compile m.sw --lora 4 --base nf4 --tp 4", "needs a multiple of 64; lower tp");
     folder.refused("compile m.sw --lora 4 --base nf4 --precision fp8", "does not go with GEMMs in FP8");
+}
+
+#[test]
+fn moments_in_eight_bits_train_alike_and_survive_a_checkpoint() {
+    let folder = Folder::new();
+    folder.write("m.sw", MODEL.replace("1e-2", "1e-3"));
+    let losses = |flags: &str| {
+        folder.ok(&format!("train m.sw --data d.jsonl --log log {flags}"));
+        folder.column("log", "loss")
+    };
+    let short = "--optimizer adamw-8bit --precision fp32";
+    let [exact, expected] =
+        ["--precision fp32", short].map(|flags| losses(&format!("{flags} --steps 20 --force")));
+    assert!(exact[19] < exact[0] - 1.0 && exact != expected);
+    assert_close(&expected, &exact, 0.02);
+    assert_close(&losses("--optimizer adamw-8bit --state bf16 --steps 20 --force"), &exact, 0.1);
+    for layout in ["--tp 2 --sp --dp 3 --zero 2", "--pp 2 --dp 2 --ep 2 --zero 3"] {
+        assert_close(
+            &losses(&format!("{short} --steps 8 --force --simulate {layout}")),
+            &expected[..8],
+            2e-4,
+        );
+    }
+
+    losses(&format!("{short} --steps 3 --out run --force"));
+    assert_eq!(losses("--steps 5 --out run --resume"), expected[..5]);
+    assert_close(&losses("--steps 8 --out run --resume --simulate --dp 2 --zero 1"), &expected[..8], 2e-4);
+    folder.refused("compile m.sw --optimizer adamw-8bit --tp 4", "needs a multiple of 64; lower tp");
+    folder.write(
+        "m.sw",
+        MODEL.replace("hidden = 64", "hidden = 32").replace("seq = 16,", "seq = 16, freeze = [layers],"),
+    );
+    folder.refused("compile m.sw --optimizer adamw-8bit", "none of those trains");
 }

@@ -2,6 +2,7 @@
 //! GPU, and compares with the CPU back end. What cannot run here is reported as ignored.
 
 mod attention;
+mod cards;
 mod dropout;
 mod elementwise;
 mod formulas;
@@ -27,7 +28,7 @@ use shardwright_cli::probe::{Probe, relative_error, values};
 use shardwright_plan::{Access, Body, DType, Op, Program};
 use shardwright_runtime::backend::{Backend, DeviceError};
 use shardwright_runtime::cpu::CpuBackend;
-use shardwright_runtime::cuda::{self, CudaBackend, compile::compile};
+use shardwright_runtime::cuda::{self, CudaBackend};
 use shardwright_runtime::link::Link;
 
 const HYPER: shardwright_plan::Hyper = shardwright_plan::Hyper {
@@ -90,22 +91,11 @@ impl Cases {
 }
 
 fn prepare((ranks, build): &Build, rank: u32) -> Result<(Probe, Case, Arc<Body>), Failed> {
-    let mut probe = Probe::default();
+    let mut probe = Probe::for_capability(cards::under_test());
     let case = build(&mut probe, rank);
     let mut body = probe.body(case.ops.clone(), case.rows, case.seq)?;
     Arc::make_mut(&mut body).mesh.tp = *ranks;
     Ok((probe, case, body))
-}
-
-fn compiles(body: &Body) -> Result<(), Failed> {
-    for kernel in &body.cuda.kernels {
-        let log = compile(&body.cuda, kernel)?.log;
-        // The assembler says so when it serialises warpgroup MMAs or ignores a register budget.
-        if log.contains("Performance Loss") || log.contains("(C75") {
-            return Err(format!("{}: {log}", kernel.entry).into());
-        }
-    }
-    Ok(())
 }
 
 /// The ranks share the GPU, a thread each.
@@ -123,9 +113,7 @@ fn runs(build: &Build) -> Result<(), Failed> {
 }
 
 fn run_rank(build: &Build, [cpu_link, gpu_link]: [Link; 2]) -> Result<(), Failed> {
-    let (probe, case, mut body) = prepare(build, cpu_link.rank())?;
-    // Hopper runs the kernels of the cards before it too.
-    Arc::make_mut(&mut body).cuda.capability = 90;
+    let (probe, case, body) = prepare(build, cpu_link.rank())?;
     let run = |backend: &mut dyn Backend| -> Result<_, DeviceError> {
         probe.load(backend)?;
         backend.run(Program::Forward, 0, case.targets)?;
@@ -162,7 +150,12 @@ fn run_rank(build: &Build, [cpu_link, gpu_link]: [Link; 2]) -> Result<(), Failed
             both.for_each(|(a, b)| (*a, *b) = (0.0, 0.0));
         }
         let error = relative_error(&got, &expected);
-        let holds = access == Access::Scratch || matches!(name, "stats" | "saved") || error <= case.tolerance;
+        // Codes are held by what the next op makes of them.
+        let is_blocks = name.ends_with("_moment") && tensor.dtype == shardwright_plan::DType::I32;
+        let holds = access == Access::Scratch
+            || matches!(name, "stats" | "saved")
+            || is_blocks
+            || error <= case.tolerance;
         faults.extend((!holds).then(|| format!("{name} is off by {error:.2e}")));
     }
     for (_, _, tensor) in written {
@@ -199,15 +192,20 @@ fn main() {
     }
     let no_nvrtc =
         cuda::libraries::nvrtc().is_err() && std::env::var_os("SHARDWRIGHT_REQUIRE_NVRTC").is_none();
+    if std::env::var("SHARDWRIGHT_REQUIRE_NVRTC").is_ok_and(|major| major == "12") {
+        let found = cuda::libraries::nvrtc().expect("NVRTC is required");
+        assert!(found.version.starts_with("12."), "{found:?} is not of CUDA 12");
+    }
     let no_gpu = !matches!(cuda::describe_gpu(), Ok((_, 90, _)));
     let mut trials =
         vec![Trial::test("runs::past_two_billion_elements", large::norm).with_ignored_flag(no_gpu)];
     trials.extend(fp8_step::trials().chain(skip::trials()).map(|trial| trial.with_ignored_flag(no_gpu)));
     trials.extend(sampler::trials(no_nvrtc, no_gpu));
+    trials.extend(cards::trials().map(|trial| trial.with_ignored_flag(no_nvrtc)));
     for (name, build) in cases.0 {
         let other = build.clone();
         trials.push(
-            Trial::test(format!("compiles::{name}"), move || compiles(&prepare(&other, 0)?.2))
+            Trial::test(format!("compiles::{name}"), move || cards::compiles(&prepare(&other, 0)?.2))
                 .with_ignored_flag(no_nvrtc),
         );
         trials.push(Trial::test(format!("runs::{name}"), move || runs(&build)).with_ignored_flag(no_gpu));

@@ -4,7 +4,7 @@ use shardwright_plan::DType::{Bf16, F32};
 use shardwright_plan::op::{
     AdamW, AttentionShape, Collective, CollectiveKind, Muon, SQUARE_PARTIALS, ShardedSlice, Shuffle,
 };
-use shardwright_plan::{Extent, HYPER_WIDTH, Op, Slice, Span};
+use shardwright_plan::{Codec, Extent, HYPER_WIDTH, Op, Slice, Span, Tensor};
 
 use crate::{Case, Cases};
 
@@ -88,6 +88,33 @@ pub fn add(cases: &mut Cases) {
                 Case { tolerance: 3e-4, ..Case::new(state, ops.map(Op::Muon)) }
             });
         }
+    }
+    for dtype in [Bf16, F32] {
+        cases.add_ranks(format!("ranks::update_blocks_{dtype}"), 6, move |probe, _| {
+            let [gradient, weight] = [(); 2].map(|()| probe.normal(dtype, 1, 2560, 1.0));
+            let [first_moment, second_moment] = [(Codec::Fp8, 1), (Codec::Log, 2)].map(|(codec, power)| {
+                let words =
+                    codec.encode(&Vec::from_iter(probe.noise(1.0).take(2560).map(|value| value.powi(power))));
+                let column = probe.column(words.len() as u64, &words);
+                Tensor { rows: 1, cols: column.rows, stride: column.rows, ..column }
+            });
+            let adamw = AdamW {
+                part: Some(ShardedSlice {
+                    shards: ranks,
+                    first: 2432,
+                    slice: Slice(vec![half(50, 32), whole(128)]),
+                }),
+                hyper: probe.floats(F32, 1, HYPER_WIDTH, crate::HYPER.words().into_iter()),
+                clip: probe.floats(F32, 1, 2, [4.0, 0.5].into_iter()),
+                gradient,
+                weight,
+                first_moment,
+                second_moment,
+                compute: None,
+            };
+            // The second reads what the first has rounded.
+            Case { tolerance: 1e-3, ..Case::new(dtype, [Op::AdamW(adamw.clone()), Op::AdamW(adamw)]) }
+        });
     }
     for (name, dtype, extents) in slices {
         cases.add_ranks(format!("ranks::update_{name}"), 6, move |probe, _| {

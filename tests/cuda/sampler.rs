@@ -43,7 +43,7 @@ fn compiles(block: &str) -> Result<(), Failed> {
     let mut seen = std::collections::BTreeSet::new();
     own.retain(|kernel| seen.insert((kernel.entry.clone(), kernel.source.contains("float parts"))));
     body.cuda.kernels = own;
-    crate::compiles(&body)
+    crate::cards::compiles(&body)
 }
 
 fn runs(block: &str) -> Result<(), Failed> {

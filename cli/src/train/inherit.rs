@@ -42,6 +42,7 @@ pub fn inherit(
             blueprint.spec.precision.base = blueprint.spec.precision.base.or(stored.precision.base);
             if inputs.overrides.optimizer.is_none() {
                 blueprint.spec.train.muon = blueprint.spec.train.muon.or(stored.train.muon);
+                blueprint.spec.train.optimizer.eight_bit |= stored.train.optimizer.eight_bit;
             }
             let model = &mut blueprint.spec.model;
             model.vocab = model.vocab.max(stored.model.vocab);

@@ -3,7 +3,7 @@
 use serde_json::json;
 use shardwright_plan::cuda::{Arg, Blocks, Launch};
 use shardwright_plan::op::{AdamW, LEAST_NORM, Muon, NEWTON_SCHULZ, ShardedSlice};
-use shardwright_plan::{Op, Slice, Span, Tensor};
+use shardwright_plan::{Codec, DType, Op, Slice, Span, Tensor};
 
 use crate::Error;
 use crate::base::kernels::{Kernels, Source, blocks, float, operands, pointer, vector_width, view};
@@ -38,6 +38,12 @@ pub fn clip_scale(
 }
 
 pub fn adamw(op: &AdamW, kernels: &mut Kernels) -> Result<Launch, Error> {
+    if let (Some(part), DType::I32) = (&op.part, op.first_moment.dtype) {
+        let (source, args, elements) = on_piece(&Op::AdamW(op.clone()), "adamw_blocks", part, &op.weight);
+        let levels = [Codec::Fp8, Codec::Log]
+            .map(|codec| Vec::from_iter(codec.levels().iter().map(|&level| float(level))));
+        return kernels.launch(source.with(json!({ "levels": levels })), blocks(elements, 8 * 256)?, args);
+    }
     let state = [&op.gradient, &op.weight, &op.first_moment, &op.second_moment];
     let flats: Vec<Tensor> = state.into_iter().chain(&op.compute).map(flat).collect();
     let (count, width) = (op.weight.elements(), vector_width(&flats));
@@ -63,36 +69,43 @@ pub fn adamw(op: &AdamW, kernels: &mut Kernels) -> Result<Launch, Error> {
     kernels.launch(Source::new("adamw", constants), blocks(most, 256 * width)?, args)
 }
 
-pub fn muon(op: &Op, own: &Muon, kernels: &mut Kernels) -> Result<Launch, Error> {
-    const TURNS: u64 = 4;
+/// A kernel that takes an op's operands and includes `piece.cuh`, for a piece like `state`.
+fn on_piece(
+    op: &Op,
+    template: &'static str,
+    ShardedSlice { shards, first, slice }: &ShardedSlice,
+    state: &Tensor,
+) -> (Source, Vec<Arg>, u64) {
     let (constants, mut args) = operands(op);
-    let source =
-        |template| Source::new(template, constants.clone()).named(own.name()).with(json!({ "turns": TURNS }));
-    let (ShardedSlice { shards, first, slice }, state, copies) = match own {
-        Muon::Momentum { part, momentum, copies, .. } => (part, momentum, *copies),
-        Muon::Apply { part, weight, .. } => (part, weight, [Span::ONE; 2]),
-        Muon::Normalize { out, .. } | Muon::Polynomial { out, .. } => {
-            let width = vector_width(op.operands().into_iter().map(|(.., tensor)| tensor));
-            let own =
-                json!({ "width": width, "least_norm": float(LEAST_NORM), "terms": NEWTON_SCHULZ.map(float) });
-            return kernels.launch(
-                source("muon_matrix").with(own),
-                blocks(out.elements(), TURNS * 256 * width)?,
-                args,
-            );
-        }
-    };
-    let sides = [&Slice::whole(&[1]).0[..3 - slice.0.len()], &slice.0].concat();
-    args.extend(
-        [*shards].into_iter().chain(sides.iter().map(|side| side.ranks)).chain(copies).map(Arg::Index),
-    );
+    let sides = [&Slice::whole(&[1; 2]).0[..3 - slice.0.len()], &slice.0].concat();
+    args.extend([*shards].into_iter().chain(sides.iter().map(|side| side.ranks)).map(Arg::Index));
     let own = json!({
-        "count": state.elements(), "first": first, "elements": slice.elements(), "stack_rows": slice.stack()[1],
+        "count": state.elements(), "first": first, "elements": slice.elements(),
         "sides": Vec::from_iter(sides.iter().map(|side| [side.local, side.size])),
     });
+    (Source::new(template, constants).with(own), args, state.elements().min(slice.elements()))
+}
+
+pub fn muon(op: &Op, own: &Muon, kernels: &mut Kernels) -> Result<Launch, Error> {
+    const TURNS: u64 = 4;
+    let (source, args, threads) = match own {
+        Muon::Momentum { part, momentum: state, .. } | Muon::Apply { part, weight: state, .. } => {
+            let (source, mut args, elements) = on_piece(op, "muon_state", part, state);
+            let copies = if let Muon::Momentum { copies, .. } = own { *copies } else { [Span::ONE; 2] };
+            args.extend(copies.map(Arg::Index));
+            (source.with(json!({ "stack_rows": part.slice.stack()[1] })), args, elements)
+        }
+        Muon::Normalize { out, .. } | Muon::Polynomial { out, .. } => {
+            let ((constants, args), width) =
+                (operands(op), vector_width(op.operands().into_iter().map(|(.., tensor)| tensor)));
+            let own =
+                json!({ "width": width, "least_norm": float(LEAST_NORM), "terms": NEWTON_SCHULZ.map(float) });
+            (Source::new("muon_matrix", constants).with(own), args, out.elements() / width)
+        }
+    };
     kernels.launch(
-        source("muon_state").with(own),
-        blocks(state.elements().min(slice.elements()), TURNS * 256)?,
+        source.named(own.name()).with(json!({ "turns": TURNS })),
+        blocks(threads, TURNS * 256)?,
         args,
     )
 }

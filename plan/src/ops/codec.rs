@@ -1,4 +1,4 @@
-//! Frozen weights in fewer bits. A block of 64 neighbours is stored as its largest magnitude, in FP32, and then each
+//! Frozen weights, and moments, in fewer bits. A block of 64 neighbours is stored as its largest magnitude, in FP32, and then each
 //! element's code: that of the nearest of a few levels from -1 to 1, which the magnitude multiplies.
 //!
 //! A block's largest element gets its own value back, so encoding what was decoded changes nothing.
@@ -14,7 +14,23 @@ pub enum Codec {
     Nf4,
     /// The numbers of E4M3, over the largest.
     Fp8,
+    /// For squares: eight levels to each power of two, down to 2^-32. None is zero, so no step is divided by too little.
+    Log,
 }
+
+static LOG: LazyLock<[f32; 256]> = LazyLock::new(|| {
+    const ROOTS: [f32; 8] = [
+        1.0,
+        0.917_004,
+        0.840_896_4,
+        0.771_105_4,
+        std::f32::consts::FRAC_1_SQRT_2,
+        0.648_419_8,
+        0.594_603_6,
+        0.545_253_9,
+    ];
+    std::array::from_fn(|at| ROOTS[(255 - at) % 8] / (1u64 << ((255 - at) / 8)) as f32)
+});
 
 const NF4: [f32; 16] = [
     -1.0,
@@ -51,7 +67,7 @@ impl Codec {
     pub fn bits(self) -> u64 {
         match self {
             Codec::Nf4 => 4,
-            Codec::Fp8 => 8,
+            Codec::Fp8 | Codec::Log => 8,
         }
     }
 
@@ -60,6 +76,7 @@ impl Codec {
         match self {
             Codec::Nf4 => &NF4,
             Codec::Fp8 => &*E4M3,
+            Codec::Log => &*LOG,
         }
     }
 
@@ -70,19 +87,34 @@ impl Codec {
 
     /// A block with an element that is not finite has none that is.
     pub fn encode(self, values: &[f32]) -> Vec<u32> {
-        let (levels, bits) = (self.levels(), self.bits() as usize);
-        let bounds = Vec::from_iter(levels.windows(2).map(|pair| (pair[0] + pair[1]) / 2.0));
+        let bounds = Vec::from_iter(self.levels().windows(2).map(|pair| (pair[0] + pair[1]) / 2.0));
+        self.blocks(values, |_, scaled| bounds.partition_point(|&bound| bound < scaled))
+    }
+
+    /// Takes each element to one of the two levels around it, by sixteen bits of noise, so that its mean is kept.
+    pub fn encode_by(self, values: &[f32], noise: impl Fn(usize) -> u32) -> Vec<u32> {
+        let levels = self.levels();
+        self.blocks(values, |at, scaled| {
+            let lower = levels[1..levels.len() - 1].partition_point(|&level| level <= scaled);
+            let share = (noise(at) as f32 + 0.5) / 65536.0;
+            lower + usize::from(scaled - levels[lower] > share * (levels[lower + 1] - levels[lower]))
+        })
+    }
+
+    /// `code` gets each element's index, and its value over its block's largest.
+    fn blocks(self, values: &[f32], code: impl Fn(usize, f32) -> usize) -> Vec<u32> {
+        let (size, bits) = (Self::BLOCK as usize, self.bits() as usize);
         let mut words = Vec::with_capacity(self.words(values.len() as u64) as usize);
-        for block in values.chunks(Self::BLOCK as usize) {
-            let largest = block.iter().map(|value| value.abs().to_bits()).max().unwrap_or(0);
+        for first in (0..values.len()).step_by(size) {
+            let largest =
+                values[first..][..size].iter().map(|value| value.abs().to_bits()).max().unwrap_or(0);
             let inverse = 1.0 / f32::from_bits(largest).max(f32::MIN_POSITIVE);
-            let code = |value: &f32| bounds.partition_point(|&bound| bound < value * inverse) as u32;
+            let word = |start| {
+                (start..start + 32 / bits)
+                    .rfold(0, |word, at| word << bits | code(at, values[at] * inverse) as u32)
+            };
             words.push(largest);
-            words.extend(
-                block
-                    .chunks(32 / bits)
-                    .map(|own| own.iter().rfold(0, |word, value| word << bits | code(value))),
-            );
+            words.extend((first..first + size).step_by(32 / bits).map(word));
         }
         words
     }
@@ -103,6 +135,22 @@ impl Codec {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn noise_keeps_each_mean_and_what_was_decoded() {
+        for (codec, sign) in [(Codec::Fp8, -1.0f32), (Codec::Log, 1.0)] {
+            let values = Vec::from_iter((0..64).map(|at| 3.0 * (sign * 0.87).powi(at)));
+            let draws = Vec::from_iter(
+                (0..1024).map(|draw| codec.decode(&codec.encode_by(&values, |_| 64 * draw + 32))),
+            );
+            for (at, value) in values.iter().enumerate() {
+                let mean = draws.iter().map(|draw| f64::from(draw[at])).sum::<f64>() / 1024.0;
+                assert!((mean / f64::from(*value) - 1.0).abs() < 1e-4, "{codec:?}: {mean} for {value}");
+            }
+            assert!(draws.iter().all(|draw| codec.decode(&codec.encode(draw)) == *draw));
+        }
+        assert!(Codec::Log.decode(&Codec::Log.encode_by(&[[1.0; 32], [0.0; 32]].concat(), |_| 0))[63] > 0.0);
+    }
 
     #[test]
     fn each_element_takes_its_nearest_level_and_then_keeps_it() {

@@ -513,6 +513,7 @@ pub struct HeadGradients<T = Tensor> {
 /// PyTorch's AdamW on `gradient * clip[1]`, with the step's numbers in `hyper` (see `Hyper`). All dense.
 ///
 /// `weight` and the moments share a type. If it is BF16 they are rounded stochastically, by `rounding_noise`.
+/// Or the moments are I32: blocks of `BaseRole::moment_codec`, which `Codec::encode_by` rounds with that noise.
 /// `compute` receives the new weight, rounded to nearest. If the norm, `clip[0]`, is not finite, nothing is written.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct AdamW<T = Tensor> {

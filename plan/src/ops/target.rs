@@ -35,6 +35,13 @@ impl Target {
             shared_bytes: shared_kib << 10,
         }
     }
+
+    /// Whether it has all that the kernels of a plan for `other` may use.
+    pub fn covers(self, other: Target) -> bool {
+        let features = |Target { wgmma, fp8, block_scales, .. }| [wgmma, fp8, block_scales];
+        self.shared_bytes >= other.shared_bytes
+            && features(self).into_iter().zip(features(other)).all(|(has, needs)| has || !needs)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

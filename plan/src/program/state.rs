@@ -59,9 +59,6 @@ pub struct Bucket {
     /// computed, and once that is taken it is whole in each rank's own piece.
     pub copies: Group,
     pub weight: Place,
-    /// With one, `weight` is I32 and holds its blocks, the bucket is frozen, and ops read a decoded copy.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub codec: Option<Codec>,
     /// A copy of `weight`, rounded to nearest, that ops read. Whoever writes one writes both.
     pub compute: Option<Place>,
     /// None if frozen.
@@ -83,6 +80,36 @@ pub struct Place {
     pub dtype: DType,
     /// Whether it holds only the rank's own piece.
     pub sharded: bool,
+    /// With one it is I32, and holds blocks. Such weights are frozen, and ops read a decoded copy.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub codec: Option<Codec>,
+}
+
+impl BaseRole {
+    /// That of a moment under AdamW in eight bits.
+    pub fn moment_codec(self) -> Option<Codec> {
+        match self {
+            BaseRole::FirstMoments => Some(Codec::Fp8),
+            BaseRole::SecondMoments => Some(Codec::Log),
+            _ => None,
+        }
+    }
+}
+
+impl Place {
+    /// The elements of `dtype` that hold so many values.
+    pub fn stored(self, values: u64) -> u64 {
+        self.codec.map_or(values, |codec| codec.words(values))
+    }
+
+    pub fn bytes(self, values: u64) -> u64 {
+        self.stored(values).saturating_mul(self.dtype.bytes())
+    }
+
+    /// The type that holds its values exactly.
+    pub fn value_type(self) -> DType {
+        if self.codec.is_some() { DType::F32 } else { self.dtype }
+    }
 }
 
 impl Bucket {
@@ -96,16 +123,6 @@ impl Bucket {
     /// The elements that a rank has at `place`.
     pub fn held(&self, place: Place, rank: u32) -> Range<u64> {
         if place.sharded { self.piece(rank) } else { 0..self.elements }
-    }
-
-    /// What so many elements take at `place`.
-    pub fn bytes(&self, place: Place, elements: u64) -> u64 {
-        self.codec.map_or(elements, |codec| codec.words(elements)).saturating_mul(place.dtype.bytes())
-    }
-
-    /// The type that holds the values at `place` exactly.
-    pub fn value_type(&self, place: Place) -> DType {
-        if self.codec.is_some() { DType::F32 } else { place.dtype }
     }
 
     /// The tensor that ops read.

@@ -150,7 +150,7 @@ impl<'a> Walk<'a> {
                 self.events.push((index, Event::Add(elements(place.offset))));
             } else {
                 ensure!(
-                    place == bucket.operand() && bucket.codec.is_none(),
+                    place == bucket.operand() && bucket.weight.codec.is_none(),
                     "it is not the copy of bucket {index} that ops read"
                 );
                 self.read.insert((unit, index));
@@ -235,7 +235,7 @@ impl<'a> Walk<'a> {
         let state = x.as_ref().unwrap_or(out);
         let (index, bucket, place) = self.places.find(call, state)?;
         let (shards, is_operand) =
-            (Group::from(bucket.shards), place == bucket.operand() && bucket.codec.is_none());
+            (Group::from(bucket.shards), place == bucket.operand() && bucket.weight.codec.is_none());
         let (event, due, whole) = match (kind, role, x) {
             (CollectiveKind::AllGather, BaseRole::GatheredWeights, Some(_)) if is_operand => {
                 (None, &shards, false)
@@ -275,9 +275,9 @@ impl<'a> Walk<'a> {
     fn dequantize(&mut self, call: &'a Call, codec: Codec, x: &Tensor, out: &Tensor) -> Checked {
         let ((index, bucket, place), start) = (self.places.find(call, x)?, address(call, out));
         let is_all = address(call, x) == place.offset && call.bindings[usize::from(x.base.0)].piece.is_none();
-        let buffer = crate::Place { offset: start, dtype: out.dtype, sharded: false };
+        let buffer = crate::Place { offset: start, dtype: out.dtype, sharded: false, codec: None };
         ensure!(
-            bucket.codec == Some(codec) && is_all && is_piece(call, out, bucket, buffer),
+            bucket.weight.codec == Some(codec) && is_all && is_piece(call, out, bucket, buffer),
             "it does not decode the rank's piece of bucket {index}"
         );
         ensure!(self.role(call, out) == BaseRole::GatheredWeights, "it is no move of a bucket");
@@ -306,7 +306,7 @@ impl<'a> Walk<'a> {
             group == bucket.shards.into(),
             "they were scattered over group {group}, not the shards of bucket {index}"
         );
-        let buffer = crate::Place { offset: start, dtype, sharded: false };
+        let buffer = crate::Place { offset: start, dtype, sharded: false, codec: None };
         ensure!(
             is_piece(call, local, bucket, buffer) && end - start == bucket.elements * dtype.bytes(),
             "it does not add the rank's piece of the local gradients"

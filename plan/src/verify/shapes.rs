@@ -2,7 +2,7 @@
 
 use super::{Checked, Within, ensure, ranks};
 use crate::ops::op::*;
-use crate::{DType, HYPER_WIDTH, Tensor};
+use crate::{Codec, DType, Extent, HYPER_WIDTH, Tensor};
 
 pub const FLOAT: &[DType] = &[DType::F32, DType::Bf16];
 pub const F32: &[DType] = &[DType::F32];
@@ -156,11 +156,7 @@ pub fn check(op: &Op) -> Checked {
             op.fp8.iter().try_for_each(|fp8| super::fp8::head(op, fp8))
         }
         Op::Dequantize { codec, x, out } => {
-            ensure!(
-                out.cols.is_multiple_of(crate::Codec::BLOCK),
-                "{} elements are not whole blocks",
-                out.cols
-            );
+            ensure!(out.cols.is_multiple_of(Codec::BLOCK), "{} elements are not whole blocks", out.cols);
             dense("out", out, FLOAT, 1, out.cols).and(dense("x", x, I32, 1, codec.words(out.cols)))
         }
         Op::SumSquares { copies, x, partials } => {
@@ -350,7 +346,16 @@ fn adamw(op: &AdamW) -> Checked {
     dense("weight", &op.weight, FLOAT, rows, cols)?;
     op.part.as_ref().map_or(Ok(()), |own| part(own, &op.weight))?;
     dense("gradient", &op.gradient, FLOAT, rows, cols)?;
-    dense("first_moment", &op.first_moment, &[dtype], rows, cols)?;
-    dense("second_moment", &op.second_moment, &[dtype], rows, cols)?;
+    let mut moments = (dtype, cols);
+    if op.first_moment.dtype == DType::I32 {
+        let row = op.part.as_ref().and_then(|part| Some((part.first, *part.slice.0.last()?)));
+        let is_whole = |(first, row): (u64, Extent)| {
+            [first, row.size, row.local, cols].iter().all(|size| size.is_multiple_of(Codec::BLOCK))
+        };
+        ensure!(rows == 1 && row.is_some_and(is_whole), "its rows are not whole blocks");
+        moments = (DType::I32, Codec::Fp8.words(cols));
+    }
+    dense("first_moment", &op.first_moment, &[moments.0], rows, moments.1)?;
+    dense("second_moment", &op.second_moment, &[moments.0], rows, moments.1)?;
     op.compute.as_ref().map_or(Ok(()), |compute| dense("compute", compute, FLOAT, rows, cols))
 }

@@ -6,8 +6,8 @@ use super::calls::{address, categories};
 use super::stage::{disjoint, region_of};
 use super::{Checked, Within, ensure, ranks};
 use crate::{
-    BUCKET_MULTIPLE, Body, Bucket, Call, Category, Codec, DType, HYPER_WIDTH, HfMapping, Home, Init,
-    Parameter, Place, Stage, Tensor,
+    BUCKET_MULTIPLE, BaseRole, Body, Bucket, Call, Category, Codec, DType, HYPER_WIDTH, HfMapping, Home,
+    Init, Parameter, Place, Stage, Tensor,
 };
 
 pub fn check_table(body: &Body) -> Checked {
@@ -43,7 +43,8 @@ fn check_parameter(body: &Body, parameter: &Parameter) -> Checked {
         ensure!(end <= found.elements, "it ends at element {end} of a bucket of {}", found.elements);
         let mut rows = parameter.slice.0.last().into_iter().flat_map(|row| [row.size, row.local, *first]);
         ensure!(
-            found.codec.is_none() || rows.all(|size| size.is_multiple_of(Codec::BLOCK)),
+            found.places().iter().all(|(_, place)| place.codec.is_none())
+                || rows.all(|size| size.is_multiple_of(Codec::BLOCK)),
             "its rows are not whole blocks"
         );
         let trains = parameter.training.is_some();
@@ -113,7 +114,7 @@ pub fn check_places(body: &Body, index: u32, stage: &Stage, residents: &Resident
         let name = format!("bucket {number}");
         check_bucket(body, index, bucket).within(&name)?;
         for (role, place) in bucket.places() {
-            let bytes = bucket.bytes(place, bucket.held(place, 0).end);
+            let bytes = place.bytes(bucket.held(place, 0).end);
             region_of(stage, place.offset, bytes, categories(role))
                 .within(format_args!("{role} of {name}"))?;
             taken.push((place.offset..place.offset + bytes, name.clone()));
@@ -143,7 +144,7 @@ fn check_bucket(body: &Body, stage: u32, bucket: &Bucket) -> Checked {
         elements > 0 && (pieces == 1 || elements.is_multiple_of(pieces * BUCKET_MULTIPLE)),
         "its {elements} elements are not {pieces} aligned pieces"
     );
-    if bucket.codec.is_some() {
+    if bucket.weight.codec.is_some() {
         let is_whole =
             elements.is_multiple_of(pieces * Codec::BLOCK) && (bucket.weight.sharded || pieces == 1);
         ensure!(
@@ -152,10 +153,14 @@ fn check_bucket(body: &Body, stage: u32, bucket: &Bucket) -> Checked {
         );
         return Ok(());
     }
-    ensure!(
-        bucket.places().iter().all(|(_, place)| matches!(place.dtype, DType::F32 | DType::Bf16)),
-        "it holds integers or FP8"
-    );
+    let suits = |(role, place): (BaseRole, Place)| match place.codec {
+        None => matches!(place.dtype, DType::F32 | DType::Bf16),
+        codec => {
+            (codec, place.dtype) == (role.moment_codec(), DType::I32)
+                && elements.is_multiple_of(pieces * Codec::BLOCK)
+        }
+    };
+    ensure!(bucket.places().into_iter().all(suits), "it holds integers or FP8");
     Ok(())
 }
 
@@ -175,7 +180,7 @@ impl<'a> Places<'a> {
         let start = address(call, tensor);
         let found =
             self.0.range(..=start).next_back().map(|(_, found)| *found).filter(|&(_, bucket, place)| {
-                let end = place.offset + bucket.bytes(place, bucket.held(place, 0).end);
+                let end = place.offset + place.bytes(bucket.held(place, 0).end);
                 place.dtype == tensor.dtype && start + tensor.extent_bytes() <= end
             });
         found.ok_or_else(|| format!("byte {start} does not start a run of {} inside a bucket", tensor.dtype))
@@ -184,7 +189,8 @@ impl<'a> Places<'a> {
 
 fn covers(call: &Call, tensor: &Tensor, place: Place, elements: u64) -> bool {
     tensor.is_dense()
-        && (address(call, tensor), tensor.dtype, tensor.elements()) == (place.offset, place.dtype, elements)
+        && (address(call, tensor), tensor.dtype, tensor.elements())
+            == (place.offset, place.dtype, place.stored(elements))
 }
 
 pub fn is_whole(call: &Call, tensor: &Tensor, bucket: &Bucket, place: Place) -> bool {

@@ -59,8 +59,10 @@ pub fn update(owner: &str, index: usize, storage: &Storage) -> Unbound {
         let slot = &storage.slots[slot];
         // Then an element's index in the arena is its index in the tensor.
         let unpadded = slot.slice.0[1..].iter().all(|extent| extent.local == extent.size);
-        let whole =
-            unpadded && bucket.shards.is_one() && slot.slice.0.iter().all(|extent| extent.ranks.is_one());
+        let whole = unpadded
+            && !slot.short_moments
+            && bucket.shards.is_one()
+            && slot.slice.0.iter().all(|extent| extent.ranks.is_one());
         let mut state = |role| {
             let (dtype, (rows, cols)) = (*bucket.types.get(&role)?, slot.matrix());
             Some(match whole {

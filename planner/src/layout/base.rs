@@ -1,4 +1,4 @@
-//! Which frozen weights are held quantised.
+//! Which frozen weights, and which moments, are held quantised.
 
 use shardwright_plan::{Codec, Layout};
 use shardwright_spec::{Base, Parameter, Role, Spec};
@@ -17,7 +17,22 @@ pub fn codec(spec: &Spec, parameter: &Parameter) -> Option<Codec> {
     })
 }
 
+/// AdamW's matrices whose rows are whole blocks.
+pub fn has_short_moments(spec: &Spec, parameter: &Parameter) -> bool {
+    spec.train.optimizer.eight_bit
+        && matches!(parameter.shape[..], [.., _, row] if row.is_multiple_of(Codec::BLOCK))
+        && spec.train.momentum(parameter).is_none()
+        && !spec.treatment(parameter).frozen
+}
+
 pub fn check(spec: &Spec, role: &Role, is_fp8: bool) -> Result<(), Error> {
+    let is_used = || spec.model.parameters_with(&role.heads).iter().any(|own| has_short_moments(spec, own));
+    require(!spec.train.optimizer.eight_bit || !role.trains() || is_used(), || {
+        format!(
+            "eight bits are for AdamW's matrices with a multiple of {} inputs, and none of those trains",
+            Codec::BLOCK
+        )
+    })?;
     let Some(base) = spec.precision.base.map(Base::name) else { return Ok(()) };
     require(!is_fp8, || format!("base = {base} does not go with GEMMs in FP8; give --precision bf16"))?;
     let parameters = spec.model.parameters_with(&role.heads);

@@ -11,6 +11,7 @@ pub fn training(out: &mut Arguments, spec: &Spec, layout: &Layout) {
     let plain = spec.role(&layout.role).is_none_or(|role| role.loss == Role::actor().loss);
     out.refuse(!plain, "any loss but plain cross-entropy");
     out.refuse(spec.model.lora.is_some() || !train.freeze.is_empty(), "LoRA or frozen parameters");
+    out.refuse(adamw.eight_bit, "moments in eight bits");
     out.refuse(train.muon.is_some(), "Muon");
     out.refuse(!train.groups.is_empty(), "optimizer groups");
     out.flag("calculate-per-token-loss", true);

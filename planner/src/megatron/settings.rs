@@ -26,6 +26,7 @@ fn training(words: &mut Words, spec: &mut Spec) {
         betas: (words.number("adam-beta1", default.betas.0), words.number("adam-beta2", default.betas.1)),
         eps: words.number("adam-eps", default.eps),
         weight_decay: words.number("weight-decay", default.weight_decay),
+        eight_bit: false,
     };
     train.clip = Some(words.number("clip-grad", 1.0)).filter(|&norm| norm != 0.0);
     let curve = match words.word("lr-decay-style", &["linear", "cosine", "constant", "WSD"]) {

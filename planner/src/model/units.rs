@@ -32,6 +32,8 @@ pub struct Slot {
     pub trainable: bool,
     /// It trains, and not by AdamW.
     pub muon: bool,
+    /// It trains, and its moments are blocks of eight bits.
+    pub short_moments: bool,
     /// How it is held, if not as numbers.
     pub codec: Option<Codec>,
     /// Other units use it too.
@@ -194,6 +196,7 @@ fn slot(context: &Context, (parameter, treatment): &(Parameter, Treatment)) -> S
         slice,
         copies: Span::ONE,
         trainable: !treatment.frozen,
+        short_moments: !treatment.frozen && crate::layout::base::has_short_moments(context.spec, parameter),
         muon: !treatment.frozen && context.spec.train.momentum(parameter).is_some(),
         codec: crate::layout::base::codec(context.spec, parameter),
         tied: is_output || (name == EMBEDDING_WEIGHT && context.mtp().is_some()),

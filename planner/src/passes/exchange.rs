@@ -1,9 +1,9 @@
 //! The routines that move a bucket between ranks. Each is one op on a flat run.
 
 use shardwright_plan::op::{Collective, CollectiveKind};
-use shardwright_plan::{BaseRole, DType, Group, Op};
+use shardwright_plan::{BaseRole, Group, Op};
 
-use crate::passes::lower::{Key, Unbound};
+use crate::passes::lower::Unbound;
 use crate::passes::schedule::Section;
 use crate::passes::storage::Bucket;
 
@@ -46,8 +46,7 @@ impl Exchange {
         let (label, op) = match self {
             Exchange::Dequantize => {
                 let codec = bucket.codec.expect("only a quantised bucket is decoded");
-                let words = codec.words(bucket.piece_elements());
-                let x = routine.dense(Key::State(BaseRole::Weights, index), 0, DType::I32, 1, words);
+                let x = routine.piece(index, bucket, BaseRole::Weights);
                 (
                     "weights",
                     Op::Dequantize { codec, x, out: routine.piece(index, bucket, BaseRole::GatheredWeights) },

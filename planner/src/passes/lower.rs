@@ -105,7 +105,10 @@ impl Unbound {
     pub fn piece(&mut self, index: usize, bucket: &Bucket, role: BaseRole) -> Tensor {
         let all_it_has = bucket.shards.is_one() || bucket.is_sharded(role);
         let key = if all_it_has { Key::State(role, index) } else { Key::Piece(role, index) };
-        self.dense(key, 0, bucket.dtype(role), 1, bucket.piece_elements())
+        match bucket.codec_of(role) {
+            Some(codec) => self.dense(key, 0, DType::I32, 1, codec.words(bucket.piece_elements())),
+            None => self.dense(key, 0, bucket.dtype(role), 1, bucket.piece_elements()),
+        }
     }
 
     pub fn push(&mut self, label: &str, op: Op) {

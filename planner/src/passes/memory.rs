@@ -259,7 +259,7 @@ mod tests {
             graph.add("op", Purpose::Forward, op);
         }
         assign(&mut graph, Policy { compute: DType::F32, state: DType::F32 }, DType::F32);
-        let timeline = schedule(&graph, false);
+        let timeline = schedule(&graph, false, shardwright_plan::Recompute::None);
         (graph, timeline, values)
     }
 

@@ -91,7 +91,7 @@ pub fn run(
 
     after.pass(GRAPHVIZ, || Ok(()), || graph.graphviz(name))?;
 
-    let timeline = schedule::schedule(&graph, kind.delayed);
+    let timeline = schedule::schedule(&graph, kind.delayed, kind.recompute);
     let plain = |id| graph.line(id, |value| graph.value(value).name.clone());
     after.pass("schedule", || timeline.check(&graph), || timeline.print(plain))?;
 

@@ -26,12 +26,13 @@ impl Policy {
         if !slot.trainable {
             return vec![(BaseRole::Weights, if slot.always_fp32 { DType::F32 } else { self.compute })];
         }
+        let moments = if slot.short_moments { DType::I32 } else { self.state };
         let mut state = vec![
             (BaseRole::Weights, self.state),
             (BaseRole::Gradients, self.gradient(slot)),
-            (BaseRole::FirstMoments, self.state),
+            (BaseRole::FirstMoments, moments),
         ];
-        state.extend((!slot.muon).then_some((BaseRole::SecondMoments, self.state)));
+        state.extend((!slot.muon).then_some((BaseRole::SecondMoments, moments)));
         if self.operand_role(slot) == BaseRole::ComputeWeights {
             state.push((BaseRole::ComputeWeights, self.compute));
         }

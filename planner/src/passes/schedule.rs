@@ -1,9 +1,10 @@
 //! Puts a graph's ops in order and into phases. A recomputed op runs just before its first reader.
-//! Weight gradients come last, but for those that can hide one of the backward pass's collectives.
+//! Weight gradients come last, but for those that can hide one of the backward pass's collectives. Under full recompute,
+//! where there is none to hide, each comes as soon as it can and so frees its operands.
 
 use std::collections::BTreeSet;
 
-use shardwright_plan::{Access, Op, Phase};
+use shardwright_plan::{Access, Op, Phase, Recompute};
 
 use crate::ir::{Graph, Home, OpId, Purpose};
 use crate::passes::exchange::Exchange;
@@ -55,8 +56,8 @@ impl Section {
 /// Every op of a graph. An op's index is its time.
 pub struct Timeline(pub Vec<(Section, OpId)>);
 
-/// With `delayed`, the weight gradients fill the pipeline's bubbles instead.
-pub fn schedule(graph: &Graph, delayed: bool) -> Timeline {
+/// Where they are `delayed`, the weight gradients fill the pipeline's bubbles instead.
+pub fn schedule(graph: &Graph, delayed: bool, recompute: Recompute) -> Timeline {
     let mut roots: Vec<_> =
         graph.ops().into_iter().filter_map(|id| Some((section(graph, id)?, id))).collect();
     roots.sort_by_key(|&(section, _)| section);
@@ -65,6 +66,8 @@ pub fn schedule(graph: &Graph, delayed: bool) -> Timeline {
         of(Section::InputGradient).rfind(|&id| is_collective(graph, id)).filter(|_| !delayed);
     let spare = of(Section::WeightGradient).filter(|&id| last_collective.is_some() && is_product(graph, id));
     let mut placer = Placer { graph, timeline: Vec::new(), placed: BTreeSet::new(), spare: spare.collect() };
+    let is_eager = recompute == Recompute::Full && !delayed && last_collective.is_none();
+    let mut waiting = Vec::from_iter(of(Section::WeightGradient).filter(|_| is_eager));
     for &(section, id) in &roots {
         if section == Section::InputGradient && is_product(graph, id) {
             placer.prefetch(id);
@@ -72,6 +75,9 @@ pub fn schedule(graph: &Graph, delayed: bool) -> Timeline {
         placer.place(section, id);
         if section == Section::InputGradient && is_collective(graph, id) {
             placer.hide(id, if Some(id) == last_collective { usize::MAX } else { 1 });
+        }
+        if section == Section::InputGradient {
+            waiting.retain(|&id| placer.missing(id).map(|_| placer.place(section, id)).is_none());
         }
     }
     Timeline(placer.timeline)

@@ -37,13 +37,11 @@ pub struct Bucket {
 
 /// A rank that had a part of a block would round it otherwise than one device does.
 pub fn check_blocks(graph: &Graph) -> Result<(), Error> {
-    match graph
-        .slots
-        .iter()
-        .find(|slot| slot.codec.is_some() && !slot.matrix().1.is_multiple_of(Codec::BLOCK))
-    {
+    match graph.slots.iter().find(|slot| {
+        (slot.codec.is_some() || slot.short_moments) && !slot.matrix().1.is_multiple_of(Codec::BLOCK)
+    }) {
         Some(slot) => Err(Error::Invalid(format!(
-            "a rank has {} inputs of `{}`, and a quantised matrix needs a multiple of {}; lower tp or etp",
+            "a rank has {} inputs of `{}`, and what is held quantised needs a multiple of {}; lower tp or etp",
             slot.matrix().1,
             slot.name,
             Codec::BLOCK
@@ -171,10 +169,15 @@ impl Bucket {
         }]
     }
 
+    pub fn codec_of(&self, role: BaseRole) -> Option<Codec> {
+        let of_moment = role.moment_codec().filter(|_| self.types.get(&role) == Some(&DType::I32));
+        of_moment.or(self.codec.filter(|_| role == BaseRole::Weights))
+    }
+
     /// What a rank has of a tensor; zero if there is none.
     pub fn bytes(&self, role: BaseRole) -> u64 {
         let elements = if self.is_sharded(role) { self.piece_elements() } else { self.elements };
-        if let (Some(codec), BaseRole::Weights) = (self.codec, role) {
+        if let Some(codec) = self.codec_of(role) {
             return codec.words(elements).saturating_mul(DType::I32.bytes());
         }
         let exists = match role {

@@ -114,10 +114,10 @@ fn the_vocabulary_is_padded_to_both_multiples_and_the_padding_is_not_scored() {
 fn more_layers_add_no_routines() {
     let routines = |layers: &str| plan(&qwen("").replace("b * 2", layers), &flags!()).body.routines.len();
     assert_eq!(routines("b * 500"), routines("b"));
-    // A layer that recomputes differs in three phases, and shares its two update routines.
+    // A layer that recomputes differs in its forward and its one backward routine, and shares its two update routines.
     assert_eq!(
         plan(&qwen("train { recompute layers[0] = full }"), &flags!()).body.routines.len(),
-        routines("b") + 3
+        routines("b") + 2
     );
 }
 

@@ -49,7 +49,7 @@ impl Holding {
     pub(crate) fn kept(body: &Body, parameter: &Parameter, role: BaseRole, rank: u32) -> Option<Self> {
         let home = parameter.homes.iter().find(|home| home.stage == body.mesh.pipeline().index(rank))?;
         let (bucket, place) = locate(body, home, role)?;
-        Self::new(parameter, home, (bucket, place), bucket.held(place, rank).start, bucket.held(place, rank))
+        Self::new(parameter, home, place, bucket.held(place, rank).start, bucket.held(place, rank))
     }
 
     /// What the rank answers for: it updates these elements, and no lower rank does.
@@ -59,14 +59,14 @@ impl Holding {
         let (bucket, place) = locate(body, home, role)?;
         let spans = parameter.slice.0.iter().map(|extent| extent.ranks).chain([bucket.shards, pipeline]);
         is_first_among_equals(rank, spans).then_some(())?;
-        Self::new(parameter, home, (bucket, place), bucket.held(place, rank).start, bucket.piece(rank))
+        Self::new(parameter, home, place, bucket.held(place, rank).start, bucket.piece(rank))
     }
 
     /// The elements `wanted` of a bucket, whose element `origin` lies at `place`.
     fn new(
         parameter: &Parameter,
         home: &Home,
-        (bucket, place): (&Bucket, Place),
+        place: Place,
         origin: u64,
         wanted: Range<u64>,
     ) -> Option<Self> {
@@ -74,9 +74,9 @@ impl Holding {
             (wanted.start.max(home.first), wanted.end.min(home.first + parameter.slice.elements()));
         (start < end).then(|| Self {
             within: start - home.first..end - home.first,
-            offset: place.offset + bucket.bytes(place, start - origin),
-            dtype: bucket.value_type(place),
-            codec: bucket.codec,
+            offset: place.offset + place.bytes(start - origin),
+            dtype: place.value_type(),
+            codec: place.codec,
         })
     }
 

@@ -129,8 +129,7 @@ impl Trainer {
     }
 
     fn state_type(&self, parameter: &Parameter) -> Option<DType> {
-        let (bucket, place) = locate(self.plan.body(), parameter.homes.first()?, BaseRole::Weights)?;
-        Some(bucket.value_type(place))
+        Some(locate(self.plan.body(), parameter.homes.first()?, BaseRole::Weights)?.1.value_type())
     }
 
     fn elements(&mut self, last: &mut LastRead, name: &str, range: Range<u64>) -> Result<Vec<f32>> {

@@ -29,8 +29,12 @@ fn column(column: Column) -> u64 {
 /// Parameters `embed`, `q`, `k` (one transposed tensor in files) and the frozen `norm`, with padding after each.
 pub fn body(hidden: u64) -> Body {
     let stride = (10 * hidden * 4 + 4).next_multiple_of(256);
-    let place =
-        |kind: u64, at: u64, dtype| Place { offset: STATE + (kind * 4 + at) * stride, dtype, sharded: false };
+    let place = |kind: u64, at: u64, dtype| Place {
+        offset: STATE + (kind * 4 + at) * stride,
+        dtype,
+        sharded: false,
+        codec: None,
+    };
     let parameter =
         |at: u64, name: &str, shape: &[u64], init, training: Option<(f64, Option<f64>)>| Parameter {
             name: name.into(),
@@ -49,7 +53,6 @@ pub fn body(hidden: u64) -> Body {
             }),
         };
     let bucket = |at| Bucket {
-        codec: None,
         elements: stride / 4,
         shards: Span::ONE,
         copies: Group::default(),

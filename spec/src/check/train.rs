@@ -24,8 +24,8 @@ const TRAIN: Shape = Shape {
     later: &[],
 };
 const OPTIMIZERS: &[Shape] = &[
-    Shape::of("adamw", &["lr", "betas", "eps", "weight_decay"]),
-    Shape::of("muon", &["lr", "betas", "eps", "weight_decay", "momentum"]),
+    Shape::of("adamw", &["lr", "betas", "eps", "weight_decay", "eight_bit"]),
+    Shape::of("muon", &["lr", "betas", "eps", "weight_decay", "eight_bit", "momentum"]),
 ];
 const SCHEDULES: &[Shape] = &[
     Shape::of("constant", &["warmup"]),
@@ -101,6 +101,7 @@ fn optimizer(field: Field<'_>) -> Option<(AdamW, Option<f64>)> {
         betas: betas.unwrap_or(default.betas),
         eps: call.get("eps").and_then(Field::positive).unwrap_or(default.eps),
         weight_decay: call.get("weight_decay").and_then(Field::non_negative).unwrap_or(default.weight_decay),
+        eight_bit: call.get("eight_bit").and_then(Field::flag).unwrap_or(false),
     };
     let momentum = || call.get("momentum").and_then(Field::below_one).unwrap_or(Train::MUON_MOMENTUM);
     Some((adamw, (call.shape.name == "muon").then(momentum)))

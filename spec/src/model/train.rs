@@ -63,12 +63,14 @@ pub struct AdamW {
     pub betas: (f64, f64),
     pub eps: f64,
     pub weight_decay: f64,
+    /// Whether matrices' moments are held in eight bits.
+    pub eight_bit: bool,
 }
 
 /// PyTorch's defaults.
 impl Default for AdamW {
     fn default() -> Self {
-        AdamW { lr: None, betas: (0.9, 0.999), eps: 1e-8, weight_decay: 0.01 }
+        AdamW { lr: None, betas: (0.9, 0.999), eps: 1e-8, weight_decay: 0.01, eight_bit: false }
     }
 }
 

@@ -54,6 +54,7 @@ fn optimizer(adamw: AdamW, muon: Option<f64>) -> String {
         )
         .real("eps", adamw.eps, default.eps)
         .real("weight_decay", adamw.weight_decay, default.weight_decay)
+        .maybe("eight_bit", adamw.eight_bit.then_some("true"))
         .real("momentum", muon.unwrap_or(Train::MUON_MOMENTUM), Train::MUON_MOMENTUM)
         .call(if muon.is_some() { "muon" } else { "adamw" })
 }

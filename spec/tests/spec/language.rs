@@ -23,7 +23,10 @@ fn defaults() {
         spec.precision,
         Precision { default: Compute::Bf16, state: State::Fp32, ..Precision::default() }
     );
-    assert_eq!(spec.train.optimizer, AdamW { lr: None, betas: (0.9, 0.999), eps: 1e-8, weight_decay: 0.01 });
+    assert_eq!(
+        spec.train.optimizer,
+        AdamW { lr: None, betas: (0.9, 0.999), eps: 1e-8, weight_decay: 0.01, eight_bit: false }
+    );
     assert_eq!((spec.train.clip, spec.train.head_scratch_bytes, spec.train.seq), (Some(1.0), 1 << 30, None));
     assert_eq!(crate::attention(&spec.model, 0).scores.scale, 0.25);
     assert_eq!(spec, parse(&spec_with("role actor {}\nprecision {}\ntrain {}\ncluster {}\nparallel {}")));

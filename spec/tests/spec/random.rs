@@ -239,6 +239,7 @@ fn train(r: &mut Random, model: &Model) -> Train {
         betas: (r.fraction(), 0.999),
         eps: r.positive(),
         weight_decay: r.positive(),
+        eight_bit: r.flag(),
     };
     let group = |r: &mut Random| {
         let decay = r.maybe(|r| r.pick(&[Decay::Default, Decay::Fixed(0.0), Decay::Fixed(0.3)]));

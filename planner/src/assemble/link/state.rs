@@ -18,8 +18,9 @@ pub fn buckets(site: Site) -> Vec<Bucket> {
         let bucket = stored.of(site.units);
         let place = |role| {
             let offset = site.arena.offset(stored.unit, Section::Update, &Key::State(role, stored.bucket));
-            let dtype = bucket.types.get(&role).map(|&own| bucket.codec.map_or(own, |_| DType::I32))?;
-            Some(Place { offset, dtype, sharded: bucket.is_sharded(role) })
+            let codec = bucket.codec_of(role);
+            let dtype = bucket.types.get(&role).map(|&own| codec.map_or(own, |_| DType::I32))?;
+            Some(Place { offset, dtype, sharded: bucket.is_sharded(role), codec })
         };
         let training = || {
             Some(BucketTraining {
@@ -33,7 +34,6 @@ pub fn buckets(site: Site) -> Vec<Bucket> {
             shards: bucket.shards,
             copies: stored.copies.clone(),
             weight: place(BaseRole::Weights).expect("a bucket has weights"),
-            codec: bucket.codec,
             compute: place(BaseRole::ComputeWeights),
             training: training(),
         }

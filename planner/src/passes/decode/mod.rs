@@ -45,7 +45,7 @@ pub fn forward(context: &Context, name: &str, kind: &Kind, storage: &Storage) ->
     }
     // With room for the worst routing, no pass waits for the host.
     experts::size(&mut graph, f64::INFINITY);
-    let timeline = schedule(&graph, false);
+    let timeline = schedule(&graph, false, kind.recompute);
     let memory = memory::place(&graph, &timeline, false);
     let mut routines =
         Lowering { graph: &graph, memory: &memory, storage }.routines(&format!("{name}.sampler"), &timeline);

@@ -10,10 +10,13 @@ use crate::ir::{Axis, Dim, Graph, Home, OpId, Purpose, Shape, Value, ValueId};
 use crate::layout::WIDTH_MULTIPLE;
 use crate::passes::forward::leaf;
 
+/// A weight's recipe, its codec, and whether it has Muon and short moments.
+type Holding = (Option<Fp8>, Option<Codec>, [bool; 2]);
+
 /// One projection, with those of its gradient ops that exist.
 struct Member {
-    /// The ranks that share its weight, its recipe, codec and optimizer, and what its outputs are. Each class is joined apart from the others.
-    class: (Span, (Option<Fp8>, Option<Codec>, bool), Option<Axis>),
+    /// The ranks that share its weight, how that is held and updated, and what its outputs are. Each class is joined apart.
+    class: (Span, Holding, Option<Axis>),
     forward: (OpId, Matmul<ValueId>),
     input_gradient: Option<(OpId, Matmul<ValueId>)>,
     weight_gradient: Option<(OpId, Matmul<ValueId>)>,
@@ -36,10 +39,11 @@ impl Member {
             let Op::ColumnSum { x, out } = graph.op(id) else { return None };
             Some((id, x, out))
         });
+        let slot = &graph.slots[slots[0]];
         Some(Member {
             class: (
-                graph.slots[slots[0]].copies,
-                (graph.slots[slots[0]].fp8, graph.slots[slots[0]].codec, graph.slots[slots[0]].muon),
+                slot.copies,
+                (slot.fp8, slot.codec, [slot.muon, slot.short_moments]),
                 graph.shape(op.out).cols.first().map(|dim| dim.axis),
             ),
             input_gradient: graph.readers(op.b).into_iter().filter(|&reader| reader != id).find_map(matmul),

@@ -2,7 +2,7 @@
 
 use rayon::prelude::*;
 use shardwright_plan::op::{AdamW, ShardedSlice};
-use shardwright_plan::{DType, Hyper, Run, rounding_noise};
+use shardwright_plan::{Codec, DType, Hyper, Run, rounding_noise};
 
 use super::elementwise::{AHEAD, TASK, copy, each};
 use super::math::dot;
@@ -80,6 +80,7 @@ pub fn adamw(op: &AdamW<View>, rank: u32) {
     let rule =
         Rule { hyper: Hyper::of(std::array::from_fn(|word| op.hyper.get(0, word))), clip: op.clip.get(0, 1) };
     let runs = runs(op.part.as_ref(), op.weight.flat().cols() as u64, rank);
+    let update = if op.first_moment.dtype() == DType::I32 { update_blocks } else { update };
     runs.into_par_iter().for_each(|run| update(op, rule, run));
 }
 
@@ -98,4 +99,33 @@ fn update(op: &AdamW<View>, rule: Rule, Run { local, logical, count }: Run) {
     if let Some(compute) = op.compute {
         copy(weight, compute.flat().columns(cols));
     }
+}
+
+/// With the moments in eight bits.
+fn update_blocks(op: &AdamW<View>, rule: Rule, Run { local, logical, count }: Run) {
+    (0..count).step_by(TASK).collect::<Vec<_>>().into_par_iter().for_each(|done| {
+        let (first, end) = (local + done, local + count.min(done + TASK as u64));
+        let (cols, words) =
+            (first as usize..end as usize, Codec::Fp8.words(first) as usize..Codec::Fp8.words(end) as usize);
+        let held = [(Codec::Fp8, op.first_moment), (Codec::Log, op.second_moment)]
+            .map(|(codec, view)| (codec, view.columns(words.clone())));
+        let [mut m, mut v] = held.map(|(codec, view)| codec.decode(&Vec::from_iter(view.words(0))));
+        let [gradient, weight] = [op.gradient, op.weight].map(|view| view.columns(cols.clone()));
+        let [m_view, v_view] = [&mut m, &mut v].map(|values| View::of(values, 1, cols.len()));
+        let (noise, rounds) = (
+            move |at: usize| rounding_noise(rule.hyper.key, logical + done + at as u64),
+            weight.dtype() == DType::Bf16,
+        );
+        each!([gradient, weight, m_view, v_view] => [weight, m_view, v_view], |at, values| {
+            let [weight, m, v] = rule.apply(values);
+            [if rounds { round_by(weight, noise(at)[0]) } else { weight }, m, v]
+        });
+        for (which, ((codec, view), values)) in (1..).zip(held.into_iter().zip([m, v])) {
+            let encoded = codec.encode_by(&values, |at| noise(at)[which]);
+            view.carve(0, DType::F32, 1, encoded.len()).store(0, 0, bytemuck::cast_slice(&encoded));
+        }
+        if let Some(compute) = op.compute {
+            copy(weight, compute.columns(cols));
+        }
+    });
 }

@@ -23,7 +23,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use cudarc::driver::CudaEvent;
 use shardwright_plan::cuda::{Launch, Lowering};
 use shardwright_plan::op::Collective;
-use shardwright_plan::{Body, Category, Listing, Op, Program, Stream};
+use shardwright_plan::{Body, Category, Listing, Op, Program, Stream, Target};
 
 use self::arena::Arena;
 use self::blas::Blas;
@@ -190,7 +190,14 @@ impl CudaBackend {
             let mut transfers = Transfers::new()?;
             tune::prepare_gemms(&mut launcher, &mut transfers, &cache, &body, plan, overlap)?;
             launcher.arena.fill(&launcher.gpu, 0, plan.arena_bytes, 0)?;
-            let cubins = compiling.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+            let mut cubins = compiling.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+            let capability = launcher.gpu.capability;
+            if capability != body.cuda.capability {
+                cubins = compile::compile_all(
+                    &shardwright_plan::cuda::Table { capability, ..body.cuda.clone() },
+                    &cache,
+                )?;
+            }
             for (kernel, cubin) in body.cuda.kernels.iter().zip(&cubins) {
                 launcher.functions.push(Function::load(kernel, cubin)?);
             }
@@ -303,7 +310,9 @@ impl CudaBackend {
 
 fn open(body: &Body, rank: u32, local_rank: u32) -> Result<Launcher, DeviceError> {
     let (gpu, stage) = (Gpu::open(local_rank)?, stage_of(body, rank)?);
-    if gpu.capability != body.cuda.capability {
+    if gpu.capability != body.cuda.capability
+        && (gpu.capability < 80 || !Target::of(gpu.capability).covers(Target::of(body.cuda.capability)))
+    {
         return Err(DeviceError::Unavailable(format!(
             "the plan's kernels are for sm_{}, and this {} is sm_{}; compile the plan with `--gpu` set to this card",
             body.cuda.capability, gpu.name, gpu.capability

@@ -43,7 +43,7 @@ impl Cut {
         let (bucket, place) = locate(body, home, role)?;
         let extents = parameter.slice.0.iter();
         Some(Self {
-            dtype: file_dtype(bucket.value_type(place)),
+            dtype: file_dtype(place.value_type()),
             dims: extents
                 .map(|at| Dim { size: at.size, local: at.local, stride: at.ranks.stride.into() })
                 .collect(),

@@ -53,6 +53,13 @@ impl Export<'_> {
                     .into(),
             ));
         }
+        if let Some(codec) = self.mapping.tensors.iter().find_map(|tensor| tensor.codec) {
+            let name = format!("{codec:?}").to_lowercase();
+            self.notices.push(Notice::Export(format!(
+                "the adapter was trained over a quantised base, which its format does not record. Load it with --base {name}, \
+                 or export the adapters merged"
+            )));
+        }
         if config.get("modules_to_save").is_some_and(|modules| !modules.is_null()) {
             let text =
                 "vLLM refuses an adapter that also holds whole modules; for vLLM, export the adapters merged";
