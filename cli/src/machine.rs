@@ -82,7 +82,14 @@ impl Machine {
                 self.name_card(&mut flags)?;
             }
             let picks_rows = flags.micro_batch.is_none() && spec.train.micro_batch == Choice::Unnamed;
-            let fields = [(Field::MicroBatch, picks_rows), (Field::Zero, spreads)];
+            let fields = [
+                (Field::MicroBatch, picks_rows),
+                (Field::Zero, spreads),
+                (Field::ChunkTokens, flags.chunk_tokens.is_none()),
+                (Field::Offload, flags.offload.is_none()),
+            ];
+            let room = Room::now().filter(|_| self.processes.is_none());
+            flags.host_bytes = flags.host_bytes.or(room.map(|room| room.bytes / 10 * 9));
             flags.auto.extend(fields.into_iter().filter(|one| is_open && one.1).map(|one| one.0));
         }
         if !picks_recompute {
@@ -102,7 +109,8 @@ impl Machine {
 
     /// The planner has held a GPU's plan against its memory already.
     pub fn holds(&self, plan: &Plan) -> bool {
-        let bytes = plan.body().stages.iter().map(|stage| stage.arena_bytes).max().unwrap_or(0);
+        let bytes =
+            plan.body().stages.iter().map(|stage| stage.arena_bytes + stage.host_bytes()).max().unwrap_or(0);
         plan.ranks() > 1 || self.host_room().is_none_or(|room| bytes <= room.bytes)
     }
 
@@ -167,7 +175,7 @@ pub fn flags_name_mesh(flags: &Overrides) -> bool {
         || flags.sp.or(flags.zero_bubble).is_some()
         || flags.zero.is_some()
         || flags.stage_layers.is_some()
-        || flags.auto.iter().any(|field| !matches!(field, Field::MicroBatch | Field::Recompute))
+        || flags.auto.iter().any(|field| !field.is_local())
 }
 
 /// The built-in profile of a card. An A100 or an H100 in a PCIe slot has other links and peaks.

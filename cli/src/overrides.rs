@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
-use shardwright_plan::Precision;
+use shardwright_plan::{Offload, Precision};
 use shardwright_planner::{ComputeChoice, Field, Overrides};
 use shardwright_spec::{Base, Layers, Lora, Recompute, Selector, Spec, Train};
 
@@ -81,6 +81,15 @@ pub struct OverrideArgs {
     /// What every layer computes again in the backward pass
     #[arg(long)]
     pub recompute: Option<RecomputeArg>,
+    /// Under full recompute, run the MLP and the norms on this many tokens at a time
+    #[arg(long, value_name = "TOKENS")]
+    pub chunk_tokens: Option<u64>,
+    /// Keep the optimizer, activations, weights and gradients in host memory; or some, such as --offload=optimizer
+    #[arg(long, value_name = "PARTS", num_args = 0..=1, require_equals = true, default_missing_value = "all", value_parser = offload)]
+    pub offload: Option<Offload>,
+    /// The most host memory that each GPU's offloading may take
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    pub host_memory: Option<u64>,
     /// The type of activations and GEMM inputs
     #[arg(long)]
     pub precision: Option<PrecisionArg>,
@@ -202,6 +211,9 @@ impl OverrideArgs {
                 StateArg::Fp32 => Precision::Fp32,
                 StateArg::Bf16 => Precision::Bf16,
             }),
+            chunk_tokens: self.chunk_tokens,
+            offload: self.offload,
+            host_bytes: self.host_memory,
             head_scratch_bytes: self.head_scratch,
             sampler_bytes: self.sampler_memory,
             auto: self.auto.clone(),
@@ -209,6 +221,19 @@ impl OverrideArgs {
             fusion: self.no_fusion.then_some(false),
             deterministic: self.deterministic,
         }
+    }
+}
+
+fn offload(text: &str) -> Result<Offload, String> {
+    let text = text.to_lowercase();
+    let words: Vec<_> = text.split(',').map(str::trim).collect();
+    match words[..] {
+        ["all" | "true"] => Ok(Offload::ALL),
+        ["none" | "false"] => Ok(Offload::default()),
+        _ if words.iter().all(|word| Offload::NAMES.contains(word)) => {
+            Ok(Offload::of(Offload::NAMES.map(|name| words.contains(&name))))
+        }
+        _ => Err(format!("it can be all, none, or some of {}", Offload::NAMES.join(","))),
     }
 }
 

@@ -67,6 +67,7 @@ impl Standalone {
         let schedule =
             RateSchedule { decay: Decay::Constant, warmup_steps: 0, total_steps: None, floor: 0.0 };
         let mut body = Body {
+            chunk_rows: None,
             routers: Vec::new(),
             task: Default::default(),
             delayed_scales: Vec::new(),

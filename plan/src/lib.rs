@@ -12,7 +12,7 @@ pub use base::batch::{Batch, Column, Counting, Share};
 pub use base::mesh::{Group, MAX_RANKS, Mesh, Span};
 pub use base::slice::{Extent, Run, Slice};
 pub use base::tensor::{ALIGNMENT, BaseId, DType, Tensor};
-pub use file::envelope::{Envelope, Layout, Precision, Recompute};
+pub use file::envelope::{Envelope, Layout, Offload, Precision, Recompute};
 pub use file::{BODY_VERSION, FileError, MAX_FILE_BYTES, Opened, Plan};
 pub use ops::codec::Codec;
 pub use ops::head::{HEAD_ROW_MULTIPLE, HeadScratch, HeadSize, head_chunk_unit, head_chunks};
@@ -27,6 +27,7 @@ pub use program::body::{
 pub use program::cuda;
 pub use program::lanes::{Channel, Lane, forks, spared_by_calls};
 pub use program::overlap::overlaps;
+pub use program::paging::{Move, Paging, Usage, Way};
 pub use program::sampler::{Feed, Pool, Sampler, SamplerMemory};
 pub use program::schedule::{Action, Flow, Schedule, Work};
 pub use program::state::{

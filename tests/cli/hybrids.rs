@@ -200,3 +200,48 @@ fn a_multimodal_critic_keeps_its_tower_and_loads_again() {
     assert_eq!(exported["vision_config"], source["vision_config"]);
     assert!(folder.ok("import hf").stdout.contains("role critic"));
 }
+
+#[test]
+fn under_lora_mxfp4_experts_stay_as_they_are_stored() {
+    let folder = folder("gpt_oss");
+    folder.write(
+        "wide.json",
+        folder
+            .text("base/config.json")
+            .replace("_size\": 16", "_size\": 64")
+            .replace("_size\": 32", "_size\": 64"),
+    );
+    let train = "--data ids.jsonl --seq 128 --precision fp32 --device cpu";
+    folder.ok(&format!("train wide.json --random-weights {train} --steps 1 --out run"));
+    for name in ["plain", "packed"] {
+        folder.ok(&format!("export hf run -o {name}"));
+    }
+    let bytes = folder.bytes("plain/model.safetensors");
+    let mut tensors = SafeTensors::deserialize(&bytes).unwrap().tensors();
+    let nibbles = Vec::from_iter((0..4 * 128 * 32u32).map(|at| (at.wrapping_mul(2_654_435_761) >> 13) as u8));
+    let exponents = Vec::from_iter((0..4 * 128 * 2).map(|run| 118 + (run % 5) as u8));
+    for (name, view) in Vec::from_iter(tensors.extract_if(.., |(name, _)| name.ends_with("_proj"))) {
+        let runs = vec![4, view.shape()[2], 2];
+        let count: usize = runs.iter().product();
+        let blocks = TensorView::new(Dtype::U8, [&runs[..], &[16]].concat(), &nibbles[..16 * count]);
+        tensors.push((format!("{name}_blocks"), blocks.unwrap()));
+        tensors
+            .push((format!("{name}_scales"), TensorView::new(Dtype::U8, runs, &exponents[..count]).unwrap()));
+    }
+    let packed = safetensors::serialize(tensors, None).unwrap();
+    let mut config: Value = serde_json::from_str(&folder.text("plain/config.json")).unwrap();
+    config["quantization_config"] = json!({ "quant_method": "mxfp4" });
+    folder.write("packed/config.json", config.to_string());
+    let [plain, kept] = ["plain", "packed"].map(|name| {
+        folder.write(&format!("{name}/model.safetensors"), &packed);
+        folder.ok(&format!(
+            "train {name} {train} --lora 4 --lr 1e-2 --steps 3 --log {name}.log --out {name}-run"
+        ));
+        folder.ok(&format!("export hf {name}-run -o {name}-tuned"));
+        folder.ok(&format!("compile {name} --lora 4 --precision fp32 -o {name}.plan"));
+        let weights = folder.ok(&format!("explain {name}.plan --json")).json()["memory"][0]["bytes"].as_u64();
+        (folder.column(&format!("{name}.log"), "loss"), scores(&folder, &format!("{name}-tuned")), weights)
+    });
+    assert_eq!((kept.0, kept.1), (plain.0, plain.1));
+    assert!(kept.2 < plain.2.map(|bytes| bytes * 2 / 3), "{:?} of {:?}", kept.2, plain.2);
+}

@@ -18,6 +18,15 @@ impl Run {
     /// Returns once the run has reported `steps` steps.
     fn start(folder: &Folder, flags: &str, steps: usize) -> Self {
         let mut command = folder.command(&format!("{TRAIN} --steps 1000000 --out run {flags}"));
+        // The tests may themselves run under `nohup`.
+        #[cfg(unix)]
+        // SAFETY: `signal` may be called between a fork and an exec.
+        unsafe {
+            std::os::unix::process::CommandExt::pre_exec(&mut command, || {
+                libc::signal(libc::SIGHUP, libc::SIG_DFL);
+                Ok(())
+            })
+        };
         let mut child = command.stderr(Stdio::piped()).spawn().unwrap();
         let lines = BufReader::new(child.stderr.take().unwrap()).lines();
         let mut run = Self(child, lines);

@@ -24,6 +24,7 @@ mod loss;
 mod models;
 mod mtp;
 mod muon;
+mod offload;
 mod own_layers;
 mod own_losses;
 mod policies;

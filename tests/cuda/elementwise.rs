@@ -51,7 +51,7 @@ pub fn add(cases: &mut Cases) {
                 ],
             )
         });
-        for codec in [Codec::Nf4, Codec::Fp8] {
+        for codec in [Codec::Nf4, Codec::Fp8, Codec::Mxfp4] {
             cases.add(format!("dequantize::{dtype}_{codec:?}"), move |probe| {
                 let words = codec.encode(&Vec::from_iter(probe.noise(1.0).take(64 * 301)));
                 let x = probe.column(words.len() as u64, &words);

@@ -1,6 +1,7 @@
 //! Seeded models, layouts and data. Sizes are often equal, so that one dimension or axis mistaken for another shows.
 
 use shardwright::runtime::{Example, IGNORE};
+use shardwright_plan::Offload;
 use shardwright_planner::{ComputeChoice, Overrides};
 use shardwright_runtime::random::Key;
 use shardwright_spec::Recompute;
@@ -109,7 +110,7 @@ impl Random {
         let single =
             Overrides { seq: Some(seq.into()), precision: Some(ComputeChoice::Fp32), ..Overrides::default() };
         let micro_batch = self.pick(&[1, 1, 2, 3]);
-        let parallel = Overrides {
+        let mut parallel = Overrides {
             tp: Some(tp),
             sp: Some(sp),
             cp: Some(cp),
@@ -145,6 +146,13 @@ impl Random {
             let rates = "dropout { embedding = 0.1, attention = 0.2, residual = 0.1, value = 0.1 }";
             source = source.replace("head value {}", &format!("head value {{}}\n {rates}"));
             source = source.replace("alpha = 5", "alpha = 5, dropout = 0.2");
+        }
+        if self.flag() {
+            parallel.offload = Some(Offload::of([(); 4].map(|()| self.below(3) > 0)));
+        }
+        if parallel.recompute == Some(Recompute::Full) || self.below(6) == 0 {
+            (parallel.recompute, parallel.chunk_tokens) =
+                (Some(Recompute::Full), self.pick(&[None, Some(8), Some(8)]));
         }
         Case { source, single, parallel, steps }
     }

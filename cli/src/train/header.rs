@@ -69,11 +69,16 @@ pub fn steps(trainer: &Trainer, length: Steps) {
     let layout = &trainer.plan().envelope().layout;
     let about = if length.is_exact { "" } else { "about " };
     let recomputed = layout.recompute.iter().filter(|&&layer| layer != Recompute::None).count() as u64;
-    let recompute = if recomputed > 0 {
+    let mut recompute = if recomputed > 0 {
         format!(", recompute in {}", counted(recomputed, "layer"))
     } else {
         String::new()
     };
+    recompute.extend(layout.chunk_tokens.map(|size| format!(", chunks of {} tokens", HumanCount(size))));
+    if let Some(bytes @ 1..) = trainer.plan().body().stages.iter().map(|stage| stage.host_bytes()).max() {
+        recompute +=
+            &format!(", {} of host memory for {}", shardwright_planner::human_bytes(bytes), layout.offload);
+    }
     terminal::status(format_args!(
         "steps: {about}{} of {} of {} tokens (micro-batch {}{recompute})",
         HumanCount(length.count),

@@ -21,6 +21,8 @@ pub fn named(Blueprint { spec, flags, plan, .. }: &Blueprint) -> Named {
             || flags.micro_batch.is_some()
             || spec.train.micro_batch != Choice::Unnamed,
         recompute: plan.is_some() || flags.recompute.is_some() || spec.train.recompute.is_some(),
+        chunk_tokens: plan.is_some() || flags.chunk_tokens.is_some(),
+        offload: plan.is_some() || flags.offload.is_some(),
         mesh: plan.is_some() || !names_no_mesh(spec, flags),
     }
 }
@@ -89,7 +91,13 @@ pub fn inherit(
     keep(&mut flags.state, can_keep_state && spec.precision.state == stored.precision.state, layout.state);
 
     // The rest leaves the answer alone, and suits only the number of ranks that it was made for.
-    let was_named = was_named.unwrap_or(Named { micro_batch: true, recompute: true, mesh: true });
+    let was_named = was_named.unwrap_or(Named {
+        micro_batch: true,
+        recompute: true,
+        chunk_tokens: true,
+        offload: true,
+        mesh: true,
+    });
     if !has_same_ranks {
         return Ok(stored);
     }
@@ -97,6 +105,10 @@ pub fn inherit(
     let keeps_rows =
         was_named.micro_batch && new.micro_batch == old.micro_batch && is_fixed(Field::MicroBatch);
     let keeps_recompute = was_named.recompute && new.recompute == old.recompute && is_fixed(Field::Recompute);
+    let keeps_offload = was_named.offload && is_fixed(Field::Offload);
+    let keeps_chunks = was_named.chunk_tokens && is_fixed(Field::ChunkTokens);
+    flags.chunk_tokens = flags.chunk_tokens.or(layout.chunk_tokens.filter(|_| keeps_chunks));
+    keep(&mut flags.offload, keeps_offload, layout.offload);
     keep(&mut flags.micro_batch, keeps_rows, layout.micro_batch);
     if keeps_recompute && new.recompute_rules == old.recompute_rules && new.recompute_rules.is_empty() {
         flags.recompute.get_or_insert(recompute(layout));
@@ -153,7 +165,10 @@ fn recompute(layout: &Layout) -> spec::Recompute {
 }
 
 pub fn state_changes(checkpoint: &Checkpoint, stored: &Spec, spec: &Spec, plan: &Plan) -> Result<()> {
-    let (was, now) = (checkpoint.layout(), serde_json::to_value(&plan.envelope().layout)?);
+    let (mut was, mut now) = (checkpoint.layout(), serde_json::to_value(&plan.envelope().layout)?);
+    for (shown, envelope) in [(&mut was, checkpoint.envelope()), (&mut now, plan.envelope())] {
+        shown["offload"] = envelope.layout.offload.to_string().into();
+    }
     let keys = [&now, &was].into_iter().filter_map(Value::as_object).flat_map(|layout| layout.keys());
     let keys: std::collections::BTreeSet<_> =
         keys.filter(|key| !["gpu_profile", "open_batch"].contains(&key.as_str())).collect();

@@ -26,7 +26,7 @@ pub struct Settings {
     pub save_every: Option<u64>,
     pub save_in_background: bool,
     max_skipped: Option<u64>,
-    /// Whether the micro-batch, the recompute and the mesh were named, and not chosen for the machine.
+    /// Which of the settings that leave the answer alone were named, and not chosen for the machine.
     pub named: Named,
     /// Of the saved step, by which its line in a log is known.
     pub loss: Option<f64>,
@@ -39,6 +39,8 @@ pub struct Settings {
 pub struct Named {
     pub micro_batch: bool,
     pub recompute: bool,
+    pub chunk_tokens: bool,
+    pub offload: bool,
     pub mesh: bool,
 }
 

@@ -136,6 +136,8 @@ fn reference(Envelope { spec, layout }: &Envelope) -> Result<Plan> {
     let layout = Layout {
         fp8: false,
         mtp_recompute: None,
+        chunk_tokens: None,
+        offload: Default::default(),
         role: layout.role.clone(),
         gpu: layout.gpu.clone(),
         gpu_profile: layout.gpu_profile.clone(),

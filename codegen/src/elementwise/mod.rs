@@ -73,7 +73,6 @@ pub fn piece(
 pub fn dequantize(op: &Op, codec: Codec, out: &Tensor, kernels: &mut Kernels) -> Result<Launch, Error> {
     let ((constants, args), levels) =
         (crate::base::kernels::operands(op), codec.levels().iter().map(|&level| float(level)));
-    let own =
-        json!({ "bits": codec.bits(), "words": codec.words(Codec::BLOCK), "levels": Vec::from_iter(levels) });
+    let own = json!({ "bits": codec.bits(), "halves": codec == Codec::Mxfp4, "words": codec.words(Codec::BLOCK), "levels": Vec::from_iter(levels) });
     kernels.launch(Source::new("dequantize", constants).with(own), blocks(out.cols, 4 * 8 * 256)?, args)
 }

@@ -46,6 +46,11 @@ pub struct Layout {
     /// Of the MTP head's blocks.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mtp_recompute: Option<Recompute>,
+    /// The most tokens that the MLP and the norms take at a time.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub chunk_tokens: Option<u64>,
+    #[serde(default, skip_serializing_if = "Offload::is_none")]
+    pub offload: Offload,
     pub precision: Precision,
     /// Whether the spec's FP8 modules are FP8; if it names none, all that can be, under tensorwise scaling.
     #[serde(default)]
@@ -60,6 +65,41 @@ pub struct Layout {
     /// Whether every run on a GPU gives the same bits, as all do on the CPU.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub deterministic: bool,
+}
+
+/// What is kept in host memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Offload {
+    /// The moments, and the FP32 weights that only the update reads.
+    pub optimizer: bool,
+    /// What the layers save for the backward pass.
+    pub activations: bool,
+    /// Those that ops read.
+    pub weights: bool,
+    pub gradients: bool,
+}
+
+impl Offload {
+    pub const NAMES: [&str; 4] = ["optimizer", "activations", "weights", "gradients"];
+    pub const ALL: Offload = Offload::of([true; 4]);
+
+    /// In the order of `NAMES`.
+    pub const fn of([optimizer, activations, weights, gradients]: [bool; 4]) -> Self {
+        Offload { optimizer, activations, weights, gradients }
+    }
+
+    pub fn is_none(&self) -> bool {
+        *self == Offload::default()
+    }
+}
+
+/// As the flag takes it.
+impl std::fmt::Display for Offload {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let parts = [self.optimizer, self.activations, self.weights, self.gradients];
+        let names: Vec<_> = Self::NAMES.into_iter().zip(parts).filter(|own| own.1).map(|own| own.0).collect();
+        f.write_str(&if names.is_empty() { "none".into() } else { names.join(",") })
+    }
 }
 
 fn one() -> u32 {

@@ -16,7 +16,14 @@ pub enum Codec {
     Fp8,
     /// For squares: eight levels to each power of two, down to 2^-32. None is zero, so no step is divided by too little.
     Log,
+    /// Each half of a block has a power of two of its own in place of the magnitude: the first word is the two in BF16.
+    /// What was read from MXFP4 files is held exactly.
+    Mxfp4,
 }
+
+/// Zero comes twice, as in the files.
+const E2M1: [f32; 16] =
+    [-6.0, -4.0, -3.0, -2.0, -1.5, -1.0, -0.5, 0.0, 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
 
 static LOG: LazyLock<[f32; 256]> = LazyLock::new(|| {
     const ROOTS: [f32; 8] = [
@@ -66,7 +73,7 @@ impl Codec {
 
     pub fn bits(self) -> u64 {
         match self {
-            Codec::Nf4 => 4,
+            Codec::Nf4 | Codec::Mxfp4 => 4,
             Codec::Fp8 | Codec::Log => 8,
         }
     }
@@ -77,6 +84,7 @@ impl Codec {
             Codec::Nf4 => &NF4,
             Codec::Fp8 => &*E4M3,
             Codec::Log => &*LOG,
+            Codec::Mxfp4 => &E2M1,
         }
     }
 
@@ -106,26 +114,46 @@ impl Codec {
         let (size, bits) = (Self::BLOCK as usize, self.bits() as usize);
         let mut words = Vec::with_capacity(self.words(values.len() as u64) as usize);
         for first in (0..values.len()).step_by(size) {
-            let largest =
-                values[first..][..size].iter().map(|value| value.abs().to_bits()).max().unwrap_or(0);
-            let inverse = 1.0 / f32::from_bits(largest).max(f32::MIN_POSITIVE);
+            let head = self.head(&values[first..][..size]);
+            let inverses = self.scales(head).map(|scale| 1.0 / scale.max(f32::MIN_POSITIVE));
             let word = |start| {
-                (start..start + 32 / bits)
-                    .rfold(0, |word, at| word << bits | code(at, values[at] * inverse) as u32)
+                (start..start + 32 / bits).rfold(0, |word, at| {
+                    word << bits | code(at, values[at] * inverses[at % size / (size / 2)]) as u32
+                })
             };
-            words.push(largest);
+            words.push(head);
             words.extend((first..first + size).step_by(32 / bits).map(word));
         }
         words
+    }
+
+    /// A block's first word.
+    fn head(self, block: &[f32]) -> u32 {
+        let largest = |values: &[f32]| values.iter().map(|value| value.abs().to_bits()).max().unwrap_or(0);
+        if self != Codec::Mxfp4 {
+            return largest(block);
+        }
+        // The least power of two under which the largest is at most 6, which is 1.5 times 4.
+        let [low, high] = [&block[..32], &block[32..]].map(|half| match largest(half) {
+            bits if bits >= f32::INFINITY.to_bits() => f32::NAN.to_bits(),
+            bits => ((bits + 0x3f_ffff) >> 23).saturating_sub(2).max(1) << 23,
+        });
+        low >> 16 | high
+    }
+
+    /// Of a block's halves.
+    fn scales(self, head: u32) -> [f32; 2] {
+        if self == Codec::Mxfp4 { [head << 16, head & !0xffff] } else { [head; 2] }.map(f32::from_bits)
     }
 
     pub fn decode(self, words: &[u32]) -> Vec<f32> {
         let (levels, bits) = (self.levels(), self.bits() as usize);
         let mut values = Vec::with_capacity(words.len() * 32 / bits);
         for block in words.chunks(self.words(Self::BLOCK) as usize) {
-            for word in &block[1..] {
+            for (index, word) in block[1..].iter().enumerate() {
+                let scale = self.scales(block[0])[index / bits];
                 let level = |at: usize| levels[(word >> (at * bits)) as usize % (1 << bits)];
-                values.extend((0..32 / bits).map(|at| level(at) * f32::from_bits(block[0])));
+                values.extend((0..32 / bits).map(|at| level(at) * scale));
             }
         }
         values
@@ -150,6 +178,19 @@ mod tests {
             assert!(draws.iter().all(|draw| codec.decode(&codec.encode(draw)) == *draw));
         }
         assert!(Codec::Log.decode(&Codec::Log.encode_by(&[[1.0; 32], [0.0; 32]].concat(), |_| 0))[63] > 0.0);
+    }
+
+    #[test]
+    fn what_mxfp4_files_hold_is_kept_exactly() {
+        let half = |(most, power): (usize, i32)| {
+            (0..32).map(move |at| E2M1[7 - most + at % (2 * most + 2)] * 2f32.powi(power))
+        };
+        let halves = (0..8).flat_map(|most| [-100, -7, 0, 3, 90].map(|power| (most, power)));
+        let values = Vec::from_iter(halves.flat_map(half));
+        assert_eq!(Codec::Mxfp4.decode(&Codec::Mxfp4.encode(&values)), values);
+        assert!(
+            Codec::Mxfp4.decode(&Codec::Mxfp4.encode(&[[f32::INFINITY; 32], [1.0; 32]].concat()))[0].is_nan()
+        );
     }
 
     #[test]

@@ -20,6 +20,9 @@ pub struct Body {
     pub task: Task,
     pub delayed_scales: Vec<DelayedScale>,
     pub routines: Vec<Routine>,
+    /// Some ops take their operands' rows so many at a time.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub chunk_rows: Option<u64>,
     /// One for each pipeline stage. All ranks of a stage run the same calls.
     pub stages: Vec<Stage>,
     /// How the state is named in Hugging Face folders; or why some parameter has no name there.
@@ -114,6 +117,9 @@ pub struct Binding {
     /// A rank's own piece of a whole bucket: the ranks that shard it, and the bytes of a piece.
     #[serde(default, skip_serializing_if = "is_default")]
     pub piece: Option<(Span, u64)>,
+    /// For a base in host memory: the buffer on the device where the call finds it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub staged: Option<u64>,
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -125,9 +131,20 @@ impl Binding {
         Binding { offset, ..Binding::default() }
     }
 
+    /// Where ops find it.
     pub fn at(&self, slot: u32, rank: u32) -> u64 {
         let piece = self.piece.map_or(0, |(ranks, bytes)| u64::from(ranks.index(rank)) * bytes);
-        self.offset + self.slot_stride * u64::from(slot) + piece
+        self.staged.unwrap_or(self.home(slot)) + piece
+    }
+
+    /// Where it is kept, with all its pieces.
+    pub fn home(&self, slot: u32) -> u64 {
+        self.offset + self.slot_stride * u64::from(slot)
+    }
+
+    /// The bytes from there on that any rank may touch, in a base of `bytes`.
+    pub fn span(&self, bytes: u64) -> u64 {
+        self.piece.map_or(bytes, |(ranks, piece)| piece.saturating_mul(ranks.size.into()))
     }
 }
 
@@ -241,9 +258,9 @@ impl Ports {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Stage {
-    /// The one allocation of a rank. It starts as zeros.
+    /// The one allocation of a rank on its device. It starts as zeros.
     pub arena_bytes: u64,
-    /// In order, and covering the arena exactly.
+    /// In order, and covering the arena exactly. Those that follow lie in host memory, which starts as zeros too.
     pub regions: Vec<Region>,
     /// As the schedule needs. Any chunk can use any slot.
     pub slots: u32,
@@ -287,7 +304,15 @@ impl Stage {
             Program::LastWeightGradient => Program::WeightGradient,
             _ => return false,
         };
-        self.calls(plain, chunk).iter().all(|call| call.stream == Stream::Compute)
+        self.host_bytes() == 0 && self.calls(plain, chunk).iter().all(|call| call.stream == Stream::Compute)
+    }
+
+    pub fn host_bytes(&self) -> u64 {
+        self.regions.last().map_or(0, |last| (last.offset + last.bytes).saturating_sub(self.arena_bytes))
+    }
+
+    pub fn is_on_host(&self, region: &Region) -> bool {
+        region.offset >= self.arena_bytes
     }
 
     pub fn regions_of(&self, category: Category) -> impl Iterator<Item = &Region> {
@@ -312,6 +337,8 @@ pub enum Category {
     Moments,
     /// Whole copies of sharded buckets. Dead between programs.
     Gathered,
+    /// Copies of what is kept in host memory. Dead between programs.
+    Staging,
     /// Live for as long as a micro-batch holds its slot.
     Activations,
     /// Dead between programs.

@@ -4,6 +4,7 @@ pub mod body;
 pub mod cuda;
 pub mod lanes;
 pub mod overlap;
+pub mod paging;
 pub mod print;
 pub mod sampler;
 pub mod schedule;

@@ -124,7 +124,8 @@ impl Body {
             writeln!(f)?;
         }
         for region in &stage.regions {
-            writeln!(f, "  region {}@{}, {} bytes", region.category, region.offset, region.bytes)?;
+            let place = if stage.is_on_host(region) { " of host memory" } else { "" };
+            writeln!(f, "  region {}@{}, {} bytes{place}", region.category, region.offset, region.bytes)?;
         }
         for place in &stage.columns {
             writeln!(f, "  column {}@{}", place.column, place.at.offset)?;
@@ -142,6 +143,7 @@ impl Body {
                 write!(f, "    {}: {}", call.unit, routine.name)?;
                 for (id, binding) in (0..).zip(&call.bindings) {
                     write!(f, " {}@{}", routine.base_name(BaseId(id)), binding.offset)?;
+                    binding.staged.iter().try_for_each(|buffer| write!(f, "->{buffer}"))?;
                 }
                 if call.stream == Stream::Communication {
                     write!(f, " in the background")?;

@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::stage::{check_binding, disjoint, region_of};
+use super::stage::{check_binding, check_buffers, disjoint, region_of};
 use super::{Checked, Within, ensure};
 use crate::ops::op::Routing;
 use crate::{
@@ -152,7 +152,7 @@ fn check_call(body: &Body, stage: &Stage, tables: &Tables, program: Program, cal
         taken.push((range, base.role));
     }
     // So that operands in different bases never alias.
-    disjoint(taken)?;
+    disjoint(taken).and_then(|()| check_buffers(stage, routine, call))?;
     for (op, label) in routine.ops.iter().zip(&routine.labels) {
         check_indices(body, tables, call, op).within(label)?;
     }

@@ -12,7 +12,7 @@ use super::calls::routine;
 use super::stage::region_of;
 use super::{Checked, Within, ensure};
 use crate::base::footprint::Footprint;
-use crate::{ALIGNMENT, Access, BaseRole, Body, Call, Category, Op, Phase, Port, Program, Stage};
+use crate::{ALIGNMENT, Access, BaseRole, Body, Call, Category, Op, Phase, Port, Program, Stage, Tensor};
 
 /// The values that reads and writes have been held against. A compiled plan has a few for each operand, but one made to
 /// interleave all of its values could have as many as there are values.
@@ -144,7 +144,8 @@ impl<'a> Memory<'a> {
             let (found, _) =
                 found.ok_or_else(|| format!("byte {next} is sent, and does not hold the chunk's {role}"))?;
             ensure!(found.end() <= at.offset + bytes, "only a part of the chunk's {role} is sent");
-            next = found.end().next_multiple_of(ALIGNMENT);
+            let goes_on = self.body.chunk_rows.is_some() && self.written.contains_key(&found.end());
+            next = found.end().next_multiple_of(if goes_on { 1 } else { ALIGNMENT });
         }
         Ok(())
     }
@@ -164,13 +165,20 @@ impl<'a> Memory<'a> {
             }
             // Rows of squares, and Muon's matrices, are written one by one and read together.
             let is_flat = routine(self.body, call).phase == Phase::Update && tensor.is_dense();
-            let footprint =
-                if is_flat { Footprint::flat } else { Footprint::of }(call.bindings[base].offset, tensor);
-            if matches!(access, Access::Read | Access::Update) {
-                self.read(&footprint, hand).within(format_args!("`{name}`"))?;
-            }
-            if access != Access::Read {
-                results.push((footprint, hand, access));
+            // All values are followed in chunks, since one op may write whole what another reads so.
+            let size = self.body.chunk_rows.filter(|_| !is_flat).unwrap_or(tensor.rows.max(1));
+            self.budget.spend((tensor.rows / size) as usize)?;
+            for first in (0..tensor.rows.max(1)).step_by(size as usize) {
+                let offset = tensor.offset + first * tensor.stride * tensor.dtype.bytes();
+                let chunk = Tensor { offset, rows: size.min(tensor.rows - first), ..*tensor };
+                let footprint =
+                    if is_flat { Footprint::flat } else { Footprint::of }(call.bindings[base].offset, &chunk);
+                if matches!(access, Access::Read | Access::Update) {
+                    self.read(&footprint, hand).within(format_args!("`{name}`"))?;
+                }
+                if access != Access::Read {
+                    results.push((footprint, hand, access));
+                }
             }
         }
         for (footprint, hand, access) in results {

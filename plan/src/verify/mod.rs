@@ -135,6 +135,7 @@ fn check_sizes(body: &Body) -> Checked {
         .sum();
     ensure!(steps <= MAX_STEPS, "the programs run {steps} ops; they can run {MAX_STEPS}");
     let sizes = [
+        ("rows in a chunk", body.chunk_rows.unwrap_or(1)),
         ("tokens in a micro-batch", batch.seq.saturating_mul(batch.micro_batch)),
         ("rows in a step", batch.global_batch),
         ("tokens in the vocabulary", batch.vocab),

@@ -11,6 +11,7 @@ pub fn check_ports(body: &Body, stage: &Stage) -> Checked {
         let Ports { input, output, output_gradient, input_gradient } = *ports;
         for Port { at, bytes } in [input, output, output_gradient, input_gradient].into_iter().flatten() {
             ensure!(bytes > 0 && at.piece.is_none(), "a port of chunk {chunk} is empty or cut into pieces");
+            ensure!(at.offset < stage.arena_bytes, "a port of chunk {chunk} is in host memory");
             check_binding(body, stage, at, bytes, &[Category::Activations])
                 .within(format_args!("a port of chunk {chunk}"))?;
         }

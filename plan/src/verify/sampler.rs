@@ -1,7 +1,7 @@
 //! A sampler's own routines and calls. They write nothing outside its memory, and so leave the trainer's state alone.
 
 use super::calls::{categories, routine as routine_of};
-use super::stage::{disjoint, region_of};
+use super::stage::{check_binding, check_buffers, disjoint};
 use super::{Checked, Within, ensure, flow, launches, routine, streams};
 use crate::{BaseRole, Call, Category, Phase, Program, Sampler};
 
@@ -15,7 +15,8 @@ pub fn check(sampler: &Sampler) -> Checked {
     let first = stage.regions.partition_point(|region| region.offset < sampler.memory.offset);
     let is_free =
         |category| matches!(category, Category::Activations | Category::Scratch | Category::Workspace);
-    ensure!(stage.regions[first..].iter().all(|region| is_free(region.category)), "its memory is not free");
+    let mut own = stage.regions[first..].iter().filter(|region| !stage.is_on_host(region));
+    ensure!(own.all(|region| is_free(region.category)), "its memory is not free");
     for chunk in 0..sampler.places.len() as u32 {
         let calls = stage.calls(Program::Decode, chunk).iter();
         let calls: Vec<_> = calls.filter(|call| routine_of(body, call).phase != Phase::Exchange).collect();
@@ -26,7 +27,8 @@ pub fn check(sampler: &Sampler) -> Checked {
             own.map(|(base, at)| (base.role, at.offset..at.offset + base.bytes, &call.unit))
         });
         let (caches, others): (Vec<_>, Vec<_>) = bases.partition(|base| base.0 == BaseRole::Cache);
-        let rest = (0..others.iter().map(|base| base.1.end).max().unwrap_or(0), "a pass's memory");
+        let ends = others.iter().map(|base| base.1.end).filter(|&end| end <= stage.arena_bytes);
+        let rest = (0..ends.max().unwrap_or(0), "a pass's memory");
         disjoint(caches.into_iter().map(|(_, range, unit)| (range, unit.as_str())).chain([rest]).collect())?;
     }
     Ok(())
@@ -39,7 +41,7 @@ fn check_call(sampler: &Sampler, call: &Call) -> Checked {
         let range = at.offset..at.offset + base.bytes;
         match base.role {
             Weights | ComputeWeights | GatheredWeights | Constants => {
-                region_of(stage, at.offset, base.bytes, categories(base.role))?;
+                check_binding(&sampler.body, stage, *at, base.bytes, categories(base.role))?;
             }
             role => {
                 let is_inside = sampler.memory.offset <= range.start && range.end <= stage.arena_bytes;
@@ -48,5 +50,5 @@ fn check_call(sampler: &Sampler, call: &Call) -> Checked {
         }
         taken.push((range, base.role));
     }
-    disjoint(taken)
+    disjoint(taken).and_then(|()| check_buffers(stage, routine_of(&sampler.body, call), call))
 }

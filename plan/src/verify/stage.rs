@@ -5,7 +5,9 @@ use std::ops::Range;
 
 use super::shapes::MAX_BYTES;
 use super::{Checked, Within, ensure, ranks};
-use crate::{ALIGNMENT, Binding, Body, Category, Constant, Region, Share, Stage, VIEW_ALIGNMENT};
+use crate::{
+    ALIGNMENT, Binding, Body, Call, Category, Constant, Region, Routine, Share, Stage, VIEW_ALIGNMENT,
+};
 
 pub fn check(body: &Body, index: u32, stage: &Stage) -> Checked {
     let (slots, chunks) = (body.schedule.slots(index, body.mesh.pp), body.schedule.chunks);
@@ -16,13 +18,25 @@ pub fn check(body: &Body, index: u32, stage: &Stage) -> Checked {
         stage.ports.len()
     );
     ensure!(stage.arena_bytes <= MAX_BYTES, "the arena is too large");
-    let mut end = 0u64;
+    let (mut end, mut on_device) = (0u64, 0);
     for Region { category, offset, bytes } in &stage.regions {
         ensure!(*offset == end, "the {category} region starts at {offset}, and the one before ends at {end}");
         ensure!(offset.is_multiple_of(ALIGNMENT), "the {category} region is not aligned");
         end = end.saturating_add(*bytes);
+        if *offset < stage.arena_bytes {
+            on_device = end;
+        } else {
+            use Category::*;
+            let can_leave = matches!(category, Weights | ComputeWeights | Gradients | Moments | Activations);
+            ensure!(can_leave, "the {category} region lies in host memory");
+        }
     }
-    ensure!(end == stage.arena_bytes, "the regions end at {end}, and the arena at {}", stage.arena_bytes);
+    ensure!(
+        on_device == stage.arena_bytes,
+        "the regions end at {on_device}, and the arena at {}",
+        stage.arena_bytes
+    );
+    ensure!(end <= MAX_BYTES, "host memory is too large");
     ensure!(stage.regions_of(Category::Workspace).count() <= 1, "there are several workspaces");
 
     let (mut taken, mut seen, tokens) = (Vec::new(), BTreeSet::new(), body.batch.tokens());
@@ -98,6 +112,11 @@ pub fn check_binding(
         bytes = piece.saturating_mul(shards.size.into());
     }
     let region = region_of(stage, at.offset, bytes, categories)?;
+    if let Some(buffer) = at.staged {
+        ensure!(stage.is_on_host(region), "it has a buffer, and is not in host memory");
+        ensure!(buffer.is_multiple_of(ALIGNMENT), "byte {buffer} is not aligned");
+        region_of(stage, buffer, bytes, &[Category::Staging])?;
+    }
     ensure!(at.offset.is_multiple_of(ALIGNMENT), "byte {} is not aligned", at.offset);
     let per_slot = matches!(region.category, Category::Batch | Category::Activations);
     let (slots, stride) = (u64::from(stage.slots), at.slot_stride);
@@ -116,4 +135,18 @@ pub fn disjoint<Name: std::fmt::Display>(mut ranges: Vec<(Range<u64>, Name)>) ->
         Some(pair) => Err(format!("{} overlaps {}", pair[0].1, pair[1].1)),
         None => Ok(()),
     }
+}
+
+/// Only ops that stream use host memory in place, and a call's buffers lie apart.
+pub fn check_buffers(stage: &Stage, routine: &Routine, call: &Call) -> Checked {
+    if stage.host_bytes() == 0 {
+        return Ok(());
+    }
+    let mut taken = Vec::new();
+    for ((base, at), usage) in routine.bases.iter().zip(&call.bindings).zip(routine.usage()) {
+        let is_at_hand = at.offset < stage.arena_bytes || at.staged.is_some() || !usage.needs_buffer;
+        ensure!(is_at_hand, "base {} is in host memory, and has no buffer", base.role);
+        taken.extend(at.staged.map(|buffer| (buffer..buffer + at.span(base.bytes), base.role)));
+    }
+    disjoint(taken)
 }

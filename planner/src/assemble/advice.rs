@@ -1,10 +1,11 @@
 //! The nearest layouts that fit, for one that does not. Each is compiled before it is named.
 
-use shardwright_plan::{Layout, MAX_RANKS, Precision, Recompute};
+use shardwright_plan::{Layout, MAX_RANKS, Offload, Precision, Recompute};
 
 use crate::assemble::fit::{first, fits};
-use crate::layout::{base, seq_multiple};
-use crate::{Context, Error};
+use crate::base::bytes::human;
+use crate::layout::{CHUNK_TOKENS, base, seq_multiple};
+use crate::{Context, Draft, Error};
 
 /// Each single change that fits on the same GPUs; or else the first mix of them that does; or else more GPUs.
 pub fn nearest(context: &Context) -> Result<String, Error> {
@@ -52,9 +53,11 @@ pub fn nearest(context: &Context) -> Result<String, Error> {
     let full = recomputing(spread, Recompute::Full);
     let leanest = Layout { state: lean_state, micro_batch: 1, ..full.clone() };
     let multiple = seq_multiple(&spec.model, asked);
-    let on_the_same: [&dyn Fn() -> Result<Option<Layout>, Error>; 4] = [
+    let chunk_tokens = asked.chunk_tokens.or((!context.megatron).then_some(CHUNK_TOKENS));
+    let on_the_same: [&dyn Fn() -> Result<Option<Layout>, Error>; 5] = [
         &|| if shards { micro_batch(spread) } else { Ok(None) },
         &|| micro_batch(&full),
+        &|| micro_batch(&Layout { chunk_tokens, ..full.clone() }),
         &|| micro_batch(&Layout { state: lean_state, ..full.clone() }),
         &|| largest(asked.seq / multiple, &|count| Layout { seq: count * multiple, ..leanest.clone() }),
     ];
@@ -70,6 +73,11 @@ pub fn nearest(context: &Context) -> Result<String, Error> {
     let mut larger =
         factors.flat_map(|by| [wider(by), Layout { gpus: asked.gpus * by, ..deeper(&base, by, asked.dp) }]);
     let mut ways = Vec::from_iter(first_fit(&mut larger)?.map(|layout| changes(asked, &layout)));
+    let offloaded = Layout { offload: Offload::ALL, micro_batch: 1, ..full.clone() };
+    if asked.offload != Offload::ALL && !context.megatron && fits(spec, &offloaded)? {
+        let bytes = human(Draft::of(&context.with(&offloaded), None)?.host_bytes());
+        ways.push(format!("{}, and {bytes} of host memory for each GPU", changes(asked, &offloaded)));
+    }
     // It changes the model's answers, so it comes last.
     if let Some(quantised) = base::with_nf4(spec, asked) {
         for layout in [asked, &Layout { micro_batch: 1, ..full }] {
@@ -129,6 +137,15 @@ fn changes(asked: &Layout, layout: &Layout) -> String {
     if layout.recompute != asked.recompute {
         let full = layout.recompute.iter().all(|&recompute| recompute == Recompute::Full);
         changes.push(format!("recompute = {}", if full { "full" } else { "selective" }));
+    }
+    changes.extend(
+        layout
+            .chunk_tokens
+            .filter(|_| asked.chunk_tokens.is_none())
+            .map(|size| format!("--chunk-tokens {size}")),
+    );
+    if layout.offload != asked.offload {
+        changes.push("--offload".into());
     }
     if layout.state != asked.state {
         changes.push("state = bf16".into());

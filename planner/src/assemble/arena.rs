@@ -2,17 +2,17 @@
 //!
 //! Units run one at a time, so all of them share one scratch region: two buffers that pass a value from unit to unit
 //! in turn, then the running unit's deferred values and its scratch. Whole copies of sharded buckets have two buffers
-//! each too, so that one unit's can travel while its neighbour computes.
+//! each too, so that one unit's can travel while its neighbour computes, and so does all that is kept in host memory.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use shardwright_plan::op::{DropoutKey, SQUARE_PARTIALS};
-use shardwright_plan::{BaseRole, Binding, Category, Port, Ports, Region};
+use shardwright_plan::{BaseRole, Binding, Category, Layout, Offload, Port, Ports, Region, Routine};
 
-use crate::assemble::muon;
 use crate::assemble::optimizer::HYPER_BYTES;
 use crate::assemble::stages::Contents;
+use crate::assemble::{muon, offload};
 use crate::base::bytes::{Bump, align};
 use crate::passes::Compiled;
 use crate::passes::lower::Key;
@@ -33,11 +33,15 @@ pub struct Arena {
     pub regions: Vec<Region>,
     /// All from here on is dead between steps, and a sampler's to use.
     pub idle: u64,
+    /// Those of the last regions, which lie in host memory.
+    pub host_bytes: u64,
     bump: Bump,
     slots: u64,
     /// What all units share.
     pub common: BTreeMap<Key, u64>,
     own: BTreeMap<(usize, Key), u64>,
+    /// The buffers of what is kept in host memory.
+    staged: BTreeMap<(usize, Key), u64>,
     scratch: BTreeMap<(usize, Section), u64>,
 }
 
@@ -48,28 +52,34 @@ struct Builder<'a> {
     units: &'a [&'a Compiled],
     /// The scratch that the optimizer needs.
     update_bytes: u64,
+    offload: Offload,
+    /// Whether the device's memory is all laid out.
+    is_on_host: bool,
+    /// The activations that wait for their place in host memory.
+    leaving: BTreeSet<(usize, BaseRole)>,
 }
 
 impl Arena {
-    pub fn of(stage: &Contents, units: &[&Compiled], sampler_bytes: Option<u64>) -> Self {
+    pub fn of(stage: &Contents, units: &[&Compiled], layout: &Layout) -> Self {
         let mut builder = Builder {
             arena: Arena { slots: stage.slots.into(), ..Arena::default() },
             stage,
             units,
             update_bytes: 0,
+            offload: layout.offload,
+            is_on_host: false,
+            leaving: BTreeSet::new(),
         };
-        builder.state(Category::Weights, &[BaseRole::Weights]);
-        builder.state(Category::ComputeWeights, &[BaseRole::ComputeWeights]);
+        builder.weights();
         builder.per_unit(Category::Quantized, Key::Own(BaseRole::Quantized));
-        builder.arena.common.insert(Key::AllGradients, builder.arena.bytes());
-        builder.state(Category::Gradients, &[BaseRole::Gradients]);
-        builder.state(Category::Moments, &[BaseRole::FirstMoments, BaseRole::SecondMoments]);
+        builder.training_state();
         builder.shared(Category::Constants, |key| matches!(key, Key::RopeTable(_)));
         builder.statistics();
         builder.per_unit(Category::Scales, Key::Amaxes);
         builder.control();
         builder.shared(Category::Batch, |key| matches!(key, Key::Column(..)));
         builder.gathered();
+        builder.staging();
         let idle = builder.arena.bytes();
         builder.overlay(Category::Activations, Builder::activations);
         for round in muon::rounds(stage, units) {
@@ -77,17 +87,25 @@ impl Arena {
             builder.update_bytes = builder.update_bytes.max(round.scratch_bytes());
         }
         builder.overlay(Category::Scratch, Builder::scratch);
-        let mut arena = Arena { idle, ..builder.arena };
+        let arena = &mut builder.arena;
         let room = arena.bytes() - idle + WORKSPACE_BYTES.min(arena.bytes());
-        arena.bump.take(sampler_bytes.map_or(0, |bytes| bytes.saturating_sub(room)));
+        arena.bump.take(layout.sampler_bytes.map_or(0, |bytes| bytes.saturating_sub(room)));
         arena.close(Category::Scratch);
         arena.bump.take(WORKSPACE_BYTES.min(arena.bytes()));
         arena.close(Category::Workspace);
-        arena
+        let on_device = arena.bytes();
+        if !layout.offload.is_none() {
+            builder.is_on_host = true;
+            builder.weights();
+            builder.training_state();
+            builder.overlay(Category::Activations, Builder::activations);
+        }
+        Arena { idle, host_bytes: builder.arena.bytes() - on_device, ..builder.arena }
     }
 
+    /// On the device.
     pub fn bytes(&self) -> u64 {
-        self.bump.end()
+        self.bump.end() - self.host_bytes
     }
 
     pub fn bytes_of(&self, category: Category) -> u64 {
@@ -113,7 +131,25 @@ impl Arena {
     pub fn binding(&self, offset: u64) -> Binding {
         let region = self.regions.iter().rfind(|region| region.offset <= offset);
         let per_slot = region.filter(|region| is_per_slot(region.category));
-        Binding { offset, slot_stride: per_slot.map_or(0, |region| region.bytes / self.slots), piece: None }
+        Binding {
+            slot_stride: per_slot.map_or(0, |region| region.bytes / self.slots),
+            ..Binding::fixed(offset)
+        }
+    }
+
+    /// Gives a buffer to each of a call's bases that needs one. Each key comes with the unit that it is of.
+    pub fn stage<'k>(
+        &self,
+        routine: &Routine,
+        keys: impl Iterator<Item = (usize, &'k Key)>,
+        bindings: &mut [Binding],
+    ) {
+        let usage = if self.staged.is_empty() { Vec::new() } else { routine.usage() };
+        for (((unit, key), binding), usage) in keys.zip(bindings).zip(usage) {
+            let key = if let Key::Piece(role, at) = *key { Key::State(role, at) } else { key.clone() };
+            let needs_one = usage.needs_buffer && binding.offset >= self.bytes();
+            binding.staged = self.staged.get(&(unit, key)).copied().filter(|_| needs_one);
+        }
     }
 
     pub fn ports(&self, chunk: &Range<usize>, units: &[&Compiled]) -> Ports {
@@ -151,23 +187,41 @@ fn passing(units: &[&Compiled], upper: usize) -> [u64; 2] {
 }
 
 impl Builder<'_> {
-    /// Each stored bucket takes `bytes`, at one offset for all the units that use it.
-    fn per_bucket(&mut self, key: impl Fn(usize) -> Key, bytes: impl Fn(&Compiled, usize) -> u64) {
+    /// Each stored bucket that has `bytes` takes them, at one offset for all the units that use it.
+    fn per_bucket(&mut self, key: impl Fn(usize) -> Key, bytes: impl Fn(&Compiled, usize) -> Option<u64>) {
         let sizes = self.stage.buckets.iter().map(|stored| bytes(self.units[stored.unit], stored.bucket));
-        let offsets: Vec<_> = sizes.map(|bytes| self.arena.bump.take(bytes)).collect();
-        let uses =
-            self.stage.index.iter().map(|(&(unit, bucket), &stored)| ((unit, key(bucket)), offsets[stored]));
-        self.arena.own.extend(uses);
+        let offsets: Vec<_> = sizes.map(|bytes| Some(self.arena.bump.take(bytes?))).collect();
+        let uses = self.stage.index.iter();
+        self.arena
+            .own
+            .extend(uses.filter_map(|(&(unit, at), &stored)| Some(((unit, key(at)), offsets[stored]?))));
     }
 
     fn state(&mut self, category: Category, roles: &[BaseRole]) {
+        let (offload, is_on_host) = (self.offload, self.is_on_host);
         for &role in roles {
             self.per_bucket(
                 |bucket| Key::State(role, bucket),
-                |unit, bucket| unit.storage.buckets[bucket].bytes(role),
+                |unit, at| {
+                    let bucket = &unit.storage.buckets[at];
+                    (offload::is_on_host(offload, bucket, role) == is_on_host).then(|| bucket.bytes(role))
+                },
             );
         }
         self.arena.close(category);
+    }
+
+    fn weights(&mut self) {
+        self.state(Category::Weights, &[BaseRole::Weights]);
+        self.state(Category::ComputeWeights, &[BaseRole::ComputeWeights]);
+    }
+
+    fn training_state(&mut self) {
+        if self.offload.gradients == self.is_on_host {
+            self.arena.common.insert(Key::AllGradients, self.arena.bytes());
+        }
+        self.state(Category::Gradients, &[BaseRole::Gradients]);
+        self.state(Category::Moments, &[BaseRole::FirstMoments, BaseRole::SecondMoments]);
     }
 
     fn shared(&mut self, category: Category, belongs: fn(&Key) -> bool) {
@@ -210,7 +264,7 @@ impl Builder<'_> {
     fn control(&mut self) {
         let trains = |unit: &Compiled, bucket: usize| u64::from(unit.storage.buckets[bucket].trains());
         self.per_bucket(Key::Hyper, |unit, at| {
-            trains(unit, at) * unit.storage.members(at).count() as u64 * HYPER_BYTES
+            Some(trains(unit, at) * unit.storage.members(at).count() as u64 * HYPER_BYTES)
         });
         self.arena.close(Category::Control);
         for (key, bytes) in
@@ -218,7 +272,7 @@ impl Builder<'_> {
         {
             self.arena.common.insert(key, self.arena.bump.take(bytes));
         }
-        self.per_bucket(Key::Squares, |unit, bucket| trains(unit, bucket) * 4 * SQUARE_PARTIALS);
+        self.per_bucket(Key::Squares, |unit, bucket| Some(trains(unit, bucket) * 4 * SQUARE_PARTIALS));
         self.arena.close(Category::Control);
     }
 
@@ -237,43 +291,96 @@ impl Builder<'_> {
         self.arena.own.extend(ends.map(|(unit, role)| ((unit, Key::Own(role)), offset)));
     }
 
-    /// All that outlives a program: ports, saved values, and the inputs and gradients that a later one reads.
+    /// What a unit has in a slot, by role: saved values, and the inputs and gradients that a later program reads. Each
+    /// comes with whether it is kept in host memory. Ports are not, nor is what the head reads at once.
+    fn held(&self, chunk: &Range<usize>, index: usize) -> Vec<(BaseRole, u64, bool)> {
+        let (unit, [x, dx], first) = (self.units[index], passing(self.units, index), index == chunk.start);
+        let leaves = self.offload.activations && index + 1 < self.units.len();
+        let read_later = || self.units[index - 1].bytes(&[Section::WeightGradient], &Key::Own(DOWN.1)) > 0;
+        let mut held = Vec::new();
+        if x > 0 && (first || unit.bytes(AFTER_FORWARD, &Key::Own(UP.0)) > 0) {
+            held.push((UP.0, x, leaves && !first));
+        }
+        if dx > 0 && (first || (self.stage.delayed && read_later())) {
+            held.push((DOWN.0, dx, leaves && !first));
+        }
+        held.push((BaseRole::Saved, unit.bytes(ALL, &Key::Own(BaseRole::Saved)), leaves));
+        held
+    }
+
+    /// All that outlives a program.
     fn activations(&mut self, chunk: Range<usize>, mut bump: Bump) -> u64 {
         for index in chunk.clone() {
-            let (unit, [x, dx], first) =
-                (self.units[index], passing(self.units, index), index == chunk.start);
-            if x > 0 && (first || unit.bytes(AFTER_FORWARD, &Key::Own(UP.0)) > 0) {
-                self.connect(&chunk, index, UP, bump.take(x));
+            for (role, bytes, leaves) in self.held(&chunk, index) {
+                match [UP, DOWN].into_iter().find(|roles| roles.0 == role) {
+                    _ if leaves != self.is_on_host => _ = self.leaving.insert((index, role)),
+                    Some(roles) => self.connect(&chunk, index, roles, bump.take(bytes)),
+                    None => _ = self.arena.own.insert((index, Key::Own(role)), bump.take(bytes)),
+                }
             }
-            let read_later =
-                || self.units[index - 1].bytes(&[Section::WeightGradient], &Key::Own(DOWN.1)) > 0;
-            if dx > 0 && (first || (self.stage.delayed && read_later())) {
-                self.connect(&chunk, index, DOWN, bump.take(dx));
-            }
-            let saved = Key::Own(BaseRole::Saved);
-            self.arena.own.insert((index, saved.clone()), bump.take(unit.bytes(ALL, &saved)));
         }
-        let port = bump.take(passing(self.units, chunk.end)[0]);
-        [UP, DOWN].into_iter().for_each(|roles| self.connect(&chunk, chunk.end, roles, port));
+        if !self.is_on_host {
+            let port = bump.take(passing(self.units, chunk.end)[0]);
+            [UP, DOWN].into_iter().for_each(|roles| self.connect(&chunk, chunk.end, roles, port));
+        }
         bump.end()
     }
 
-    fn gathered(&mut self) {
-        for (role, turn) in
-            [BaseRole::GatheredWeights, BaseRole::LocalGradients].into_iter().flat_map(|r| [(r, 0), (r, 1)])
-        {
+    /// Two buffers that units take in turn, for what each has of `parts`. Returns where each part lies.
+    fn in_turn(&mut self, parts: impl Fn(&Self, usize) -> Vec<(Key, u64)>) -> Vec<((usize, Key), u64)> {
+        let mut offsets = Vec::new();
+        for turn in 0..2 {
             let start = self.arena.bump;
             let mut end = start.end();
             for unit in self.stage.units().filter(|&unit| buffer_turn(unit) == turn) {
                 let mut bump = start;
-                for (at, bucket) in self.units[unit].storage.buckets.iter().enumerate() {
-                    self.arena.own.insert((unit, Key::State(role, at)), bump.take(bucket.bytes(role)));
-                }
+                offsets.extend(
+                    parts(self, unit).into_iter().map(|(key, bytes)| ((unit, key), bump.take(bytes))),
+                );
                 end = end.max(bump.end());
             }
             self.arena.bump.take(end - start.end());
         }
+        offsets
+    }
+
+    fn gathered(&mut self) {
+        for role in [BaseRole::GatheredWeights, BaseRole::LocalGradients] {
+            let offsets = self.in_turn(|this, unit| {
+                let buckets = this.units[unit].storage.buckets.iter().enumerate();
+                buckets.map(|(at, bucket)| (Key::State(role, at), bucket.bytes(role))).collect()
+            });
+            self.arena.own.extend(offsets);
+        }
         self.arena.close(Category::Gathered);
+    }
+
+    fn staging(&mut self) {
+        let mut staged = Vec::new();
+        for (gradients, leaves) in [(false, self.offload.weights), (true, self.offload.gradients)] {
+            if leaves {
+                staged.extend(
+                    self.in_turn(|this, at| offload::staged(this.stage, at, this.units[at], gradients)),
+                );
+            }
+        }
+        for role in [UP.0, DOWN.0, BaseRole::Saved]
+            .into_iter()
+            .filter(|_| self.offload.activations)
+            .collect::<Vec<_>>()
+        {
+            staged.extend(self.in_turn(|this, unit| {
+                let chunk = this.stage.chunks.iter().find(|chunk| chunk.contains(&unit));
+                let held = chunk.into_iter().flat_map(|chunk| this.held(chunk, unit));
+                held.filter(|own| own.0 == role && own.2).map(|own| (Key::Own(role), own.1)).collect()
+            }));
+        }
+        for ((unit, key), offset) in staged {
+            let link = [UP, DOWN].into_iter().find(|roles| key == Key::Own(roles.0));
+            self.arena.staged.extend(link.map(|roles| ((unit - 1, Key::Own(roles.1)), offset)));
+            self.arena.staged.insert((unit, key), offset);
+        }
+        self.arena.close(Category::Staging);
     }
 
     fn scratch(&mut self, chunk: Range<usize>, bump: Bump) -> u64 {
@@ -283,7 +390,8 @@ impl Builder<'_> {
             // Counted from the head, so that its large scratch can start at the second buffer.
             let offset = start.saturating_add(buffer.saturating_mul(((chunk.end - 1 - index) % 2) as u64));
             for roles in [UP, DOWN] {
-                if !self.arena.own.contains_key(&(index, Key::Own(roles.0))) {
+                let is_held = self.arena.own.contains_key(&(index, Key::Own(roles.0)));
+                if !is_held && !self.leaving.contains(&(index, roles.0)) {
                     self.connect(&chunk, index, roles, offset);
                 }
             }
@@ -294,7 +402,7 @@ impl Builder<'_> {
             for sections in [&[Section::Prepare], &[Section::Forward], &[Section::Score], BACKWARD] {
                 let bytes = |role| self.units[index].bytes(sections, &Key::Own(role));
                 let links = [UP.0, UP.1, DOWN.0, DOWN.1].into_iter().filter(|&role| bytes(role) > 0);
-                let offsets = links.map(|role| self.arena.own[&(index, Key::Own(role))]);
+                let offsets = links.filter_map(|role| self.arena.own.get(&(index, Key::Own(role))).copied());
                 let linked =
                     offsets.filter(|&offset| offset >= start).map(|offset| offset.saturating_add(buffer));
                 let deferred = linked.max().unwrap_or(start);
@@ -310,7 +418,7 @@ impl Builder<'_> {
     }
 }
 
-/// Which of the two buffers for gathered weights, and for local gradients, a unit uses.
+/// Which of each pair of buffers a unit uses.
 pub fn buffer_turn(unit: usize) -> usize {
     unit % 2
 }

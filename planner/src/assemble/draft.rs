@@ -24,6 +24,11 @@ impl Draft {
         self.chain.per_unit(&self.kinds).into_iter().map(Rc::as_ref).collect()
     }
 
+    /// The most that a rank keeps in host memory.
+    pub fn host_bytes(&self) -> u64 {
+        self.stages.iter().map(|(_, arena)| arena.host_bytes).max().unwrap_or(0)
+    }
+
     /// The stage that needs the most memory, the first of them, and its arena.
     pub fn fullest(&self) -> (usize, &Arena) {
         let arenas = self.stages.iter().map(|(_, arena)| arena).enumerate().rev();
@@ -86,7 +91,7 @@ impl CompileCache {
         let mut draft = Draft { kinds: self.kinds(context, &chain, log)?, chain, stages: Vec::new() };
         let units = draft.units();
         let with_arena = |contents| {
-            let arena = Arena::of(&contents, &units, context.layout.sampler_bytes);
+            let arena = Arena::of(&contents, &units, context.layout);
             (contents, arena)
         };
         draft.stages = stages::contents(context, &draft.chain, &units).into_iter().map(with_arena).collect();

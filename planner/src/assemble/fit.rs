@@ -136,7 +136,7 @@ pub fn check(context: &Context, draft: &Draft) -> Result<(), Error> {
     }
     let (stage, arena) = draft.fullest();
     let mut groups = BTreeMap::<_, u64>::new();
-    for region in &arena.regions {
+    for region in arena.regions.iter().filter(|region| region.offset < arena.bytes()) {
         let group = match region.category {
             Category::Weights
             | Category::Quantized
@@ -146,6 +146,7 @@ pub fn check(context: &Context, draft: &Draft) -> Result<(), Error> {
             Category::Activations => "activations",
             Category::Scratch
             | Category::Gathered
+            | Category::Staging
             | Category::Batch
             | Category::Constants
             | Category::Statistics
@@ -166,6 +167,17 @@ pub fn check(context: &Context, draft: &Draft) -> Result<(), Error> {
         breakdown: groups.join(", "),
         advice: advice::nearest(context)?,
     })
+}
+
+pub fn check_host(draft: &Draft, room: u64) -> Result<(), Error> {
+    match draft.host_bytes() {
+        bytes if bytes > room => Err(Error::Invalid(format!(
+            "a rank keeps {} in host memory, of {}; offload less, or give --state bf16 or --optimizer adamw-8bit",
+            human(bytes),
+            human(room)
+        ))),
+        _ => Ok(()),
+    }
 }
 
 fn holds(context: &Context, draft: &Draft) -> bool {

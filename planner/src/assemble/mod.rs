@@ -7,6 +7,7 @@ pub mod fit;
 pub mod hugging_face;
 pub mod link;
 pub mod muon;
+pub mod offload;
 pub mod optimizer;
 pub mod pipeline;
 pub mod sampler;

@@ -203,10 +203,13 @@ impl<'a> Planner<'a> {
                     _ => arena.offset(index, Section::Forward, key),
                 })
             };
+            let Unbound { routine, keys } = &kinds[unit.kind];
+            let mut bindings: Vec<_> = keys.iter().map(binding).collect();
+            arena.stage(routine, keys.iter().map(|key| (index, key)), &mut bindings);
             push(Call {
                 routine: RoutineId((first + unit.kind) as u32),
                 unit: unit.name.clone(),
-                bindings: kinds[unit.kind].keys.iter().map(binding).collect(),
+                bindings,
                 stream: Stream::Compute,
                 after: None,
             });

@@ -8,13 +8,19 @@ use crate::Error;
 
 /// The layers' projections and experts whose rows are whole blocks.
 pub fn codec(spec: &Spec, parameter: &Parameter) -> Option<Codec> {
-    let base = spec.precision.base?;
+    let codec = match spec.precision.base {
+        _ if keeps_mxfp4(spec) && parameter.experts_module().is_some() => Codec::Mxfp4,
+        Some(Base::Nf4) => Codec::Nf4,
+        Some(Base::Fp8) => Codec::Fp8,
+        None => return None,
+    };
     let is_matrix = parameter.adaptable() || parameter.experts_module().is_some();
     let is_frozen = spec.treatment(parameter).frozen;
-    (is_matrix && is_frozen && parameter.shape.last()?.is_multiple_of(Codec::BLOCK)).then_some(match base {
-        Base::Nf4 => Codec::Nf4,
-        Base::Fp8 => Codec::Fp8,
-    })
+    (is_matrix && is_frozen && parameter.shape.last()?.is_multiple_of(Codec::BLOCK)).then_some(codec)
+}
+
+fn keeps_mxfp4(spec: &Spec) -> bool {
+    spec.precision.mxfp4_experts && spec.model.lora.is_some()
 }
 
 /// AdamW's matrices whose rows are whole blocks.
@@ -32,6 +38,11 @@ pub fn check(spec: &Spec, role: &Role, is_fp8: bool) -> Result<(), Error> {
             "eight bits are for AdamW's matrices with a multiple of {} inputs, and none of those trains",
             Codec::BLOCK
         )
+    })?;
+    require(!is_fp8 || !keeps_mxfp4(spec), || {
+        "experts in MXFP4 do not go with GEMMs in FP8; give --precision bf16, or delete `base_experts` from the spec that \
+         `import` writes"
+            .into()
     })?;
     let Some(base) = spec.precision.base.map(Base::name) else { return Ok(()) };
     require(!is_fp8, || format!("base = {base} does not go with GEMMs in FP8; give --precision bf16"))?;

@@ -16,10 +16,17 @@ pub enum Field {
     Replicas,
     MicroBatch,
     Recompute,
+    ChunkTokens,
+    Offload,
 }
 
 impl Field {
-    pub const NAMES: [(Field, &str); 13] = [
+    /// Whether it says nothing of how the work is split among ranks.
+    pub fn is_local(self) -> bool {
+        matches!(self, Field::MicroBatch | Field::Recompute | Field::ChunkTokens | Field::Offload)
+    }
+
+    pub const NAMES: [(Field, &str); 15] = [
         (Field::Tp, "tp"),
         (Field::Sp, "sp"),
         (Field::Cp, "cp"),
@@ -33,5 +40,7 @@ impl Field {
         (Field::Replicas, "replicas"),
         (Field::MicroBatch, "micro-batch"),
         (Field::Recompute, "recompute"),
+        (Field::ChunkTokens, "chunk-tokens"),
+        (Field::Offload, "offload"),
     ];
 }

@@ -8,7 +8,7 @@ pub mod heads;
 pub mod owners;
 mod parallel;
 
-use shardwright_plan::{Layout, MAX_INDEX, Precision, Recompute};
+use shardwright_plan::{Layout, MAX_INDEX, Offload, Precision, Recompute};
 use shardwright_spec::layer::Node;
 use shardwright_spec::{self as spec, Choice, Head, Model, OUTPUT_WEIGHT, Parameter, Positions, Role, Spec};
 
@@ -25,6 +25,10 @@ const DEFAULT_SEQ: u64 = 2048;
 pub const WIDTH_MULTIPLE: u64 = 8;
 /// The widest head whose attention tiles fit in shared memory.
 const MAX_HEAD_DIM: u64 = 512;
+/// For a chunk that nobody sized. GEMMs of so many rows are near their best.
+pub const CHUNK_TOKENS: u64 = 4096;
+/// Each chunk has its own ops in the plan.
+const MOST_TOKEN_CHUNKS: u64 = 256;
 /// How the names of other vendors' accelerators start.
 const FOREIGN: [&str; 9] = ["mi2", "mi3", "amd", "tpu", "gaudi", "intel", "trainium", "trn", "ascend"];
 
@@ -53,6 +57,10 @@ pub struct Overrides {
     pub global_batch: Option<u64>,
     /// For every layer, whatever the spec's rules.
     pub recompute: Option<spec::Recompute>,
+    pub chunk_tokens: Option<u64>,
+    pub offload: Option<Offload>,
+    /// The most that a rank may keep in host memory.
+    pub host_bytes: Option<u64>,
     pub precision: Option<ComputeChoice>,
     pub state: Option<Precision>,
     pub head_scratch_bytes: Option<u64>,
@@ -134,6 +142,8 @@ pub fn resolve(spec: &Spec, flags: &Overrides) -> Result<(Layout, Vec<usize>), E
         open_batch: flags.global_batch.or(train.global_batch).is_none(),
         recompute: asked.iter().copied().map(fixed).collect(),
         mtp_recompute: None,
+        chunk_tokens: flags.chunk_tokens,
+        offload: flags.offload.unwrap_or_default(),
         precision: match (flags.precision, spec.precision.default) {
             (Some(ComputeChoice::Fp32), _) | (None, spec::Compute::Fp32) => Precision::Fp32,
             (Some(ComputeChoice::Bf16 | ComputeChoice::Fp8), _)
@@ -228,6 +238,15 @@ fn check_batch(model: &Model, layout: &Layout) -> Result<(), Error> {
             "a micro-batch has at most {MAX_INDEX} tokens; at seq = {seq}, micro_batch can be up to {most}"
         )
     })?;
+    if let Some(size) = layout.chunk_tokens {
+        let least = (seq * micro_batch).div_ceil(MOST_TOKEN_CHUNKS).next_multiple_of(WIDTH_MULTIPLE);
+        require((least..=MAX_INDEX).contains(&size) && size.is_multiple_of(WIDTH_MULTIPLE), || {
+            format!(
+                "--chunk-tokens {size}; it can be a multiple of {WIDTH_MULTIPLE}, from {least} to {MAX_INDEX}"
+            )
+        })?;
+        require(!layout.fp8, || "FP8's casts need all tokens at once; leave out --chunk-tokens".into())?;
+    }
     if let Positions::Learned { count } = model.positions {
         require(seq <= count, || {
             format!(

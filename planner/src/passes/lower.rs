@@ -130,8 +130,8 @@ pub struct Lowering<'a> {
 
 impl Lowering<'_> {
     pub fn routines(&self, owner: &str, timeline: &Timeline) -> BTreeMap<Section, Unbound> {
-        let mut routines = BTreeMap::new();
-        for &(section, id) in &timeline.0 {
+        let (mut routines, chunks, mut run_ops) = (BTreeMap::new(), &self.memory.chunks, Vec::new());
+        for (time, &(section, id)) in timeline.0.iter().enumerate() {
             let routine = routines.entry(section).or_insert_with(|| Unbound::new(owner, section));
             let mut op = self.graph.op(id);
             // Only now is it known how many heads a rank has.
@@ -141,8 +141,21 @@ impl Lowering<'_> {
             {
                 *heads = Some(shape.col_count() / head.size);
             }
-            let op = op.map(|_, _, &value| self.tensor(routine, value));
-            routine.push(&self.graph.step(id).label, op);
+            let (label, op) =
+                (&self.graph.step(id).label, op.map(|_, _, &value| (value, self.tensor(routine, value))));
+            let Some(run) = chunks.at(time) else {
+                routine.push(label, op.map(|_, _, operand| operand.1));
+                continue;
+            };
+            run_ops.push((label, op));
+            if time + 1 == run.times.end {
+                let ops = std::mem::take(&mut run_ops);
+                for (chunk, (label, op)) in
+                    chunks.chunks(run).flat_map(|chunk| ops.iter().map(move |op| (chunk.clone(), op)))
+                {
+                    routine.push(label, op.map(|_, _, &operand| run.cut(self.graph, operand, &chunk)));
+                }
+            }
         }
         routines
     }

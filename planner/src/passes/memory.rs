@@ -9,6 +9,7 @@ use shardwright_plan::{BaseRole, DType, Op};
 use crate::base::bytes::align;
 use crate::ir::{Graph, Home, OpId, ValueId};
 use crate::passes::schedule::{Section, Timeline};
+use crate::passes::token_chunks::TokenChunks;
 
 /// The times of the first and the last op that touch something.
 #[derive(Clone, Copy, Debug)]
@@ -46,6 +47,7 @@ impl View {
 
 pub struct Memory {
     pub views: BTreeMap<ValueId, View>,
+    pub chunks: TokenChunks,
     /// Where the last value of each role ends.
     ends: BTreeMap<BaseRole, u64>,
 }
@@ -66,9 +68,9 @@ struct Analysis<'a> {
 }
 
 /// With `delayed`, other micro-batches run between the two gradient phases, so what passes between them is saved.
-pub fn place(graph: &Graph, timeline: &Timeline, delayed: bool) -> Memory {
-    let analysis = Analysis::of(graph, timeline);
-    let mut buffers = analysis.buffers();
+pub fn place(graph: &Graph, timeline: &Timeline, chunks: TokenChunks, delayed: bool) -> Memory {
+    let analysis = Analysis::of(graph, timeline, &chunks);
+    let mut buffers = analysis.buffers(&chunks);
     for &(_, result, operand) in &analysis.aliases {
         analysis.try_in_place(&mut buffers, result, operand);
     }
@@ -110,11 +112,11 @@ pub fn place(graph: &Graph, timeline: &Timeline, delayed: bool) -> Memory {
         let view = |(value, column)| (value, View { role, start, end, column, stride });
         views.extend(buffer.values.into_iter().map(view));
     }
-    Memory { views, ends }
+    Memory { views, chunks, ends }
 }
 
 impl<'a> Analysis<'a> {
-    fn of(graph: &'a Graph, timeline: &Timeline) -> Self {
+    fn of(graph: &'a Graph, timeline: &Timeline, chunks: &TokenChunks) -> Self {
         let mut analysis = Analysis { graph, lives: BTreeMap::new(), aliases: Vec::new() };
         for (time, &(_, id)) in timeline.0.iter().enumerate() {
             let op = graph.op(id);
@@ -123,7 +125,11 @@ impl<'a> Analysis<'a> {
             // A collective holds its operands for as long as other ops can run beside it.
             let apart = matches!(op, Op::Collective(_)) && op.may_alias().is_empty();
             let life = Life { first: time, last: if apart { timeline.beside(graph, time) } else { time } };
+            // Every chunk of a run comes back to what lives outside it.
+            let outside = |value| chunks.at(time).filter(|run| !run.holds(value));
             for &(_, _, &value) in &operands {
+                let life = outside(value)
+                    .map_or(life, |run| Life { first: run.times.start, last: run.times.end - 1 });
                 for leaf in analysis.leaves(value) {
                     analysis.lives.entry(leaf).and_modify(|known| *known = known.union(life)).or_insert(life);
                 }
@@ -133,7 +139,8 @@ impl<'a> Analysis<'a> {
                 op.may_alias().iter().filter_map(|&(result, operand)| field(result).zip(field(operand)));
             let alike =
                 |&(a, b): &(_, _)| graph.shape(a) == graph.shape(b) && graph.dtype(a) == graph.dtype(b);
-            analysis.aliases.extend(pairs.filter(alike).map(|(result, operand)| (time, result, operand)));
+            let pairs = pairs.filter(alike).filter(|&(a, b)| outside(a).or(outside(b)).is_none());
+            analysis.aliases.extend(pairs.map(|(result, operand)| (time, result, operand)));
         }
         analysis
     }
@@ -147,7 +154,7 @@ impl<'a> Analysis<'a> {
     }
 
     /// One for each temporary that is not a part of another.
-    fn buffers(&self) -> Vec<Buffer> {
+    fn buffers(&self, chunks: &TokenChunks) -> Vec<Buffer> {
         let graph = self.graph;
         let roots =
             graph.values().filter(|&v| graph.value(v).home == Home::Temporary && graph.whole(v).is_none());
@@ -157,7 +164,10 @@ impl<'a> Analysis<'a> {
                 values.insert(part, column);
                 column = column.saturating_add(self.cols(part));
             }
-            let bytes = graph.shape(root).elements().saturating_mul(graph.dtype(root).bytes());
+            let bytes = chunks
+                .rows(graph, root)
+                .saturating_mul(self.cols(root))
+                .saturating_mul(graph.dtype(root).bytes());
             Buffer { cols: self.cols(root), bytes, values }
         };
         roots.map(buffer).collect()
@@ -212,7 +222,7 @@ impl Memory {
 
     /// No two values that are live together share a byte, unless one op hands it from one to the other.
     pub fn check(&self, graph: &Graph, timeline: &Timeline) -> Result<(), String> {
-        let analysis = Analysis::of(graph, timeline);
+        let analysis = Analysis::of(graph, timeline, &self.chunks);
         for (&a, &life_a) in &analysis.lives {
             let view = self.views.get(&a).ok_or_else(|| format!("`{}` has no place", graph.value(a).name))?;
             let matrix = |view: &View| (view.role, view.start, view.end, view.stride);
@@ -259,14 +269,14 @@ mod tests {
             graph.add("op", Purpose::Forward, op);
         }
         assign(&mut graph, Policy { compute: DType::F32, state: DType::F32 }, DType::F32);
-        let timeline = schedule(&graph, false, shardwright_plan::Recompute::None);
+        let timeline = schedule(&graph, false, shardwright_plan::Recompute::None, false);
         (graph, timeline, values)
     }
 
     #[test]
     fn a_sum_runs_in_place_and_dead_values_give_way() {
         let (graph, timeline, values) = chain();
-        let memory = place(&graph, &timeline, false);
+        let memory = place(&graph, &timeline, TokenChunks::default(), false);
         let [a, b, c, d, e] = values.map(|value| memory.views[&value].start);
         assert_eq!((c, d, e), (a, b, a));
         assert_eq!(memory.bytes(BaseRole::Scratch), 512);
@@ -277,7 +287,7 @@ mod tests {
     fn the_check_finds_live_values_in_one_place() {
         let (graph, timeline, [a, b, c, d, _]) = chain();
         for (kept, moved, expected) in [(a, b, "`b` and `a` overlap"), (c, d, "`d` and `c` overlap")] {
-            let mut memory = place(&graph, &timeline, false);
+            let mut memory = place(&graph, &timeline, TokenChunks::default(), false);
             memory.views.insert(moved, memory.views[&kept]);
             assert_eq!(memory.check(&graph, &timeline).unwrap_err(), expected);
         }

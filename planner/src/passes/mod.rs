@@ -18,6 +18,7 @@ pub mod recurrent;
 pub mod schedule;
 pub mod sharding;
 pub mod storage;
+pub mod token_chunks;
 
 use std::collections::BTreeMap;
 
@@ -29,6 +30,7 @@ use crate::passes::lower::{Key, Lowering, Unbound};
 use crate::passes::precision::Policy;
 use crate::passes::schedule::Section;
 use crate::passes::storage::Storage;
+use crate::passes::token_chunks::TokenChunks;
 use crate::{Context, Error};
 
 /// In the log, the graph as it is scheduled, in Graphviz's language.
@@ -91,12 +93,14 @@ pub fn run(
 
     after.pass(GRAPHVIZ, || Ok(()), || graph.graphviz(name))?;
 
-    let timeline = schedule::schedule(&graph, kind.delayed, kind.recompute);
+    let timeline =
+        schedule::schedule(&graph, kind.delayed, kind.recompute, context.layout.chunk_tokens.is_some());
     let plain = |id| graph.line(id, |value| graph.value(value).name.clone());
     after.pass("schedule", || timeline.check(&graph), || timeline.print(plain))?;
 
+    let chunks = TokenChunks::of(&graph, &timeline, context.layout.chunk_tokens);
     let (memory, storage) =
-        (memory::place(&graph, &timeline, kind.delayed), Storage::of(context, &graph, policy));
+        (memory::place(&graph, &timeline, chunks, kind.delayed), Storage::of(context, &graph, policy));
     after.pass(
         "memory",
         || memory.check(&graph, &timeline),

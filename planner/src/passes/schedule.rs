@@ -56,14 +56,16 @@ impl Section {
 /// Every op of a graph. An op's index is its time.
 pub struct Timeline(pub Vec<(Section, OpId)>);
 
-/// Where they are `delayed`, the weight gradients fill the pipeline's bubbles instead.
-pub fn schedule(graph: &Graph, delayed: bool, recompute: Recompute) -> Timeline {
+/// Where they are `delayed`, the weight gradients fill the pipeline's bubbles instead. With `chunked` tokens, they
+/// stay beside the ops whose operands they share, and hide nothing.
+pub fn schedule(graph: &Graph, delayed: bool, recompute: Recompute, chunked: bool) -> Timeline {
     let mut roots: Vec<_> =
         graph.ops().into_iter().filter_map(|id| Some((section(graph, id)?, id))).collect();
     roots.sort_by_key(|&(section, _)| section);
     let of = |wanted| roots.iter().filter(move |(section, _)| *section == wanted).map(|&(_, id)| id);
-    let last_collective =
-        of(Section::InputGradient).rfind(|&id| is_collective(graph, id)).filter(|_| !delayed);
+    let last_collective = of(Section::InputGradient)
+        .rfind(|&id| is_collective(graph, id))
+        .filter(|_| !delayed && !(chunked && recompute == Recompute::Full));
     let spare = of(Section::WeightGradient).filter(|&id| last_collective.is_some() && is_product(graph, id));
     let mut placer = Placer { graph, timeline: Vec::new(), placed: BTreeSet::new(), spare: spare.collect() };
     let is_eager = recompute == Recompute::Full && !delayed && last_collective.is_none();

@@ -76,7 +76,7 @@ pub fn memory(body: &Body, timeline: &Timeline, gpu_bytes: u64) -> Value {
     let (index, stage) = stages.max_by_key(|(_, stage)| stage.arena_bytes).expect("a plan has a stage");
     let top = gpu_bytes.min(stage.arena_bytes.saturating_mul(4)).max(stage.arena_bytes) as f64;
     let y = |bytes: f64| MEMORY_HEIGHT * (1.0 - bytes / top);
-    let mut parts = super::memory(stage);
+    let mut parts = super::memory(stage, false);
     parts.sort_by_key(|part| part.category == Category::Activations);
     let (mut below, mut bands, mut live) = (0.0, Vec::new(), String::new());
     for part in parts {
@@ -100,6 +100,7 @@ pub fn memory(body: &Body, timeline: &Timeline, gpu_bytes: u64) -> Value {
         }
         let class = match part.category {
             Category::Batch | Category::Constants | Category::Control | Category::Workspace => json!("other"),
+            Category::Staging => json!(Category::Gathered),
             category => json!(category),
         };
         let (name, size, height) =

@@ -42,6 +42,10 @@ pub struct Report {
     /// None, and the times zero, if this version has no profile of the plan's GPU.
     pub gpu_memory_bytes: Option<u64>,
     pub memory: Vec<MemoryUse>,
+    /// What the rank with the most of it keeps in pinned host memory.
+    pub host_bytes: u64,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub host_memory: Vec<MemoryUse>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub generation: Option<SamplerMemory>,
     /// The arena of each pipeline stage.
@@ -132,6 +136,7 @@ pub fn explain_parts(envelope: &Envelope, body: &Body) -> Report {
         ))
     });
     let fullest = body.stages.iter().rev().max_by_key(|stage| stage.arena_bytes);
+    let on_host = body.stages.iter().max_by_key(|stage| stage.host_bytes());
     let count = |trainable_only: bool| {
         let parameters = body.state.parameters.iter().filter(|p| !trainable_only || p.training.is_some());
         parameters.fold(0u64, |sum, parameter| sum.saturating_add(parameter.elements()))
@@ -145,7 +150,9 @@ pub fn explain_parts(envelope: &Envelope, body: &Body) -> Report {
         peak_bytes: fullest.map_or(0, |stage| stage.arena_bytes),
         reserve_bytes: body.cuda.reserve_bytes,
         gpu_memory_bytes: gpu.as_ref().map(|gpu| gpu.memory_bytes),
-        memory: fullest.map(memory).unwrap_or_default(),
+        memory: fullest.map(|stage| memory(stage, false)).unwrap_or_default(),
+        host_bytes: on_host.map_or(0, Stage::host_bytes),
+        host_memory: on_host.map(|stage| memory(stage, true)).unwrap_or_default(),
         stage_bytes: body.stages.iter().map(|stage| stage.arena_bytes).collect(),
         mesh: ranks::axes(body, layout, gpu.as_ref().map(|gpu| gpu.node_gpus)),
         stages: ranks::stages(body, layout, &step),
@@ -175,8 +182,9 @@ pub fn explain_parts(envelope: &Envelope, body: &Body) -> Report {
 fn times(body: &Body, prices: &Prices) -> (Vec<Spent>, Vec<StageTimes>) {
     let routines: Vec<_> = body.routines.iter().map(|routine| prices.routine(routine)).collect();
     let counts = traffic::forward_passes(body) > 1;
-    let stages =
-        (0..).zip(&body.stages).map(|(index, stage)| StageTimes::of(prices, index, stage, &routines, counts));
+    let stages = (0..)
+        .zip(&body.stages)
+        .map(|(index, stage)| StageTimes::of(prices, index, stage, (&body.routines, &routines), counts));
     let stages = stages.collect();
     (routines, stages)
 }
@@ -225,9 +233,9 @@ impl Report {
     }
 }
 
-fn memory(stage: &Stage) -> Vec<MemoryUse> {
+fn memory(stage: &Stage, on_host: bool) -> Vec<MemoryUse> {
     let mut totals = BTreeMap::new();
-    for region in &stage.regions {
+    for region in stage.regions.iter().filter(|region| stage.is_on_host(region) == on_host) {
         *totals.entry(region.category).or_default() += region.bytes;
     }
     totals.into_iter().map(|(category, bytes)| MemoryUse { category, bytes }).collect()

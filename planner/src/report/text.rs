@@ -25,6 +25,10 @@ impl fmt::Display for Report {
             layout.global_batch, layout.seq, layout.micro_batch
         )?;
         writeln!(f, "  recompute   {}", recompute_runs(&layout.recompute))?;
+        layout.chunk_tokens.iter().try_for_each(|size| writeln!(f, "  chunks      of {size} tokens"))?;
+        if !layout.offload.is_none() {
+            writeln!(f, "  offload     {}", layout.offload)?;
+        }
         if layout.gpus > 1 {
             writeln!(f, "  layout      {}, in {} micro-batches", sizes(layout), self.micro_batches)?;
             writeln!(f, "\nMesh, the closest ranks first:")?;
@@ -48,10 +52,12 @@ impl fmt::Display for Report {
         let of = self.gpu_memory_bytes.map(|bytes| format!(", of {}", human(bytes))).unwrap_or_default();
         let (peak, reserve) = (human(self.peak_bytes), human(self.reserve_bytes));
         writeln!(f, "\nMemory: {peak}, and an estimated reserve of {reserve}{of}")?;
-        for MemoryUse { category, bytes } in &self.memory {
-            writeln!(f, "  {:<20}{:>12}", category.to_string(), human(*bytes))?;
-        }
+        parts(&self.memory, f)?;
         self.generation.iter().try_for_each(|memory| generation(memory, f))?;
+        if self.host_bytes > 0 {
+            writeln!(f, "\nHost memory: {}, pinned, for each GPU", human(self.host_bytes))?;
+            parts(&self.host_memory, f)?;
+        }
         self.times(f)?;
         self.pipeline(f)?;
         self.collectives(f)?;
@@ -62,6 +68,12 @@ impl fmt::Display for Report {
             .try_for_each(|fusion| writeln!(f, "  {:<20}{}", fusion.pattern, fusion.description))?;
         self.notes.iter().try_for_each(|note| writeln!(f, "\nNote: {note}"))
     }
+}
+
+fn parts(memory: &[MemoryUse], f: &mut Formatter<'_>) -> fmt::Result {
+    memory
+        .iter()
+        .try_for_each(|part| writeln!(f, "  {:<20}{:>12}", part.category.to_string(), human(part.bytes)))
 }
 
 fn generation(memory: &SamplerMemory, f: &mut Formatter<'_>) -> fmt::Result {

@@ -92,7 +92,8 @@ pub fn predicted_trace(plan: &Plan) -> Result<String, Error> {
             let shown = [0, timeline.micro_batches - 1].contains(&action.micro_batch.into());
             let (Work::Run(program), true) = (action.work, shown) else { continue };
             let calls = body.stages[stage].calls(program, action.chunk);
-            for (call, (from, to)) in calls.iter().zip(prices.play(calls, &routines).1) {
+            let paging = shardwright_plan::Paging::of(&body.routines, &body.stages[stage], program, calls);
+            for (call, (from, to)) in calls.iter().zip(prices.play(calls, &paging, &routines).1) {
                 let routine = &body.routines[call.routine.0 as usize];
                 let seconds = to - from;
                 let track = (stage, if call.stream == Stream::Compute { 1 } else { 2 });

@@ -22,6 +22,7 @@ use crate::{Context, Error, layout, megatron};
 pub struct Fitting {
     pub layout: Layout,
     pub peak_bytes: u64,
+    pub host_bytes: u64,
     stages: Vec<StageTimes>,
 }
 
@@ -194,16 +195,18 @@ impl<'a> Searcher<'a> {
         let needed = peak_bytes.saturating_add(crate::cost::reserve::reserve_bytes(self.spec, &layout));
         let mut outcome = Err(needed);
         if needed <= context.gpu.memory_bytes {
+            fit::check_host(&draft, space.host_bytes)?;
             if space.megatron {
                 megatron::check_layout(self.spec, &layout)?;
             }
             let ((routines, stages), prices) = (link::stages(&context, &draft), context.prices());
-            let routines: Vec<_> = routines.iter().map(|routine| prices.routine(routine)).collect();
+            let alone: Vec<_> = routines.iter().map(|routine| prices.routine(routine)).collect();
             let counts = draft.kinds.iter().any(|kind| kind.needs_step_load());
             let stages = (0..)
                 .zip(&stages)
-                .map(|(index, stage)| StageTimes::of(&prices, index, stage, &routines, counts));
-            outcome = Ok(Rc::new(Fitting { stages: stages.collect(), layout: layout.clone(), peak_bytes }));
+                .map(|(index, stage)| StageTimes::of(&prices, index, stage, (&routines, &alone), counts));
+            let (stages, host_bytes) = (stages.collect(), draft.host_bytes());
+            outcome = Ok(Rc::new(Fitting { stages, layout: layout.clone(), peak_bytes, host_bytes }));
         }
         Ok(self.compiled.entry(point).or_insert(outcome).clone())
     }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use shardwright_plan::{BaseRole, Layout, Op, Recompute};
 
-use crate::assemble::pipeline;
+use crate::assemble::{offload, pipeline};
 use crate::cost::time::Spent;
 use crate::model::units::{Chain, Kind, UnitContent};
 use crate::passes::lower::Key;
@@ -125,14 +125,16 @@ impl Figures {
             counts: compiled.needs_step_load(),
             ..Figures::default()
         };
-        let storage = &compiled.storage;
+        let (storage, offload) = (&compiled.storage, context.layout.offload);
+        figures.held *= f64::from(!offload.activations);
         for (at, bucket) in storage.buckets.iter().enumerate() {
             let sum = match storage.members(at).any(|(slot, _)| storage.slots[slot].is_expert) {
                 true => &mut figures.experts,
                 false if bucket.tied.is_some() && part != UnitContent::Embedding => &mut figures.borrowed,
                 false => &mut figures.dense,
             };
-            for &role in bucket.types.keys() {
+            // Bounds leave out what is kept in host memory, and so stay below the truth.
+            for &role in bucket.types.keys().filter(|&&role| !offload::is_on_host(offload, bucket, role)) {
                 let stage = if role == bucket.operand { 2 } else { usize::from(role == BaseRole::Gradients) };
                 sum.stored[stage] += bucket.bytes(role) as f64;
             }
@@ -159,6 +161,7 @@ impl Figures {
                     figures.seconds[pass] = figures.seconds[pass] + spent;
                     figures.opening[pass] += spent.communication * f64::from(*section == sections[0]);
                     if pass == 0
+                        && !context.layout.offload.activations
                         && unbound.keys[usize::from(experts.saved.base.0)] == Key::Own(BaseRole::Saved)
                     {
                         figures.held += experts.saved.extent_bytes() as f64;

@@ -34,6 +34,7 @@ pub struct Ranking {
 pub struct Candidate {
     pub layout: Layout,
     pub peak_bytes: u64,
+    host_bytes: u64,
     reserve_bytes: u64,
     pub estimate: Estimate,
     /// Whether any layer's recompute was the search's to choose.
@@ -51,8 +52,7 @@ pub struct Rival {
 
 /// Ranks the `top` meshes. All that neither a flag nor the spec names is free.
 pub fn search(spec: &Spec, overrides: &Overrides, top: usize) -> Result<Ranking, Error> {
-    let (space, mut searcher) = (Space::of(spec, overrides, true)?, Searcher::new(spec));
-    let found = fastest(spec, &mut searcher, &space, top.max(1))?;
+    let (space, mut searcher, found) = fastest(spec, &Space::of(spec, overrides, true)?, top.max(1))?;
     let candidates = found.best.iter().map(|(fitting, step)| Candidate::of(spec, &space, fitting, step));
     let candidates: Vec<_> = candidates.collect::<Result<_, _>>()?;
     Ok(Ranking {
@@ -63,25 +63,40 @@ pub fn search(spec: &Spec, overrides: &Overrides, top: usize) -> Result<Ranking,
 }
 
 pub fn choose(spec: &Spec, space: &Space) -> Result<Layout, Error> {
-    Ok(fastest(spec, &mut Searcher::new(spec), space, 1)?.best[0].0.layout.clone())
+    Ok(fastest(spec, space, 1)?.2.best[0].0.layout.clone())
 }
 
-/// At least one.
-fn fastest(spec: &Spec, searcher: &mut Searcher, space: &Space, top: usize) -> Result<Found, Error> {
+/// At least one, with the space that it is of. Chunks and host memory are used only where nothing fits without them.
+fn fastest<'a>(spec: &'a Spec, space: &Space, top: usize) -> Result<(Space, Searcher<'a>, Found), Error> {
     if space.megatron {
         crate::megatron::check_model(spec, &space.base)?;
     }
+    let mut searcher = Searcher::new(spec);
     let found = searcher.fastest(space, top)?;
-    if found.best.is_empty() { Err(reasons::nothing_fits(spec, searcher, space, found)?) } else { Ok(found) }
+    if !found.best.is_empty() {
+        return Ok((space.clone(), searcher, found));
+    }
+    let mut fitting = Vec::new();
+    for space in space.leaner().into_iter().filter(|_| found.leanest.is_some()) {
+        let mut searcher = Searcher::new(spec);
+        let found = searcher.run(&space, top)?;
+        fitting.extend((!found.best.is_empty()).then_some((space, searcher, found)));
+    }
+    match fitting.into_iter().min_by(|a, b| a.2.best[0].1.seconds.total_cmp(&b.2.best[0].1.seconds)) {
+        Some(best) => Ok(best),
+        None => Err(reasons::nothing_fits(spec, &mut searcher, space, found)?),
+    }
 }
 
 impl Candidate {
     fn of(spec: &Spec, space: &Space, fitting: &Fitting, step: &StepTime) -> Result<Self, Error> {
         let layout = fitting.layout.clone();
         let estimate = Estimate::of(step, &layout, &*gpu::of(&layout)?, token_flops(spec, &layout));
-        let (automatic, megatron) = (!space.automatic.is_empty(), space.megatron);
+        let is_free = layout.offload.activations && space.free.contains(&crate::Field::Recompute);
+        let (automatic, megatron) = (is_free || !space.automatic.is_empty(), space.megatron);
         let reserve_bytes = crate::cost::reserve::reserve_bytes(spec, &layout);
-        Ok(Candidate { layout, peak_bytes: fitting.peak_bytes, reserve_bytes, estimate, automatic, megatron })
+        let &Fitting { peak_bytes, host_bytes, .. } = fitting;
+        Ok(Candidate { layout, peak_bytes, host_bytes, reserve_bytes, estimate, automatic, megatron })
     }
 
     fn recomputed(&self) -> usize {

@@ -124,7 +124,8 @@ pub fn nothing_fits(
         return Ok(refusal.unwrap_or_else(|| Error::Invalid(why())));
     };
     let ((_, arena), gpu) = (draft.fullest(), gpu::of(&layout)?);
-    let largest = arena.regions.iter().max_by_key(|region| region.bytes).expect("an arena has regions");
+    let on_device = arena.regions.iter().filter(|region| region.offset < arena.bytes());
+    let largest = on_device.max_by_key(|region| region.bytes).expect("an arena has regions");
     let remedy = remedies(spec, searcher, space)?;
     Ok(Error::NothingFits(format!(
         "no layout fits {gpus} x {name}. The leanest ({}) needs {} and a reserve of {}, of {}, and its largest part is {} at {}; {remedy}",

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use shardwright_plan::Layout;
+use shardwright_plan::{Layout, Offload, Recompute};
 use shardwright_spec::{self as spec, Choice, Head, Spec};
 
 use crate::target::gpu;
@@ -14,6 +14,8 @@ const LEAST_CONTEXT: u64 = 2048;
 /// Rows are added to a micro-batch only up to this many tokens on a rank.
 const MOST_TOKENS: u64 = 32768;
 const MOST_CHUNKS: u32 = 8;
+/// What a search takes a rank to have of host memory, unless it is told: a GPU's share of a node with 2 TiB.
+const HOST_BYTES: u64 = 256 << 30;
 
 impl Field {
     /// Whether a flag gives it, and what the spec says.
@@ -40,6 +42,8 @@ impl Field {
             Field::Zero => given(flags.zero, parallel.zero),
             Field::Replicas => given(flags.replicas, parallel.replicas),
             Field::MicroBatch => given(flags.micro_batch, spec.train.micro_batch),
+            Field::ChunkTokens => given(flags.chunk_tokens, Choice::<()>::Unnamed),
+            Field::Offload => given(flags.offload, Choice::<()>::Unnamed),
             Field::Recompute => {
                 given(flags.recompute, spec.train.recompute.map_or(Choice::Unnamed, Choice::Fixed))
             }
@@ -79,6 +83,8 @@ pub struct Space {
     pub megatron: bool,
     /// Of a GPU.
     pub memory_bytes: u64,
+    /// Of a rank.
+    pub host_bytes: u64,
     /// Tensor parallelism may leave the node, and context parallelism goes as far as it can.
     wide: bool,
     pub node_gpus: u32,
@@ -114,7 +120,7 @@ impl Space {
                 |layer| spec.train.recompute_rules.iter().any(|(rule, _)| rule.contains(&spec.model, layer));
             let open = |&layer: &usize| !ruled(layer) || spec.recompute(layer) == spec::Recompute::Auto;
             automatic = (0..base.recompute.len()).filter(open).collect();
-            automatic.iter().for_each(|&layer| base.recompute[layer] = shardwright_plan::Recompute::None);
+            automatic.iter().for_each(|&layer| base.recompute[layer] = Recompute::None);
         }
         let (gpu, mixtures) =
             (gpu::of(&base), spec.model.blocks_with(&Head::ALL).filter_map(|block| block.mixture()));
@@ -128,6 +134,11 @@ impl Space {
             automatic,
             megatron: flags.megatron,
             memory_bytes,
+            host_bytes: flags.host_bytes.unwrap_or(if flags.offload.is_some() {
+                u64::MAX
+            } else {
+                HOST_BYTES
+            }),
             wide: false,
             node_gpus,
             experts,
@@ -142,7 +153,32 @@ impl Space {
             let dp = if free.contains(&Field::Dp) { most.max(1) } else { *dp };
             space.base.global_batch = micro_batch.saturating_mul(dp.into());
         }
-        Ok(space)
+        Ok(space.offloading(space.base.offload))
+    }
+
+    /// Computing a layer again is quicker than moving all that it saves to the host and back.
+    fn offloading(&self, offload: Offload) -> Self {
+        let mut space = self.clone();
+        space.base.offload = offload;
+        if offload.activations {
+            space.automatic.drain(..).for_each(|layer| space.base.recompute[layer] = Recompute::Full);
+        }
+        space
+    }
+
+    /// What is tried where nothing fits: chunks of tokens, and with them each of the ways to use host memory.
+    pub fn leaner(&self) -> Vec<Space> {
+        let is_free = |field| self.free.contains(&field) && !self.megatron;
+        let mut chunked = self.clone();
+        let chunks = is_free(Field::ChunkTokens) && !self.base.fp8;
+        chunked.base.chunk_tokens = self.base.chunk_tokens.or(chunks.then_some(layout::CHUNK_TOKENS));
+        let states = [[false; 3], [true, false, false], [true, true, false], [true; 3]];
+        let all = states.into_iter().flat_map(|[optimizer, weights, gradients]| {
+            [false, true].map(|activations| Offload { optimizer, activations, weights, gradients })
+        });
+        let offloading =
+            all.skip(1).filter(|_| is_free(Field::Offload)).map(|parts| chunked.offloading(parts));
+        chunks.then(|| chunked.clone()).into_iter().chain(offloading).collect()
     }
 
     /// Whether there is more to choose than recompute, or than `dp` as the rest of the GPUs.
@@ -156,7 +192,12 @@ impl Space {
 
     pub fn layout(&self, point: Point) -> Layout {
         let Point { tp, cp, pp, ep, etp, dp, sp, micro_batch, vpp, zero_bubble, zero, replicas } = point;
+        let is_needed = |&size: &u64| {
+            !self.free.contains(&Field::ChunkTokens)
+                || micro_batch.saturating_mul(self.base.seq) / u64::from(cp.max(1)) > size
+        };
         Layout {
+            chunk_tokens: self.base.chunk_tokens.filter(is_needed),
             tp,
             cp,
             pp,

@@ -33,6 +33,10 @@ impl Candidate {
             None if self.automatic => " --auto recompute".into(),
             None => String::new(),
         };
+        flags.extend(l.chunk_tokens.map(|size| format!(" --chunk-tokens {size}")));
+        if !l.offload.is_none() {
+            flags += &format!(" --offload={}", l.offload);
+        }
         flags + if self.megatron { " --for megatron" } else { "" }
     }
 }
@@ -46,6 +50,7 @@ impl Serialize for Candidate {
             self.recompute().map_or(json!(self.automatic.then_some("auto")), |all| json!(all));
         keys["flags"] = json!(self.flags());
         keys["peak_bytes"] = json!(self.peak_bytes);
+        keys["host_bytes"] = json!(self.host_bytes);
         keys["reserve_bytes"] = json!(self.reserve_bytes);
         for (key, figure) in json!(self.estimate).as_object().into_iter().flatten() {
             keys[key] = figure.clone();
@@ -75,6 +80,10 @@ impl fmt::Display for Ranking {
                 0 => writeln!(f)?,
                 _ => writeln!(f, "; recompute {}", recompute_runs(&layout.recompute))?,
             }
+        }
+        if best.host_bytes > 0 {
+            let (parts, bytes) = (best.layout.offload, human(best.host_bytes));
+            writeln!(f, "\nThese offload {parts}. The first keeps {bytes} in host memory for each GPU.")?;
         }
         if !self.rivals.is_empty() {
             writeln!(f, "\nWhy not:")?;

@@ -83,6 +83,9 @@ pub struct Gpu {
     pub node_gpus: u32,
     pub node_link: Link,
     pub network: Link,
+    /// To pinned host memory, in each direction at once. Without it, PCIe 4.0 is assumed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub host_gb_per_s: Option<Figure>,
     /// Whether the cluster's jobs run with `NCCL_LAUNCH_ORDER_IMPLICIT=0`.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub unordered_launches: bool,
@@ -219,6 +222,7 @@ impl Gpu {
             ("network.gb_per_s", self.network.gb_per_s),
             ("network.latency_us", self.network.latency_us),
         ]);
+        figures.extend(self.host_gb_per_s.map(|figure| ("host_gb_per_s", figure)));
         figures
     }
 
@@ -238,6 +242,10 @@ impl Gpu {
             (true, true) => self.attention_grad_64_tflops.held(0.48),
             (false, true) => self.attention_grad_128_tflops.held(0.53),
         }
+    }
+
+    pub fn host_rate(&self) -> f64 {
+        1e9 * self.host_gb_per_s.unwrap_or(Figure::DataSheet(32.0)).held(0.78)
     }
 
     pub fn byte_rate(&self) -> f64 {

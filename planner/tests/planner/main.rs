@@ -3,6 +3,7 @@
 mod corrupted;
 mod experts;
 mod megatron;
+mod offload;
 mod parallel;
 mod plans;
 mod random;

@@ -176,7 +176,12 @@ fn where_nothing_fits_the_cluster_that_is_named_does() {
     let on = |gpus| {
         search(
             &spec,
-            &flags!(gpus = gpus, gpu = "a100-40gb".into(), state = shardwright_plan::Precision::Fp32),
+            &flags!(
+                gpus = gpus,
+                gpu = "a100-40gb".into(),
+                state = shardwright_plan::Precision::Fp32,
+                host_bytes = 0
+            ),
             1,
         )
     };
@@ -189,7 +194,9 @@ fn where_nothing_fits_the_cluster_that_is_named_does() {
 fn so_does_the_leaner_state_and_so_do_adapters() {
     let large = "model m { vocab = 128256, hidden = 8192, layers = [b * 80]
       block b { attention = gqa(heads = 64, kv_heads = 8), mlp = swiglu(28672) } }";
-    let on = |gpus, more: &str| search(&parse(&format!("{large} {more}")), &flags!(gpus = gpus), 1);
+    let on = |gpus, more: &str| {
+        search(&parse(&format!("{large} {more}")), &flags!(gpus = gpus, host_bytes = 0), 1)
+    };
     let message = on(8, "").unwrap_err().to_string();
     for remedy in ["is 16 GPUs", "with --state bf16 it fits these 8 (", "with --lora 16 it fits these 8 ("] {
         assert!(message.contains(remedy), "{message}");

@@ -121,6 +121,7 @@ impl Executor {
         if self.poison {
             self.fill(Category::Scratch, 0xff)?;
             self.fill(Category::Gathered, 0xff)?;
+            self.fill(Category::Staging, 0xff)?;
         }
         self.device(|device| device.take(turn))
     }
@@ -266,7 +267,7 @@ impl Executor {
             for (binding, base) in
                 call.bindings.iter().zip(&self.body.routines[call.routine.0 as usize].bases)
             {
-                let start = binding.at(slot, self.rank);
+                let start = binding.home(slot);
                 if binding.slot_stride > 0 && regions.iter().any(|region| region.contains(&start)) {
                     ranges.push(start..start + base.bytes);
                 }
@@ -274,7 +275,7 @@ impl Executor {
         }
         ranges.sort_by_key(|range| range.start);
         ranges.dedup_by(|next, last| {
-            let adjoins = next.start <= last.end;
+            let adjoins = next.start <= last.end && next.start != stage.arena_bytes;
             last.end = if adjoins { last.end.max(next.end) } else { last.end };
             adjoins
         });

@@ -22,14 +22,14 @@ impl Trainer {
     /// Runs a step on `examples` with each op's results checked, and describes the first op that writes a NaN or an
     /// infinity, if any does. It drops the gradients, and changes no other state. It takes many times a step's time.
     pub fn find_non_finite(&mut self, examples: &[Example]) -> Result<Option<String>> {
-        use Category::{Activations, Batch, Control, Gathered, Scratch};
+        use Category::{Activations, Batch, Control, Gathered, Scratch, Staging};
         self.require_weights()?;
         self.discard_gradients();
         let poison = self.ranks.local[0].poison;
         self.set_poison(false);
         self.ranks.each("watch the ops", |executor| {
             // What the last step left there would hide the same values when they are written again.
-            [Activations, Batch, Control, Gathered, Scratch]
+            [Activations, Batch, Control, Gathered, Scratch, Staging]
                 .into_iter()
                 .try_for_each(|dead| executor.fill(dead, 0))?;
             executor.device(|device| device.watch(Some(Watch::default()))).map(drop)

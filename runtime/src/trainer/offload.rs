@@ -8,16 +8,19 @@ use super::{Gradients, Trainer};
 use crate::Result;
 use crate::execute::executor::Executor;
 
-/// All of a stage that outlives a call.
+/// All of a stage's arena that outlives a call.
 fn kept(stage: &Stage, has_gradients: bool) -> Vec<Range<u64>> {
     use Category::*;
     let lasts = |category| match category {
         Weights | ComputeWeights | Moments | Constants | Statistics | Scales | Control => true,
         // `Prepare` makes these again.
         Gradients | Quantized => has_gradients,
-        Gathered | Activations | Scratch | Batch | Workspace => false,
+        Gathered | Staging | Activations | Scratch | Batch | Workspace => false,
     };
-    let regions = stage.regions.iter().filter(|region| region.bytes > 0 && lasts(region.category));
+    let regions = stage
+        .regions
+        .iter()
+        .filter(|region| region.bytes > 0 && lasts(region.category) && !stage.is_on_host(region));
     regions.map(|region| region.offset..region.offset + region.bytes).collect()
 }
 

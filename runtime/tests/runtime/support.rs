@@ -74,6 +74,7 @@ pub fn body(hidden: u64) -> Body {
     };
     let region = |category, offset, bytes| Region { category, offset, bytes };
     Body {
+        chunk_rows: None,
         routers: Vec::new(),
         task: Default::default(),
         delayed_scales: Vec::new(),

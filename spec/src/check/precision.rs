@@ -8,7 +8,7 @@ use crate::model::precision::sets;
 use crate::syntax::{Body, Item};
 use crate::{Base, Compute, Fp8, Fp8Format, Model, Precision, Recipe, Selector, State};
 
-const PRECISION: Shape = Shape::of("precision", &["default", "state", "gather", "base"]);
+const PRECISION: Shape = Shape::of("precision", &["default", "state", "gather", "base", "base_experts"]);
 const COMPUTES: &[Shape] = &[
     Shape::of("bf16", &[]),
     Shape::of("fp32", &[]),
@@ -43,6 +43,10 @@ pub(super) fn precision(section: Section<'_>, model: Option<&Model>) -> Precisio
         state: state.unwrap_or_default(),
         fp8_gather: false,
         base: fields.get("base").and_then(|field| field.word(&Base::ALL, &[])),
+        mxfp4_experts: fields
+            .get("base_experts")
+            .and_then(|field| field.word(&[("mxfp4", ())], &[]))
+            .is_some(),
     };
     if let Some(field) = fields.get("gather") {
         precision.fp8_gather = field.word(&[("default", false), ("fp8", true)], &[]).unwrap_or(false);

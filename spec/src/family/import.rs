@@ -84,7 +84,7 @@ pub(super) fn import_entries(
     let is_classifier = is_classifier(family, &mut config);
     let text = read(family, &mut config).map_err(invalid)?;
     let value_dropout = if is_classifier { one_label(&mut config) } else { 0.0 };
-    quantized::import(&mut config);
+    let mxfp4_experts = quantized::import(&mut config);
     keys::judge_unread(&mut config, &family.name);
     if !config.problems.is_empty() {
         return Err(ImportError::Refused(config.problems));
@@ -99,7 +99,7 @@ pub(super) fn import_entries(
             ImportError::Refused,
         )
     })?;
-    spec.model.dropout.value = value_dropout;
+    (spec.model.dropout.value, spec.precision.mxfp4_experts) = (value_dropout, mxfp4_experts);
     let mtp = spec.model.mtp.map(|_| Role {
         name: "mtp".into(),
         heads: vec![Head::Lm, Head::Mtp],

@@ -7,9 +7,10 @@ use super::config::{Config, brief};
 const KEY: &str = "quantization_config";
 const METHODS: [&str; 3] = ["fp8", "fbgemm_fp8", "mxfp4"];
 
-pub(super) fn import(config: &mut Config) {
+/// Returns whether the experts are in MXFP4.
+pub(super) fn import(config: &mut Config) -> bool {
     let entries = config.read(KEY, "an object", |value| value.as_object().cloned());
-    let Some(entries) = entries.filter(|entries| !entries.is_empty()) else { return };
+    let Some(entries) = entries.filter(|entries| !entries.is_empty()) else { return false };
     let allowed = [
         ("quant_method", METHODS.map(Value::from).into()),
         // Null stands for one scale for the whole matrix.
@@ -32,4 +33,5 @@ pub(super) fn import(config: &mut Config) {
              for FP8, add `precision {{ default = fp8(blockwise) }}`"
         )),
     }
+    entries.get("quant_method") == Some(&json!("mxfp4"))
 }

@@ -14,6 +14,8 @@ pub struct Precision {
     pub fp8_gather: bool,
     /// Of the layers' frozen matrices.
     pub base: Option<Base>,
+    /// Under LoRA the frozen routed experts are held in MXFP4, as their files have them.
+    pub mxfp4_experts: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

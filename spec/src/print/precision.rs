@@ -9,6 +9,7 @@ pub(super) fn precision(Spec { precision, model, .. }: &Spec) -> Settings {
         .maybe("default", (precision.default != Compute::Bf16).then_some(precision.default))
         .maybe("state", (precision.state == State::Bf16).then_some("bf16"))
         .maybe("base", precision.base.map(crate::Base::name))
+        .maybe("base_experts", precision.mxfp4_experts.then_some("mxfp4"))
         .maybe("gather", precision.fp8_gather.then_some("fp8"));
     precision
         .rules

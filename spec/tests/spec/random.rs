@@ -305,6 +305,7 @@ fn precision(r: &mut Random, model: &Model) -> Precision {
         state: r.pick(&[State::Fp32, State::Bf16]),
         fp8_gather: false,
         base: r.maybe(|r| r.pick(&Base::ALL).1),
+        mxfp4_experts: r.flag(),
     };
     Precision { fp8_gather: r.flag() && precision.names_fp8(), ..precision }
 }

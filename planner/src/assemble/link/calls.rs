@@ -140,7 +140,9 @@ impl<'a> Calls<'a> {
             }
             _ => arena.binding(arena.offset(unit, section, key)),
         };
-        let bindings = keys.iter().map(binding).collect();
+        let mut bindings: Vec<_> = keys.iter().map(binding).collect();
+        let keys = keys.iter().map(|(unit, key)| (*unit, key));
+        arena.stage(&self.routines.all[routine.0 as usize], keys, &mut bindings);
         self.list.push(Call { routine, unit: chain.units[unit].name.clone(), bindings, stream, after });
     }
 }

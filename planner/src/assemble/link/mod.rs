@@ -53,6 +53,7 @@ pub fn link(context: &Context, draft: &Draft) -> Body {
         task: task::of(context, &draft.chain),
         delayed_scales: scales::table(&sites),
         routines,
+        chunk_rows: context.layout.chunk_tokens,
         stages,
         hugging_face: crate::assemble::hugging_face::mapping(context.spec, context.role()),
         cuda: cuda::Table {

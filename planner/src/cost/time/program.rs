@@ -1,9 +1,9 @@
-//! Plays one program's calls on its two streams.
+//! Plays one program's calls on its two streams, beside its moves to and from host memory.
 
 use std::iter::Sum;
 use std::ops::{Add, Mul};
 
-use shardwright_plan::{Call, Stream, spared_by_calls};
+use shardwright_plan::{Call, Paging, Stream, spared_by_calls};
 
 use super::Prices;
 
@@ -14,7 +14,7 @@ pub const OVERLAP_SLOWDOWN: f64 = 0.1;
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Spent {
     pub compute: f64,
-    /// In collectives, waiting for them, or slowed by them.
+    /// In collectives, waiting for them or for host memory, or slowed by them.
     pub communication: f64,
 }
 
@@ -51,15 +51,28 @@ impl Sum for Spent {
 
 impl Prices<'_> {
     /// The program's time, and when each call starts and ends. `routines` has the time of each routine by itself.
-    pub fn play(&self, calls: &[Call], routines: &[Spent]) -> (Spent, Vec<(f64, f64)>) {
+    pub fn play(&self, calls: &[Call], paging: &Paging, routines: &[Spent]) -> (Spent, Vec<(f64, f64)>) {
         let mut spans: Vec<(f64, f64)> = Vec::with_capacity(calls.len());
         let [mut computing, mut communicating, mut compute] = [0.0f64; 3];
         // NCCL starts collectives in the order of the calls. A routine's own are taken to span all of it.
         let mut launched = 0.0f64;
-        for (call, spared) in calls.iter().zip(spared_by_calls(&self.mesh, calls)) {
-            let alone = routines[call.routine.0 as usize];
+        let (mut moved, mut queues, rate) = (Vec::new(), [0.0f64; 2], self.gpu.host_rate());
+        let mut issue = |before: usize, spans: &[(f64, f64)]| {
+            for one in &paging.moves[paging.before(before)] {
+                let ends =
+                    one.calls.iter().map(|&call| spans[call].1).chain(one.moves.iter().map(|&at| moved[at]));
+                let queue = &mut queues[one.way.queue()];
+                *queue = ends.fold(*queue, f64::max) + one.ends(0).map_or(0.0, |_| one.bytes as f64 / rate);
+                moved.push(*queue);
+            }
+            paging.awaited(before).iter().map(|&at| moved[at]).fold(0.0, f64::max)
+        };
+        for (index, (call, spared)) in calls.iter().zip(spared_by_calls(&self.mesh, calls)).enumerate() {
+            let mut alone = routines[call.routine.0 as usize];
             let in_order = alone.communication > 0.0 && self.keeps_order();
-            let ready = call.after.map_or(0.0, |earlier| spans[earlier as usize].1);
+            let [read, written] = paging.in_place(index);
+            alone.communication += (read.max(written) as f64 / rate - alone.compute).max(0.0);
+            let ready = call.after.map_or(0.0, |earlier| spans[earlier as usize].1).max(issue(index, &spans));
             let ready = if in_order { ready.max(launched) } else { ready };
             let (start, end) = match call.stream {
                 Stream::Compute => {
@@ -81,7 +94,9 @@ impl Prices<'_> {
             }
             spans.push((start, end));
         }
-        (Spent { compute, communication: (computing.max(communicating) - compute).max(0.0) }, spans)
+        issue(calls.len(), &spans);
+        let end = queues.into_iter().fold(computing.max(communicating), f64::max);
+        (Spent { compute, communication: (end - compute).max(0.0) }, spans)
     }
 }
 
@@ -116,7 +131,7 @@ mod tests {
             deterministic: false,
             library_kernels,
         };
-        (prices.play(&calls, &routines).0.communication * 1e3).round() / 1e3
+        (prices.play(&calls, &Paging::default(), &routines).0.communication * 1e3).round() / 1e3
     }
 
     #[test]

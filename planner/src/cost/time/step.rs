@@ -5,7 +5,9 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use shardwright_plan::{Action, Call, Flow, Listing, Program, Schedule, Stage, Stream, Work};
+use shardwright_plan::{
+    Action, Call, Flow, Listing, Paging, Program, Routine, Schedule, Stage, Stream, Work,
+};
 
 use super::{OVERLAP_SLOWDOWN, Prices, Spent};
 
@@ -44,11 +46,18 @@ struct Sums {
 }
 
 impl StageTimes {
-    pub fn of(prices: &Prices, index: u32, stage: &Stage, routines: &[Spent], counts: bool) -> Self {
+    /// `routines` has the time of each of `all`.
+    pub fn of(
+        prices: &Prices,
+        index: u32,
+        stage: &Stage,
+        (all, routines): (&[Routine], &[Spent]),
+        counts: bool,
+    ) -> Self {
         let mut programs = vec![[None; Program::ALL.len()]; stage.ports.len().max(1)];
         let mut sums = vec![Sums::default(); programs.len()];
         for Listing { program, chunk, calls } in stage.programs.iter().filter(|one| !one.calls.is_empty()) {
-            let (mut spent, spans) = prices.play(calls, routines);
+            let (mut spent, spans) = prices.play(calls, &Paging::of(all, stage, *program, calls), routines);
             if stage.leaves_sums_running(*program, *chunk) {
                 let on = |stream| calls.iter().zip(&spans).filter(move |(call, _)| call.stream == stream);
                 let after = spent.total() - on(Stream::Compute).next_back().map_or(0.0, |(_, span)| span.1);

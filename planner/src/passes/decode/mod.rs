@@ -45,8 +45,8 @@ pub fn forward(context: &Context, name: &str, kind: &Kind, storage: &Storage) ->
     }
     // With room for the worst routing, no pass waits for the host.
     experts::size(&mut graph, f64::INFINITY);
-    let timeline = schedule(&graph, false, kind.recompute);
-    let memory = memory::place(&graph, &timeline, false);
+    let timeline = schedule(&graph, false, kind.recompute, false);
+    let memory = memory::place(&graph, &timeline, Default::default(), false);
     let mut routines =
         Lowering { graph: &graph, memory: &memory, storage }.routines(&format!("{name}.sampler"), &timeline);
     Ok(routines.remove(&Section::Forward).expect("a unit has an op"))

@@ -1,5 +1,6 @@
 //! Each check of the verifier can fail: a sound plan is damaged in one way, and the message must name that way.
 
+mod host;
 mod ranks;
 mod single;
 

@@ -33,7 +33,7 @@ use std::time::Instant;
 
 use shardwright_plan::op::Experts;
 use shardwright_plan::rounds::{RoundStep, Rounds};
-use shardwright_plan::{BaseId, Body, Call, Group, Op, Tensor};
+use shardwright_plan::{BaseId, Body, Call, Group, Op, Paging, Tensor};
 
 use self::matmul::{Factor, product};
 use self::memory::{Arena, View};
@@ -59,13 +59,27 @@ pub struct CpuBackend {
 impl CpuBackend {
     /// A rank by itself, which can run all that exchanges nothing.
     pub fn new(body: Arc<Body>, rank: u32) -> Result<Self, DeviceError> {
-        let arena = Arena::allocate(stage_of(&body, rank)?.arena_bytes)?;
+        let stage = stage_of(&body, rank)?;
+        let arena = Arena::allocate(stage.arena_bytes + stage.host_bytes())?;
         Ok(CpuBackend { body, rank, link: None, arena, fetched: Vec::new(), profile: None, watch: None })
     }
 
     pub fn linked(body: Arc<Body>, link: Link) -> Result<Self, DeviceError> {
         let alone = Self::new(body, link.rank())?;
         Ok(CpuBackend { link: Some(link), ..alone })
+    }
+
+    fn calls(&mut self, calls: &[Call], turn: Turn) -> Result<(), DeviceError> {
+        let body = self.body.clone();
+        let ops = calls.iter().flat_map(|call| {
+            let ops = body.routines[call.routine.0 as usize].ops.iter();
+            ops.enumerate().map(move |(index, op)| (call, index, op))
+        });
+        Vec::from_iter(ops).chunk_by(|a, b| waits(a.2) == waits(b.2)).try_for_each(|run| {
+            let mut all = || run.iter().try_for_each(|&op| self.watched(op, turn));
+            // On a thread of the pool, an op's tasks start without a hand-over from outside it.
+            if waits(run[0].2) { all() } else { rayon::scope(|_| all()) }
+        })
     }
 
     fn watched(&mut self, op: (&Call, usize, &Op), turn: Turn) -> Result<(), DeviceError> {
@@ -220,18 +234,13 @@ impl Backend for CpuBackend {
 
     fn take(&mut self, turn: Turn) -> Result<(), DeviceError> {
         let body = self.body.clone();
-        let calls = stage_of(&body, self.rank)?.calls(turn.program, turn.chunk).iter();
-        let ops: Vec<_> = calls
-            .flat_map(|call| {
-                let ops = body.routines[call.routine.0 as usize].ops.iter();
-                ops.enumerate().map(move |(index, op)| (call, index, op))
-            })
-            .collect();
-        ops.chunk_by(|a, b| waits(a.2) == waits(b.2)).try_for_each(|run| {
-            let mut all = || run.iter().try_for_each(|&op| self.watched(op, turn));
-            // On a thread of the pool, an op's tasks start without a hand-over from outside it.
-            if waits(run[0].2) { all() } else { rayon::scope(|_| all()) }
-        })
+        let stage = stage_of(&body, self.rank)?;
+        let (calls, mut done) = (stage.calls(turn.program, turn.chunk), 0);
+        for one in Paging::of(&body.routines, stage, turn.program, calls).moves {
+            self.calls(&calls[std::mem::replace(&mut done, one.before)..one.before], turn)?;
+            one.ends(turn.slot).map_or(Ok(()), |(from, to)| self.arena.copy(from, to, one.bytes))?;
+        }
+        self.calls(&calls[done..], turn)
     }
 
     fn extend(&mut self, body: Arc<Body>) -> Result<(), DeviceError> {
@@ -261,7 +270,9 @@ impl Backend for CpuBackend {
     }
 
     fn offload(&mut self, saved: &[Range<u64>]) -> Result<(), DeviceError> {
-        self.arena.keep_only(saved)
+        let stage = stage_of(&self.body, self.rank)?;
+        let on_host = stage.arena_bytes..stage.arena_bytes + stage.host_bytes();
+        self.arena.keep_only(&[saved, &[on_host]].concat())
     }
 
     fn reload(&mut self) -> Result<(), DeviceError> {

@@ -1,13 +1,14 @@
 //! The one device allocation. Its addresses are reserved apart from its memory, so that the memory can go and come back
-//! under the graphs and descriptors that hold them.
+//! under the graphs and descriptors that hold them. Offsets past its end are those of the plan's host memory.
 
 use std::ops::Range;
 use std::ptr::null_mut;
 
 use cudarc::driver::DriverError;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
+use rayon::prelude::*;
 
-use super::driver::Gpu;
+use super::driver::{Gpu, copy};
 use super::transfer::Pinned;
 use crate::device::backend::{DeviceError, ExternalBuffer, external_address};
 
@@ -16,6 +17,8 @@ pub struct Arena {
     pub bytes: u64,
     /// Good for as long as they are here, as `Backend::set_external` demands.
     pub external: Vec<ExternalBuffer>,
+    /// The plan's host memory, which kernels can address too.
+    beyond: Option<Pinned>,
     /// None on a device that has no virtual memory, such as some vGPUs.
     pages: Option<Pages>,
     /// The ranges that `host` holds end to end, while the arena has no memory.
@@ -103,7 +106,14 @@ impl Pages {
 }
 
 impl Arena {
-    pub fn allocate(gpu: &Gpu, bytes: u64) -> Result<Self, DeviceError> {
+    pub fn allocate(gpu: &Gpu, bytes: u64, host_bytes: u64) -> Result<Self, DeviceError> {
+        let beyond = (host_bytes > 0).then(|| Pinned::new(host_bytes as usize)).transpose()?;
+        if let Some(&Pinned { start, bytes }) = beyond.as_ref() {
+            // SAFETY: nothing else has the memory yet.
+            unsafe { std::slice::from_raw_parts_mut(start, bytes) }
+                .par_chunks_mut(1 << 24)
+                .for_each(|part| part.fill(0));
+        }
         let (pages, mut address) = (Pages::of(gpu, bytes)?, 0);
         // SAFETY: either call only writes `address`.
         let status = unsafe {
@@ -119,7 +129,8 @@ impl Arena {
             }
         };
         status.result().map_err(|error| shortage(gpu, bytes, error))?;
-        let mut arena = Arena { address, bytes, external: Vec::new(), pages, offloaded: None, host: None };
+        let mut arena =
+            Arena { address, bytes, external: Vec::new(), beyond, pages, offloaded: None, host: None };
         arena.map(gpu).map(|()| arena)
     }
 
@@ -134,20 +145,27 @@ impl Arena {
 
     /// The address of a range, if it lies in an external buffer or inside.
     pub fn range(&self, offset: u64, bytes: u64) -> Result<u64, DeviceError> {
-        let inside = offset >= self.first() && offset.checked_add(bytes).is_some_and(|end| end <= self.bytes);
-        external_address(&self.external, offset, bytes).or(inside.then(|| self.address + offset)).ok_or_else(
-            || {
+        let host_bytes = self.beyond.as_ref().map_or(0, |host| host.bytes as u64);
+        let limit = self.bytes + if offset < self.bytes { 0 } else { host_bytes };
+        let inside = offset >= self.first() && offset.checked_add(bytes).is_some_and(|end| end <= limit);
+        external_address(&self.external, offset, bytes)
+            .or(inside.then(|| self.own_address(offset)))
+            .ok_or_else(|| {
                 DeviceError::Failed(format!(
                     "{bytes} bytes at {offset} lie outside the arena of {}",
                     self.bytes
                 ))
-            },
-        )
+            })
     }
 
     /// Of an operand that the verifier has placed.
     pub fn address_of(&self, offset: u64) -> u64 {
-        external_address(&self.external, offset, 0).unwrap_or(self.address + offset)
+        external_address(&self.external, offset, 0).unwrap_or(self.own_address(offset))
+    }
+
+    fn own_address(&self, offset: u64) -> u64 {
+        let on_host = self.beyond.as_ref().zip(offset.checked_sub(self.bytes));
+        on_host.map_or(self.address + offset, |(host, within)| host.start as u64 + within)
     }
 
     pub fn fill(&self, gpu: &Gpu, offset: u64, bytes: u64, value: u8) -> Result<(), DeviceError> {
@@ -160,7 +178,7 @@ impl Arena {
     pub fn copy(&self, gpu: &Gpu, from: u64, to: u64, bytes: u64) -> Result<(), DeviceError> {
         let (from, to) = (self.range(from, bytes)?, self.range(to, bytes)?);
         // SAFETY: both ranges lie in the arena.
-        Ok(unsafe { sys::cuMemcpyDtoDAsync_v2(to, from, bytes as usize, gpu.stream.cu_stream()) }.result()?)
+        unsafe { copy(&gpu.stream, from, to, bytes) }
     }
 
     /// Repeats the first `bytes` over the whole arena.
@@ -198,10 +216,7 @@ impl Arena {
             if self.host.is_none() {
                 self.host = Some(Pinned::new(bytes)?);
             }
-            // SAFETY: the arguments are those of a copy between the two, and `transfer` waits for it.
-            self.transfer(gpu, kept, |device, host, bytes, stream| unsafe {
-                sys::cuMemcpyDtoHAsync_v2(host.cast(), device, bytes, stream)
-            })?;
+            self.transfer(gpu, kept, true)?;
             self.offloaded = Some(kept.into());
         }
         Ok(self.pages.iter_mut().try_for_each(|pages| pages.unmap(self.address))?)
@@ -211,26 +226,20 @@ impl Arena {
         let Some(kept) = self.offloaded.clone() else { return Ok(()) };
         self.map(gpu)?;
         self.fill(gpu, self.first(), self.bytes - self.first(), 0)?;
-        // SAFETY: as in `offload`.
-        self.transfer(gpu, &kept, |device, host, bytes, stream| unsafe {
-            sys::cuMemcpyHtoDAsync_v2(device, host.cast(), bytes, stream)
-        })?;
+        self.transfer(gpu, &kept, false)?;
         self.offloaded = None;
         Ok(())
     }
 
-    /// Gives `copy` each range with its place in `host`, which holds them all, and waits for the stream.
-    fn transfer(
-        &self,
-        gpu: &Gpu,
-        ranges: &[Range<u64>],
-        copy: impl Fn(u64, *mut u8, usize, sys::CUstream) -> sys::CUresult,
-    ) -> Result<(), DeviceError> {
-        let mut host = self.host.as_ref().map_or(null_mut(), |host| host.start);
+    /// Copies each range to its place in `host`, which holds them all, or back, and waits for the stream.
+    fn transfer(&self, gpu: &Gpu, ranges: &[Range<u64>], leaves: bool) -> Result<(), DeviceError> {
+        let mut host = self.host.as_ref().map_or(0, |host| host.start as u64);
         for Range { start, end } in ranges {
-            let bytes = (end - start) as usize;
-            copy(self.range(*start, end - start)?, host, bytes, gpu.stream.cu_stream()).result()?;
-            host = host.wrapping_add(bytes);
+            let device = self.range(*start, end - start)?;
+            let (from, to) = if leaves { (device, host) } else { (host, device) };
+            // SAFETY: both belong to the arena.
+            unsafe { copy(&gpu.stream, from, to, end - start) }?;
+            host += end - start;
         }
         Ok(gpu.stream.synchronize()?)
     }

@@ -37,6 +37,15 @@ pub unsafe fn download(gpu: u32, address: u64, to: &mut [u8]) -> Result<(), Devi
     Ok(unsafe { sys::cuMemcpyDtoH_v2(to.as_mut_ptr().cast(), address, to.len()) }.result()?)
 }
 
+/// Queues a copy. CUDA knows from an address whether it is the device's or the host's.
+///
+/// # Safety
+/// Both ranges must be good until the copy has ended.
+pub unsafe fn copy(stream: &CudaStream, from: u64, to: u64, bytes: u64) -> Result<(), DeviceError> {
+    // SAFETY: the caller's promise.
+    Ok(unsafe { sys::cuMemcpyAsync(to, from, bytes as usize, stream.cu_stream()) }.result()?)
+}
+
 impl Gpu {
     /// The visible GPU of that number. More ranks than GPUs take them in turn.
     pub fn open(local_rank: u32) -> Result<Self, DeviceError> {

@@ -10,6 +10,7 @@ mod driver;
 mod launch;
 pub mod libraries;
 mod nccl;
+mod pager;
 mod pin;
 mod steps;
 mod transfer;
@@ -23,7 +24,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use cudarc::driver::CudaEvent;
 use shardwright_plan::cuda::{Launch, Lowering};
 use shardwright_plan::op::Collective;
-use shardwright_plan::{Body, Category, Listing, Op, Program, Stream, Target};
+use shardwright_plan::{Body, Category, Op, Paging, Program, Stream, Target};
 
 use self::arena::Arena;
 use self::blas::Blas;
@@ -31,6 +32,7 @@ use self::cluster::Cluster;
 pub(crate) use self::driver::download;
 use self::driver::{Function, Gpu};
 use self::launch::{Chunk, Frame, Launcher};
+use self::pager::Pager;
 use self::steps::{Calls, OpIndex, Script, ScriptStep, Work, lowering};
 use self::transfer::Transfers;
 use crate::base::cache::Cache;
@@ -84,6 +86,8 @@ pub struct CudaBackend {
     /// While profiling: each launch, between two events.
     profile: Option<Vec<(Timing, CudaEvent, CudaEvent)>>,
     watch: Option<Watch>,
+    /// None if the plan keeps nothing in host memory.
+    pager: Option<Pager>,
     transfers: Transfers,
     launcher: Launcher,
     /// Taken as the back end drops, and let go after the fields above.
@@ -141,14 +145,16 @@ impl CudaBackend {
 
     fn step(
         &mut self,
-        calls: Calls,
+        (calls, paging): (Calls, &Paging),
         ScriptStep { stream, work, graph }: &ScriptStep,
         turn: Turn,
     ) -> Result<(), DeviceError> {
         let cluster = self.cluster();
+        let on = cluster.map_or(&*self.launcher.gpu.stream, |cluster| cluster.stream(*stream));
+        let pager = || self.pager.as_ref().expect("a plan with moves has host memory");
         match (work, graph) {
             (Work::Static(_), Some(graph)) if self.profile.is_none() && self.watch.is_none() => {
-                graph.launch(cluster.map_or(&*self.launcher.gpu.stream, |cluster| cluster.stream(*stream)))
+                graph.launch(on)
             }
             (Work::Static(ops), _) => ops.iter().try_for_each(|&op| self.watched(calls, op, turn)),
             (Work::Direct(op), _) => self.watched(calls, *op, turn),
@@ -165,6 +171,9 @@ impl CudaBackend {
             (Work::Join, _) => cluster.ok_or_else(DeviceError::alone)?.join(),
             (Work::Mark(call), _) => cluster.ok_or_else(DeviceError::alone)?.mark(*call, *stream),
             (Work::Await(call), _) => cluster.ok_or_else(DeviceError::alone)?.await_call(*call, *stream),
+            (&Work::Move(at), _) => pager().issue(&self.launcher.arena, (at, &paging.moves[at]), turn.slot),
+            (Work::Release(call), _) => pager().mark(*call, on),
+            (Work::AwaitMove(at), _) => pager().await_move(*at, on),
         }
     }
 
@@ -204,16 +213,25 @@ impl CudaBackend {
             Ok::<_, DeviceError>((launcher, transfers))
         })?;
         let mut steps = HashMap::new();
-        for Listing { program, chunk, calls } in &plan.programs {
-            for slot in 0..if program.is_per_micro_batch() { plan.slots } else { 1 } {
-                steps.insert(
-                    (*program, *chunk, slot),
-                    steps::capture(&launcher, &body, calls, slot, overlap)?,
-                );
+        for listing in &plan.programs {
+            for slot in 0..if listing.program.is_per_micro_batch() { plan.slots } else { 1 } {
+                let script = steps::capture(&launcher, (&body, plan), listing, slot, overlap)?;
+                steps.insert((listing.program, listing.chunk, slot), script);
             }
         }
+        let pager = (plan.host_bytes() > 0).then(|| Pager::new(&launcher.gpu)).transpose()?;
         let (peers, steps) = (Peers::None, Arc::new(steps));
-        Ok(CudaBackend { body, peers, steps, profile: None, watch: None, transfers, launcher, closing: None })
+        Ok(CudaBackend {
+            body,
+            peers,
+            steps,
+            profile: None,
+            watch: None,
+            pager,
+            transfers,
+            launcher,
+            closing: None,
+        })
     }
 
     fn watched(&mut self, calls: Calls, at: OpIndex, turn: Turn) -> Result<(), DeviceError> {
@@ -318,7 +336,7 @@ fn open(body: &Body, rank: u32, local_rank: u32) -> Result<Launcher, DeviceError
             body.cuda.capability, gpu.name, gpu.capability
         )));
     }
-    let arena = Arena::allocate(&gpu, stage.arena_bytes)?;
+    let arena = Arena::allocate(&gpu, stage.arena_bytes, stage.host_bytes())?;
     let workspace = stage.regions_of(Category::Workspace).next();
     let (address, bytes) = workspace.map_or((0, 0), |region| (arena.address + region.offset, region.bytes));
     Ok(Launcher {
@@ -357,10 +375,13 @@ impl Backend for CudaBackend {
         }
         let script = steps.get(&(program, chunk, slot));
         let calls = Calls(stage.calls(program, chunk), script.map_or(&[], |script| &script.spared));
-        let mut steps = script.into_iter().flat_map(|script| &script.steps);
+        let (mut steps, none) = (script.into_iter().flat_map(|script| &script.steps), Paging::default());
+        let paging = script.map_or(&none, |script| &script.paging);
         self.request(|this| {
             this.cluster().map_or(Ok(()), |cluster| cluster.begin(turn))?;
-            steps.try_for_each(|step| this.step(calls, step, turn))?;
+            this.pager.iter_mut().try_for_each(|pager| pager.begin(calls.0.len(), paging.moves.len()))?;
+            steps.try_for_each(|step| this.step((calls, paging), step, turn))?;
+            this.pager.iter().try_for_each(Pager::end)?;
             this.cluster().map_or(Ok(()), |cluster| cluster.end(stage, turn))
         })
     }
@@ -374,10 +395,9 @@ impl Backend for CudaBackend {
             launcher.functions.push(Function::load(kernel, cubin)?);
         }
         let steps = Arc::get_mut(steps).expect("no program is running");
-        for Listing { program, chunk, calls } in
-            stage.programs.iter().filter(|one| one.program == Program::Decode)
-        {
-            steps.insert((*program, *chunk, 0), steps::capture(launcher, &body, calls, 0, overlap)?);
+        for listing in stage.programs.iter().filter(|one| one.program == Program::Decode) {
+            let script = steps::capture(launcher, (&body, stage), listing, 0, overlap)?;
+            steps.insert((listing.program, listing.chunk, 0), script);
         }
         drop(loading);
         if let Peers::Nccl(cluster) = &mut self.peers {

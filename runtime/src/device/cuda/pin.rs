@@ -38,10 +38,7 @@ pub fn read_into(launcher: &Launcher, ranges: &[Range<u64>], out: &mut [u8]) -> 
     let queued = parts_of(ranges, out).try_for_each(|(offset, part)| {
         let from = arena.range(offset, part.len() as u64)?;
         // SAFETY: the source lies in the arena, and `out` is borrowed until the stream is idle.
-        let status = unsafe {
-            sys::cuMemcpyDtoHAsync_v2(part.as_mut_ptr().cast(), from, part.len(), gpu.stream.cu_stream())
-        };
-        Ok(status.result()?)
+        unsafe { super::driver::copy(&gpu.stream, from, part.as_mut_ptr() as u64, part.len() as u64) }
     });
     gpu.stream.synchronize()?;
     queued

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use shardwright_plan::cuda::{Launch, Lowering};
-use shardwright_plan::{Body, Call, Stream, forks};
+use shardwright_plan::{Body, Call, Listing, Paging, Stage, Stream, forks};
 
 use super::driver::Graph;
 use super::launch::{Chunk, Frame, Launcher};
@@ -26,6 +26,11 @@ pub enum Work {
     /// Marks the end of a call that another waits for.
     Mark(usize),
     Await(usize),
+    /// Issues one of the program's moves.
+    Move(usize),
+    /// As `Mark`, for a move.
+    Release(usize),
+    AwaitMove(usize),
 }
 
 pub struct ScriptStep {
@@ -39,6 +44,7 @@ pub struct ScriptStep {
 pub struct Script {
     pub steps: Vec<ScriptStep>,
     pub spared: Vec<Vec<u32>>,
+    pub paging: Paging,
 }
 
 /// A program's calls, and for each op the multiprocessors that it leaves to NCCL.
@@ -65,12 +71,17 @@ pub fn lowering<'a>(body: &'a Body, call: &Call, op: usize) -> &'a Lowering {
 type Ops = (Vec<bool>, Vec<Range<usize>>);
 
 /// Without `overlap`, all is on the compute stream.
-fn divide(calls: &[Call], overlap: bool, ops: impl Fn(&Call) -> Ops) -> Vec<(Stream, Work)> {
+fn divide(calls: &[Call], paging: &Paging, overlap: bool, ops: impl Fn(&Call) -> Ops) -> Vec<(Stream, Work)> {
     let after = |call: &Call| call.after.filter(|_| overlap).map(|index| index as usize);
     let awaited: BTreeSet<_> = calls.iter().filter_map(after).collect();
+    let released: BTreeSet<_> = paging.moves.iter().flat_map(|one| &one.calls).collect();
+    let moves = |before| paging.before(before).map(|at| (Stream::Compute, Work::Move(at)));
     let mut steps = Vec::new();
     for (index, call) in calls.iter().enumerate() {
         let stream = if overlap { call.stream } else { Stream::Compute };
+        steps.extend(
+            moves(index).chain(paging.awaited(index).iter().map(|&at| (stream, Work::AwaitMove(at)))),
+        );
         steps.extend(after(call).map(|earlier| (stream, Work::Await(earlier))));
         let (statics, mut windows) = ops(call);
         windows.retain(|_| overlap && stream == Stream::Compute);
@@ -86,22 +97,32 @@ fn divide(calls: &[Call], overlap: bool, ops: impl Fn(&Call) -> Ops) -> Vec<(Str
             steps.extend(windows.iter().any(|ops| ops.end == op + 1).then_some((stream, Work::Join)));
         }
         steps.extend(awaited.contains(&index).then_some((stream, Work::Mark(index))));
+        steps.extend(released.contains(&index).then_some((stream, Work::Release(index))));
     }
+    steps.extend(moves(calls.len()));
     steps
 }
 
 pub fn capture(
     launcher: &Launcher,
-    body: &Body,
-    calls: &[Call],
+    (body, stage): (&Body, &Stage),
+    Listing { program, calls, .. }: &Listing,
     slot: u32,
     overlap: bool,
 ) -> Result<Script, DeviceError> {
     let spared = spared(body, calls, overlap);
     let is_collective = |launch: &Launch| matches!(launch, Launch::Collective(_));
-    let is_static = |op: &Lowering| op.per_chunk.is_empty() && !op.launches.iter().any(is_collective);
     let ops = |call: &Call| {
         let routine = call.routine.0 as usize;
+        // A graph's memset is for the device's memory.
+        let is_direct = |launch: &Launch| match launch {
+            Launch::Zero(out) => {
+                call.bindings[usize::from(out.base.0)].at(slot, 0) >= stage.arena_bytes
+                    && stage.host_bytes() > 0
+            }
+            other => is_collective(other),
+        };
+        let is_static = |op: &Lowering| op.per_chunk.is_empty() && !op.launches.iter().any(is_direct);
         (
             body.cuda.routines[routine].iter().map(is_static).collect(),
             forks(&body.routines[routine].ops).collect(),
@@ -129,12 +150,13 @@ pub fn capture(
                     )));
                 }
             }
-            Work::Direct(_) | Work::Fork(_) | Work::Join | Work::Mark(_) | Work::Await(_) => {}
+            _ => {}
         }
         Ok(ScriptStep { stream, work, graph })
     };
-    let steps = divide(calls, overlap, ops).into_iter().map(step).collect::<Result<_, _>>()?;
-    Ok(Script { steps, spared })
+    let paging = Paging::of(&body.routines, stage, *program, calls);
+    let steps = divide(calls, &paging, overlap, ops).into_iter().map(step).collect::<Result<_, _>>()?;
+    Ok(Script { steps, spared, paging })
 }
 
 #[cfg(test)]
@@ -165,7 +187,7 @@ mod tests {
                 unit.match_indices('f').map(|(at, _)| at..at + 2).collect(),
             )
         };
-        let steps = |overlap| divide(&calls, overlap, ops);
+        let steps = |overlap| divide(&calls, &Paging::default(), overlap, ops);
         let expected = [
             (Communication, Direct((0, 0))),
             (Communication, Mark(0)),

@@ -6,7 +6,8 @@ use std::ptr::null_mut;
 use cudarc::driver::sys;
 
 use super::arena::Arena;
-use super::driver::Gpu;
+use super::driver::{Gpu, copy};
+use crate::base::host_memory::Room;
 use crate::device::backend::DeviceError;
 
 const CAPACITY: usize = 32 << 20;
@@ -19,6 +20,15 @@ pub struct Pinned {
 
 impl Pinned {
     pub fn new(bytes: usize) -> Result<Self, DeviceError> {
+        // Pinned pages cannot give way, so the kernel would kill the process for them.
+        if let Some(Room { bytes: available, limit }) = Room::now().filter(|room| room.bytes < bytes as u64) {
+            return Err(DeviceError::OutOfMemory {
+                device: "host".into(),
+                needed: bytes as u64,
+                available,
+                limit,
+            });
+        }
         let mut start = null_mut();
         // SAFETY: the call only writes `start`.
         unsafe { sys::cuMemHostAlloc(&mut start, bytes.max(1), 0) }.result().map_err(|error| {
@@ -80,7 +90,7 @@ impl Transfers {
             unsafe {
                 let from = self.pinned.start.add(part.start);
                 from.copy_from_nonoverlapping(piece.as_ptr(), piece.len());
-                sys::cuMemcpyHtoDAsync_v2(to, from.cast(), piece.len(), gpu.stream.cu_stream()).result()?;
+                copy(&gpu.stream, from as u64, to, piece.len() as u64)?;
             }
         }
         Ok(())
@@ -92,15 +102,7 @@ impl Transfers {
         for from in (address..address + bytes).step_by(CAPACITY) {
             let part = self.reserve(gpu, CAPACITY.min((address + bytes - from) as usize))?;
             // SAFETY: the part is ours until the next drain, and the source lies in the arena.
-            unsafe {
-                sys::cuMemcpyDtoHAsync_v2(
-                    self.pinned.start.add(part.start).cast(),
-                    from,
-                    part.len(),
-                    gpu.stream.cu_stream(),
-                )
-            }
-            .result()?;
+            unsafe { copy(&gpu.stream, from, self.pinned.start.add(part.start) as u64, part.len() as u64) }?;
             self.arriving.push((part, self.fetched.len() - 1));
         }
         Ok(())

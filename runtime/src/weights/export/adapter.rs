@@ -53,7 +53,12 @@ impl Export<'_> {
                     .into(),
             ));
         }
-        if let Some(codec) = self.mapping.tensors.iter().find_map(|tensor| tensor.codec) {
+        if let Some(codec) = self
+            .mapping
+            .tensors
+            .iter()
+            .find_map(|tensor| tensor.codec.filter(|&codec| codec != shardwright_plan::Codec::Mxfp4))
+        {
             let name = format!("{codec:?}").to_lowercase();
             self.notices.push(Notice::Export(format!(
                 "the adapter was trained over a quantised base, which its format does not record. Load it with --base {name}, \

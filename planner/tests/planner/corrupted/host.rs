@@ -1,0 +1,29 @@
+use super::*;
+
+#[test]
+fn host_memory() {
+    use {BaseRole::*, Program::*};
+    let sound = plan(&qwen(""), &flags!(seq = 16, offload = Offload::ALL)).body;
+    let check = |damage: &dyn Fn(&mut Body), expected| refused(&sound, damage, expected);
+    check(&|b| binding(b, Forward, 1, ComputeWeights).staged = None, "is in host memory, and has no buffer");
+    check(&|b| binding(b, Forward, 1, Saved).staged = Some(0), "not inside a region of staging");
+    check(&|b| binding(b, Forward, 1, Scratch).staged = Some(0), "has a buffer, and is not in host memory");
+    check(
+        &|b| binding(b, Forward, 1, Saved).staged = binding(b, Forward, 1, ComputeWeights).staged,
+        "overlaps",
+    );
+    check(&|b| b.stages[0].regions.last_mut().unwrap().category = Category::Scratch, "lies in host memory");
+}
+
+#[test]
+fn chunks_of_tokens() {
+    let full = shardwright_spec::Recompute::Full;
+    let sound = plan(&qwen(""), &flags!(seq = 24, recompute = full, chunk_tokens = 8)).body;
+    let skip_a_chunk = |body: &mut Body| {
+        let routine = routine(body, "b/full.forward");
+        routine.ops.pop().zip(routine.labels.pop())
+    };
+    refused(&sound, skip_a_chunk, "was never written in this shape");
+    refused(&sound, |body| body.chunk_rows = None, "was never written in this shape");
+    refused(&sound, |body| body.chunk_rows = Some(0), "0 rows in a chunk");
+}
