@@ -8,11 +8,11 @@ use shardwright_planner::{self as planner, Printed, human_bytes};
 use shardwright_runtime::PlanInternals;
 
 use crate::overrides::OverrideArgs;
-use crate::{files, terminal};
+use crate::{files, source, terminal};
 
 #[derive(clap::Args)]
 pub struct CompileArgs {
-    /// The spec
+    /// A spec; or a config.json, a model's folder or a hub id
     spec: PathBuf,
     /// The plan to write [default: the spec's name, with .plan]
     #[arg(short, long, value_name = "FILE")]
@@ -61,8 +61,13 @@ pub struct ExplainArgs {
 }
 
 pub fn compile(args: CompileArgs) -> Result<()> {
-    let (spec, overrides, profile) = files::read_spec_with(&args.spec, &args.overrides)?;
-    let output = args.output.unwrap_or_else(|| args.spec.with_extension("plan"));
+    let (spec, overrides, profile) = source::spec_to_plan(&args.spec, &args.overrides)?;
+    let output = args.output.unwrap_or_else(|| match args.spec.is_file() {
+        true => args.spec.with_extension("plan"),
+        false => {
+            PathBuf::from(args.spec.file_name().unwrap_or("model".as_ref())).with_added_extension("plan")
+        }
+    });
     files::keep_inputs(&output, profile.as_deref().into_iter().chain([args.spec.as_path()]))?;
     if args.print_passes {
         for Printed { kind, pass, text } in planner::print_passes(&spec, &overrides)? {

@@ -1,6 +1,6 @@
 //! This process as one rank of a job that a launcher started: how it joins, and how it ends.
 
-use std::sync::OnceLock;
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::anyhow;
@@ -13,8 +13,8 @@ use crate::terminal;
 /// How long a rank of a failed job has to end by itself. One that is stuck, in a read or in a driver, never would.
 const GRACE: Duration = Duration::from_secs(3);
 
-/// Outlives the trainer, so that the others can be told of the error that dropped it.
-static LINK: OnceLock<Link> = OnceLock::new();
+/// Outlives the last trainer, so that the others can be told of the error that dropped it.
+static LINK: Mutex<Option<Link>> = Mutex::new(None);
 
 pub fn join(plan: &Plan, device: Device, rendezvous: Rendezvous) -> Result<Trainer> {
     let quit_soon = |cause: &str| {
@@ -28,7 +28,7 @@ pub fn join(plan: &Plan, device: Device, rendezvous: Rendezvous) -> Result<Train
         });
     };
     let trainer = Trainer::join(plan, device, rendezvous.on_failure(quit_soon))?;
-    trainer.link().inspect(|&link| _ = LINK.set(link.clone()));
+    *LINK.lock().unwrap_or_else(PoisonError::into_inner) = trainer.link().cloned();
     Ok(trainer)
 }
 
@@ -42,7 +42,7 @@ fn quit() {
 
 /// An error that is this rank's own ends the job on all ranks.
 pub fn leave(error: Option<&anyhow::Error>) {
-    let Some(link) = LINK.get() else { return };
+    let Some(link) = LINK.lock().unwrap_or_else(PoisonError::into_inner).clone() else { return };
     if let Some(error) = error {
         link.fail(format_args!("{error:#}"));
     }

@@ -128,6 +128,14 @@ impl Machine {
         Room::now().filter(|_| is_alone).map(|room| Room { bytes: room.bytes / 10 * 9, ..room })
     }
 
+    /// That of its GPU.
+    pub fn profile(&self) -> Result<Gpu> {
+        let mut flags = Overrides::default();
+        self.name_card(&mut flags)?;
+        let built_in = || Ok((*gpu::find(flags.gpu.as_deref().unwrap_or(gpu::DEFAULT))?).clone());
+        flags.gpu_profile.clone().map_or_else(built_in, Ok)
+    }
+
     fn name_card(&self, flags: &mut Overrides) -> Result<()> {
         if self.card.get().is_none() {
             let unusable = "cannot use the GPU; see `shardwright doctor`, or give --device cpu";

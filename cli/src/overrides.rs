@@ -66,6 +66,9 @@ pub struct OverrideArgs {
     /// The ZB-H1 pipeline schedule
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     pub zero_bubble: Option<bool>,
+    /// Run each forward pass beside another micro-batch's backward pass, to hide the collectives of tp, cp and ep
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub overlap: Option<bool>,
     /// The layers in each of the pp * vpp parts of the pipeline [default: balanced by cost]
     #[arg(long, value_name = "N,N,...", value_delimiter = ',')]
     pub stage_layers: Option<Vec<u32>>,
@@ -192,6 +195,7 @@ impl OverrideArgs {
             zero: self.zero,
             replicas: self.replicas,
             zero_bubble: self.zero_bubble,
+            overlap: self.overlap,
             stage_layers: self.stage_layers.clone(),
             seq: self.seq,
             micro_batch: self.micro_batch,

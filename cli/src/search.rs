@@ -6,8 +6,7 @@ use anyhow::Result;
 use shardwright_plan::Envelope;
 
 use crate::overrides::OverrideArgs;
-use crate::source::{Blueprint, Source};
-use crate::{files, terminal};
+use crate::{files, source, terminal};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -31,17 +30,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let (spec, overrides, profile) = match Source::of(&args.spec) {
-        Source::Spec | Source::Plan => files::read_spec_with(&args.spec, &args.overrides)?,
-        Source::Config | Source::Model => {
-            let Blueprint { spec, flags, .. } = Blueprint::open(&args.spec, &args.overrides, None, None)?;
-            (
-                spec,
-                flags,
-                args.overrides.gpu.as_ref().map(PathBuf::from).filter(|name| files::is_profile(name)),
-            )
-        }
-    };
+    let (spec, overrides, profile) = source::spec_to_plan(&args.spec, &args.overrides)?;
     if let Some(output) = &args.output {
         files::keep_inputs(output, profile.as_deref().into_iter().chain([args.spec.as_path()]))?;
     }

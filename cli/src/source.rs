@@ -160,6 +160,23 @@ impl Blueprint {
     }
 }
 
+/// What `compile` and `search` plan for, with the file of any GPU profile.
+pub fn spec_to_plan(path: &Path, flags: &OverrideArgs) -> Result<(Spec, Overrides, Option<PathBuf>)> {
+    if matches!(Source::of(path), Source::Spec | Source::Plan) {
+        return files::read_spec_with(path, flags);
+    }
+    let Blueprint { mut spec, flags: overrides, weights, .. } = Blueprint::open(path, flags, None, None)?;
+    if let Some(place) = weights {
+        spec.model.pretrained = std::path::absolute(&place)
+            .ok()
+            .filter(|whole| whole.exists())
+            .unwrap_or(place)
+            .to_str()
+            .map_or(Pretrained::Yes, Pretrained::of);
+    }
+    Ok((spec, overrides, flags.gpu.as_ref().map(PathBuf::from).filter(|name| files::is_profile(name))))
+}
+
 /// With the role that it was trained in. A checkpoint has its own spec, less the cluster that it ran on.
 fn model_spec(model: &Path, family: Option<&Path>) -> Result<(Spec, Option<String>)> {
     let Some(checkpoint) = Checkpoint::find(model)? else { return Ok((import::spec(model, family)?, None)) };

@@ -63,6 +63,7 @@ impl Standalone {
             buckets: Vec::new(),
             ports: vec![Ports::default()],
             programs,
+            pairs: Vec::new(),
         };
         let schedule =
             RateSchedule { decay: Decay::Constant, warmup_steps: 0, total_steps: None, floor: 0.0 };

@@ -28,6 +28,7 @@ pub use program::cuda;
 pub use program::lanes::{Channel, Lane, forks, spared_by_calls};
 pub use program::overlap::overlaps;
 pub use program::paging::{Move, Paging, Usage, Way};
+pub use program::pairs::{Pair, turn_ends};
 pub use program::sampler::{Feed, Pool, Sampler, SamplerMemory};
 pub use program::schedule::{Action, Flow, Schedule, Work};
 pub use program::state::{

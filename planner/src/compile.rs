@@ -48,6 +48,11 @@ fn with_sampler<T>(
     work(sampler::Planner::new(&context, &Draft::of(&context, None)?)?)
 }
 
+/// The parallel settings that the flags and the spec give, such as `tp 8, sp, dp 4`.
+pub fn layout_name(spec: &Spec, overrides: &Overrides) -> Result<String, Error> {
+    layout::resolve(spec, overrides).map(|(layout, _)| crate::report::sizes(&layout))
+}
+
 /// What each pass makes of each kind of unit, as text.
 pub fn print_passes(spec: &Spec, overrides: &Overrides) -> Result<Vec<Printed>, Error> {
     let mut log = Vec::new();

@@ -27,6 +27,7 @@ pub use device::choice::Device;
 pub use device::dlpack::DlTensor;
 pub use device::{backend, cpu, cuda};
 pub use execute::fused_head::{HeadCalls, HeadGradients, HeadRunner, HeadWeight};
+pub use execute::stopwatch::Stopwatch;
 pub use files::folder::ModelFolder;
 pub use files::lock::OutputLock;
 pub use generate::{Drawn, Sample, Sampler, SamplerInternals, Sampling, StopReason};

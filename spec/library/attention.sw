@@ -155,22 +155,28 @@ layer chunked_gqa(heads, kv_heads, head_dim = hidden / heads, chunk = none, qk_n
 }
 
 # Each head of Q, K and V is normed, V's without a weight, and the scores are not scaled.
+# A layer that `reuses` has the keys and values of the last one that `shares` them and, like it, has a window or has none.
 layer value_norm_gqa(
   heads, kv_heads, head_dim = hidden / heads,
   keys_as_values = false, eps = 1e-6, bias = false, theta = none, scaled = true, window = none,
+  shares = false, reuses = false,
 ) {
   dim h = split(heads)
   dim kv = split(kv_heads)
   dim d = head_dim
   let q = linear(x, [h, d], bias)
-  let k = linear(x, [kv, d], bias)
-  let v = if(keys_as_values, k, linear(x, [kv, d], bias))
+  let k = if(reuses, none, linear(x, [kv, d], bias))
+  let v = if(reuses, none, if(keys_as_values, k, linear(x, [kv, d], bias)))
   let q_norm = rms(q, over = [d], eps = eps)
-  let k_norm = rms(k, over = [d], eps = eps)
-  let v_norm = unit_rms(v, eps, over = d)
+  let k_norm = if(reuses, none, rms(k, over = [d], eps = eps))
+  let v_norm = if(reuses, none, unit_rms(v, eps, over = d))
   let q_rope = rotate(q_norm, theta, scaled)
-  let k_rope = rotate(k_norm, theta, scaled)
-  let o = linear(attend(q_rope, k_rope, v_norm, window, scale = 1), [hidden], bias)
+  let k_rope = if(reuses, none, rotate(k_norm, theta, scaled))
+  let keys_name = if(window == none, full_keys, window_keys)
+  let values_name = if(window == none, full_values, window_values)
+  let keys = if(reuses, shared(x, keys_name, [kv, d]), if(shares, share(k_rope, keys_name), k_rope))
+  let values = if(reuses, shared(x, values_name, [kv, d]), if(shares, share(v_norm, values_name), v_norm))
+  let o = linear(attend(q_rope, keys, values, window, scale = 1), [hidden], bias)
   out = o
 }
 

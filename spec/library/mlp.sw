@@ -35,11 +35,14 @@ layer moe(
   router = softmax, router_bias = false, groups = none, top_groups = none, group_score = none,
   normalize = false, scale = 1, shared_ffn = none, shared_gate = false,
   selection_bias = none, balance = none, z_loss = 0, capacity = 2, gated = true, weighs_input = false,
+  latent = none,
 ) {
+  let narrow = if(latent == none, none, linear(x, [latent]))
   let experts = mixture(
-    x, experts, top_k, ffn, activation, bias, router, router_bias, groups, top_groups, group_score,
-    normalize, scale, selection_bias, balance, z_loss, capacity, gated, weighs_input = weighs_input,
+    if(latent == none, x, narrow), experts, top_k, ffn, activation, bias, router, router_bias, groups, top_groups, group_score,
+    normalize, scale, selection_bias, balance, z_loss, capacity, gated, route_by = x, weighs_input = weighs_input,
   )
+  let widen = if(latent == none, experts, linear(experts, [hidden]))
   let shared = if(
     shared_ffn == none,
     none,
@@ -47,7 +50,7 @@ layer moe(
   )
   let shared_gate = if(shared == none, none, if(shared_gate, linear(x, []), none))
   let gated = if(shared_gate == none, shared, shared * sigmoid(shared_gate))
-  let mixed = if(shared == none, experts, gated + experts)
+  let mixed = if(shared == none, widen, gated + widen)
   out = mixed
 }
 

@@ -30,6 +30,7 @@ pub use model::precision::*;
 pub use model::role::*;
 pub use model::rope::{LongRope, Rope, RopeScaling, RopeTable, Rotary, Yarn};
 pub use model::select::{Layers, Selector};
+pub use model::sharing::Carried;
 pub use model::train::*;
 pub use model::{
     Block, BlockId, Dropout, LmHead, Model, Mtp, Norm, NormKind, Positions, Pretrained, Spec, layer,

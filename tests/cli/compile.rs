@@ -48,7 +48,7 @@ fn a_file_of_the_wrong_kind_is_named() {
     folder.write("latin.sw", b"\n# caf\xe9\n");
     folder.refused("check absent.sw", "absent.sw: ");
     folder.refused("check m.plan", "this is a plan");
-    folder.refused("compile tok/tokenizer.json", "`shardwright import`");
+    folder.refused("compile tok/tokenizer.json", "tok/tokenizer.json: `model_type` is missing");
     folder.refused("check utf16.sw", "UTF-16");
     folder.refused("check latin.sw", "latin.sw:2: this is not UTF-8");
     folder.refused("explain m.sw", "m.sw: this is not a plan");

@@ -67,6 +67,9 @@ fn an_export_scores_as_its_run_does() {
         ("llama4", ""),
         ("nemotron_h", "--lora 4"),
         ("gemma4", ""),
+        ("gemma4_small", ""),
+        ("gemma4_small", "--lora 4"),
+        ("nemotron_latent", ""),
         ("granitemoehybrid", ""),
         ("ministral3", ""),
     ] {
@@ -244,4 +247,33 @@ fn under_lora_mxfp4_experts_stay_as_they_are_stored() {
     });
     assert_eq!((kept.0, kept.1), (plain.0, plain.1));
     assert!(kept.2 < plain.2.map(|bytes| bytes * 2 / 3), "{:?} of {:?}", kept.2, plain.2);
+}
+
+#[test]
+fn shared_values_and_narrow_experts_train_alike_under_every_layout() {
+    for (fixture, layouts) in [
+        (
+            "gemma4_small",
+            &[
+                "--tp 2",
+                "--tp 4 --sp --recompute selective",
+                "--cp 2 --tp 2 --zero 3 --no-fusion",
+                "--cp 8",
+                "--pp 3 --zero-bubble --offload",
+                "--pp 2 --vpp 3 --recompute full --chunk-tokens 24 --offload",
+            ][..],
+        ),
+        ("nemotron_latent", &["--tp 2 --dp 2 --ep 4", "--tp 2 --sp --etp 2 --recompute full"]),
+    ] {
+        let folder = folder(fixture);
+        let steps = |layout: &str| {
+            let train = "train base --data ids.jsonl --seq 128 --global-batch 2 --epochs 2 --lr 1e-3 --precision fp32";
+            folder.ok(&format!("{train} --device cpu --log log --force {layout}"));
+            [folder.column("log", "loss"), folder.column("log", "grad_norm")].concat()
+        };
+        let expected = steps("");
+        for layout in layouts {
+            assert_close(&steps(&format!("--simulate {layout}")), &expected, 1e-4);
+        }
+    }
 }

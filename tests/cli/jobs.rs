@@ -294,3 +294,18 @@ fn a_write_that_fails_on_one_rank_is_raised_on_all_and_loses_no_checkpoint() {
     }
     Job::start(&folder, 4, &line).ok();
 }
+
+#[test]
+fn bench_cluster_holds_each_kind_of_layout_against_one_device() {
+    let folder = Folder::new();
+    let report = Job::start(&folder, 2, "bench cluster --device cpu --repeats 1 --json").ok().json();
+    let layouts = report["layouts"].as_array().unwrap();
+    assert!(layouts.len() == 13 && layouts.iter().all(|row| row["passed"] == true), "{report}");
+    assert!(layouts.iter().any(|row| row["error"].as_f64() > Some(0.0)));
+    assert!(report["links"]["host_gb_per_s"].is_f64(), "{report}");
+
+    let table = Job::start(&folder, 4, "bench cluster --device cpu --repeats 1 --only pp").ok().stdout;
+    assert!(table.contains("tp 2, sp, pp 2, ep 2") && !table.contains("zero 3"), "{table}");
+    folder.refused("bench cluster", "start a process for each GPU");
+    folder.refused("calibrate --links -o p.json", "needs a process for each GPU");
+}

@@ -41,7 +41,7 @@ fn a_run_keeps_its_flags_and_resumes_without_them() {
     let expected = losses(&folder, "--precision fp32 --steps 6");
     losses(
         &folder,
-        "--precision fp32 --steps 2 --out run --offload=Optimizer,weights --recompute full --chunk-tokens 8",
+        "--precision fp32 --steps 2 --out run --force --offload=Optimizer,weights --recompute full --chunk-tokens 8",
     );
     let resume = "train m.sw --data d.jsonl --log log --out run --resume";
     folder

@@ -87,7 +87,15 @@ pub fn add(cases: &mut Cases) {
         ("delayed", delayed, F32, [256, 128], 1, 1, 3 * TOKENS),
         ("mxfp8", mxfp8, F32, [256, 128], 1, 1, 3 * TOKENS),
     ] {
-        let dispatch = Dispatch { experts: 12, top_k: 3, ranks: Span::new(1, ranks), sharing, capacity };
+        let dispatch = Dispatch {
+            experts: 12,
+            top_k: 3,
+            ranks: Span::new(1, ranks),
+            sharing,
+            capacity,
+            nodes: Span::ONE,
+            pads: false,
+        };
         cases.add_ranks(format!("fp8::experts_{name}"), ranks, move |probe, rank| {
             let (ops, recipe) =
                 (mixture::experts(probe, [Bf16, summed], sizes, dispatch, rank), recipe(probe, chosen, 4));

@@ -177,7 +177,15 @@ pub fn add(cases: &mut Cases) {
         ("rounds", [Bf16, F32], [192, 128], 4, 2, 900),
         ("fp32_rounds", [F32, F32], [136, 40], 4, 2, 900),
     ] {
-        let dispatch = Dispatch { experts: 12, top_k: 3, ranks: Span::new(1, ranks), sharing, capacity };
+        let dispatch = Dispatch {
+            experts: 12,
+            top_k: 3,
+            ranks: Span::new(1, ranks),
+            sharing,
+            capacity,
+            nodes: Span::ONE,
+            pads: false,
+        };
         cases.add_ranks(format!("mixture::experts_{name}"), ranks, move |probe, rank| {
             Case::new(types[0], experts(probe, types, sizes, dispatch, rank))
         });
@@ -190,7 +198,15 @@ pub fn add(cases: &mut Cases) {
         ("fp32_adapted", F32, 1, true, Some(8)),
     ] {
         let capacity = if ranks == 1 { 3 * TOKENS } else { 900 };
-        let dispatch = Dispatch { experts: 12, top_k: 3, ranks: Span::new(1, ranks), sharing: 1, capacity };
+        let dispatch = Dispatch {
+            experts: 12,
+            top_k: 3,
+            ranks: Span::new(1, ranks),
+            sharing: 1,
+            capacity,
+            nodes: Span::ONE,
+            pads: false,
+        };
         cases.add_ranks(format!("mixture::experts_{name}"), ranks, move |probe, rank| {
             let mut ops = experts(probe, [dtype, F32], [200, 136], dispatch, rank);
             vary(probe, &mut ops, is_gated, lora);

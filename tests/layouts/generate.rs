@@ -2,7 +2,7 @@
 
 use shardwright::runtime::{Example, IGNORE};
 use shardwright_plan::Offload;
-use shardwright_planner::{ComputeChoice, Overrides};
+use shardwright_planner::{ComputeChoice, Overrides, gpu};
 use shardwright_runtime::random::Key;
 use shardwright_spec::Recompute;
 
@@ -153,6 +153,16 @@ impl Random {
         if parallel.recompute == Some(Recompute::Full) || self.below(6) == 0 {
             (parallel.recompute, parallel.chunk_tokens) =
                 (Some(Recompute::Full), self.pick(&[None, Some(8), Some(8)]));
+        }
+        // Nodes so small that the experts span two of them, or four.
+        if let Some([ep, etp]) = experts.filter(|[ep, _]| ep.is_multiple_of(2)) {
+            let mut profile = (*gpu::find(gpu::DEFAULT).expect("it is built in")).clone();
+            profile.node_gpus = ep * etp / if ep.is_multiple_of(4) && etp > 1 { 4 } else { 2 };
+            parallel.gpu_profile = Some(profile);
+        }
+        let talks = tp * cp > 1 || experts.is_some_and(|sizes| sizes != [1, 1]);
+        if talks && parallel.offload.is_none() && self.below(3) > 0 {
+            (parallel.overlap, parallel.zero_bubble) = (Some(true), None);
         }
         Case { source, single, parallel, steps }
     }

@@ -83,6 +83,7 @@ const FIXTURES: &[(&str, bool)] = &[
     ("gemma2", false),
     ("gemma4_text", false),
     ("gemma4", false),
+    ("gemma4_small", false),
     ("gpt_oss", false),
     ("glm", false),
     ("glm4", false),
@@ -98,6 +99,7 @@ const FIXTURES: &[(&str, bool)] = &[
     ("granitemoehybrid", false),
     ("granite_dense_hybrid", false),
     ("nemotron_h", false),
+    ("nemotron_latent", false),
     ("lfm2", false),
 ];
 

@@ -1,10 +1,12 @@
-//! `shardwright bench`: one op, a whole step or generation on the GPU, each with a table of its kernels; or a save.
+//! `shardwright bench`: one op, a whole step or generation on the GPU, each with a table of its kernels; or a save, or a cluster.
 
 mod attention;
 pub mod calibrate;
+mod cluster;
 mod generate;
 mod head;
 mod kernels;
+pub mod links;
 mod recurrent;
 mod save;
 mod step;
@@ -45,6 +47,8 @@ enum What {
     Generate(generate::GenerateArgs),
     /// The time that a save in the background takes from training
     Save(save::SaveArgs),
+    /// Under a launcher: the links, and each kind of layout against one device and beside its predicted time
+    Cluster(cluster::ClusterArgs),
 }
 
 pub fn run(args: &BenchArgs) -> Result<()> {
@@ -56,6 +60,7 @@ pub fn run(args: &BenchArgs) -> Result<()> {
         What::Convolve(convolve) => report(recurrent::convolve(convolve, args.repeats)?),
         What::Step(step) => step::run(step, args.repeats, report),
         What::Generate(generate) => generate::run(generate, args.repeats, report),
+        What::Cluster(cluster) => cluster::run(cluster, args.repeats, args.json),
         What::Save(save) => print(save::run(save, args.repeats)?, None, args.json),
     }
 }

@@ -134,6 +134,7 @@ pub fn inherit(
             flags.replicas,
         ] = [gpus, tp, pp, vpp, cp, ep, etp, dp, replicas].map(Some);
         (flags.sp, flags.zero, flags.zero_bubble) = (Some(sp), Some(zero), Some(zero_bubble));
+        flags.overlap.get_or_insert(layout.overlap);
         flags.stage_layers = Some(layout.stage_layers.clone()).filter(|layers| !layers.is_empty());
     }
     Ok(stored)

@@ -2,7 +2,7 @@
 
 mod documents;
 mod gradients;
-mod report;
+pub mod report;
 
 use std::path::PathBuf;
 
@@ -153,6 +153,7 @@ fn reference(Envelope { spec, layout }: &Envelope) -> Result<Plan> {
         zero: 0,
         replicas: 1,
         zero_bubble: false,
+        overlap: false,
         stage_layers: Vec::new(),
         seq: layout.seq,
         micro_batch: 1,

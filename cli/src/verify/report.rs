@@ -91,7 +91,7 @@ impl Report {
         self.gradients.iter().map(|gradient| (gradient.name.as_str(), gradient.error)).chain(scalars)
     }
 
-    fn worst(&self) -> (&str, f64) {
+    pub fn worst(&self) -> (&str, f64) {
         // Without its sign, NaN sorts above infinity.
         self.errors().max_by(|a, b| a.1.abs().total_cmp(&b.1.abs())).unwrap_or(("loss", f64::NAN))
     }

@@ -64,14 +64,15 @@ pub fn experts(op: &Experts, chosen: Implementation, kernels: &mut Kernels) -> R
     };
     let sending = match (dispatch.ranks.is_one(), dispatch.most_rounds(op.x.rows)) {
         (true, _) => String::new(),
-        (false, 1) => format!("; pads to {} rows a peer, which hold any imbalance", dispatch.capacity),
+        (false, _) if dispatch.pads => format!("; pads to {} rows a peer", dispatch.capacity),
+        (false, 1) => format!("; has room for {} rows a peer, which hold any imbalance", dispatch.capacity),
         (false, most) => {
-            format!("; pads to {} rows a peer, and takes up to {most} rounds", dispatch.capacity)
+            format!("; has room for {} rows a peer, and takes up to {most} rounds", dispatch.capacity)
         }
     };
     let first = lowering(&format!("grouped GEMMs {gemms}{sending}"), lower(&rounds.first, false)?);
-    let Some((later, count)) = &rounds.later else { return Ok(first) };
-    Ok(Lowering { per_chunk: lower(later, true)?, rounds: Some(*count), ..first })
+    let Some(later) = &rounds.later else { return Ok(first) };
+    Ok(Lowering { per_chunk: lower(later, true)?, ..first })
 }
 
 fn step(
@@ -131,12 +132,16 @@ fn step(
         RoundStep::Fp8(_) => unreachable!("it may take several launches"),
         RoundStep::Collective(op) => return Ok(Launch::Collective(op.clone())),
         RoundStep::Sort { choices, order, counts } => {
-            let args = [choices, order, counts].map(pointer).into_iter().chain([member]).collect();
+            let args = [choices, order, counts]
+                .map(pointer)
+                .into_iter()
+                .chain([member, Arg::Index(dispatch.nodes)])
+                .collect();
             (assign(choices, true).named("experts_sort").threads(1024), blocks(counts.cols, 1), args)
         }
-        RoundStep::Assign { choices, order, counts, slots, rows, starts, rounds } => {
+        RoundStep::Assign { choices, order, counts, slots, rows, starts } => {
             let mut args = [choices, order, counts, slots].map(pointer).to_vec();
-            args.extend([Arg::Pointer(*rows), pointer(starts), Arg::Pointer(*rounds), member]);
+            args.extend([Arg::Pointer(*rows), pointer(starts), member, Arg::Index(dispatch.nodes)]);
             args.extend(later.then_some(Arg::ChunkStart));
             (assign(choices, false), blocks(ranks * local + choices.elements().div_ceil(256), 1), args)
         }

@@ -137,7 +137,6 @@ pub fn head(
         summary: format!("chunks of {} targets: {first}{exchange}{rest}", op.chunk_rows),
         launches,
         per_chunk,
-        rounds: None,
     })
 }
 

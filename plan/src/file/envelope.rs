@@ -32,6 +32,9 @@ pub struct Layout {
     pub replicas: u32,
     #[serde(default)]
     pub zero_bubble: bool,
+    /// As `Schedule::paired`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub overlap: bool,
     /// The layers in each of the `pp * vpp` parts of the pipeline, in the model's order. Empty for a single part.
     #[serde(default)]
     pub stage_layers: Vec<u32>,

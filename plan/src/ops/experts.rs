@@ -13,8 +13,13 @@ pub struct Dispatch {
     pub top_k: u64,
     pub ranks: Span,
     pub sharing: u32,
-    /// The rows that one rank sends to another in a round.
+    /// Where `ranks` are those of one node: the nodes, which all get the same tokens. Node `n` has the model's experts from
+    /// `n experts` on, and passes over a choice of any other.
+    pub nodes: Span,
+    /// The most rows that one rank sends to another in a round.
     pub capacity: u64,
+    /// Whether it always sends so many, so that the host need not read the counts first.
+    pub pads: bool,
 }
 
 impl Dispatch {
@@ -30,6 +35,21 @@ impl Dispatch {
 
     pub fn most_rounds(&self, tokens: u64) -> u64 {
         self.worst(tokens).div_ceil(self.capacity)
+    }
+
+    /// What a rank sends to each under even routing.
+    pub fn even(&self, tokens: u64) -> f64 {
+        (tokens * self.top_k * self.local()) as f64 / self.all() as f64
+    }
+
+    /// The rows that a rank gets under even routing.
+    pub fn routed(&self, tokens: u64) -> u64 {
+        tokens * self.top_k * u64::from(self.sharing) / u64::from(self.nodes.size)
+    }
+
+    /// The model's experts.
+    pub fn all(&self) -> u64 {
+        self.experts.saturating_mul(self.nodes.size.into())
     }
 
     /// The rows of a round's buffers.

@@ -182,6 +182,16 @@ pub enum CollectiveKind {
     ReduceScatter,
     /// Piece `j` of `out` is piece `i` of member `j`'s `x`. Never in place.
     AllToAll,
+    /// An `AllToAll` within `Experts`, of only the rows that were routed. The rest of each piece is left as it is.
+    Dispatch,
+    /// As `Dispatch`, on the way back.
+    Combine,
+}
+
+impl CollectiveKind {
+    pub fn is_routed(self) -> bool {
+        matches!(self, Self::Dispatch | Self::Combine)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

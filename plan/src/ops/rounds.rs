@@ -1,7 +1,7 @@
 //! The steps that an `Experts` op stands for, which both back ends follow.
 //!
 //! Each rank sorts its tokens' choices by expert, and all learn each other's counts. A *round* then sends each rank up to
-//! `capacity` rows, padded, runs the experts on what arrived, and brings the results back. The first round always runs,
+//! `capacity` rows, runs the experts on what arrived, and brings the results back. The first round always runs,
 //! and keeps what its gradient needs. A greater imbalance takes more, whose gradients compute their forward again.
 
 mod adapters;
@@ -9,7 +9,7 @@ mod fp8;
 
 use self::fp8::{Fp8Builder, HeldFp8};
 use crate::ops::op::{
-    Collective, CollectiveKind, ExpertGradients, Experts, Fp8Step, choice_cols, expert_cols,
+    Collective, CollectiveKind, Dispatch, ExpertGradients, Experts, Fp8Step, choice_cols, expert_cols,
 };
 use crate::{ALIGNMENT, BaseId, DType, Tensor};
 
@@ -25,7 +25,7 @@ pub enum RoundStep {
     /// Where rows go in this round. What a rank sends to one run of experts is in order of expert and then of `order`, and
     /// round `r` takes its entries from `r capacity` on. `slots[t, j]` is a choice's row among those sent, for the first rank
     /// that shares its expert. `rows` takes each row that arrives to its place among those grouped by expert and then by
-    /// sender; one rank by itself sends nothing, and its slots are those places. `rounds` gets the count of rounds.
+    /// sender; one rank by itself sends nothing, and its slots are those places.
     Assign {
         choices: Tensor,
         order: Tensor,
@@ -33,7 +33,6 @@ pub enum RoundStep {
         slots: Tensor,
         rows: Option<Tensor>,
         starts: Tensor,
-        rounds: Option<Tensor>,
     },
     /// `out[index[i, j] + c capacity] = x[i]`, for each `j`, and each `c` below `copies`.
     Scatter {
@@ -112,9 +111,8 @@ pub enum Grouped {
 /// An `Experts` op as steps.
 pub struct Rounds {
     pub first: Vec<RoundStep>,
-    /// The steps of each later round, and the I32 that holds the count of all rounds once `first` has run. It is the same
-    /// on all of the op's ranks. None if one round always holds everything.
-    pub later: Option<(Vec<RoundStep>, Tensor)>,
+    /// The steps of each later round. None if one round always holds everything.
+    pub later: Option<Vec<RoundStep>>,
     pub saved_bytes: u64,
     pub scratch_bytes: u64,
 }
@@ -140,6 +138,10 @@ impl Carver {
             self.bytes.saturating_add(part.extent_bytes().div_ceil(ALIGNMENT).saturating_mul(ALIGNMENT));
         self.peak = self.peak.max(self.bytes);
         part
+    }
+
+    fn counts(&mut self, dispatch: Dispatch) -> Tensor {
+        self.take(DType::F32, dispatch.ranks.size.into(), expert_cols(dispatch.experts))
     }
 
     /// Takes back all that it has handed out since it was `earlier`.
@@ -173,6 +175,11 @@ struct Builder<'a> {
 }
 
 impl Rounds {
+    /// Those of `Sort`, with a row for each rank.
+    pub fn counts(op: &Experts) -> Tensor {
+        Carver::of(&op.saved).counts(op.dispatch)
+    }
+
     /// Of an op whose dispatch and shapes are valid, whatever the size of `saved` and `scratch`.
     pub fn of(op: &Experts) -> Self {
         let (dispatch, Tensor { dtype, rows: tokens, cols: hidden, .. }) = (op.dispatch, op.x);
@@ -192,9 +199,9 @@ impl Rounds {
             low: memory.take(dtype, rows * u64::from(rank > 0), rank),
         };
         let (mut saved, mut scratch) = (Carver::of(&op.saved), Carver::of(&op.scratch));
+        let counts = saved.counts(dispatch);
         let order = saved.take(DType::I32, tokens, choice_cols(dispatch.top_k));
-        let counts = saved.take(DType::F32, dispatch.ranks.size.into(), expert_cols(dispatch.experts));
-        let (count, first_held) = (saved.take(DType::I32, 1, 1), held(&mut saved));
+        let first_held = held(&mut saved);
         let wires = several.then(|| [(); 2].map(|()| scratch.take(dtype, rows, hidden)));
         let (narrow, wide) = (scratch.take(dtype, rows, width), scratch.take(dtype, rows, hidden));
         let spare = op
@@ -214,7 +221,7 @@ impl Rounds {
             }
             let expands = op.gradients.is_none() || later;
             if expands {
-                let (Held { slots, rows, starts, .. }, rounds) = (held, (!later).then_some(count));
+                let Held { slots, rows, starts, .. } = held;
                 builder.steps.push(RoundStep::Assign {
                     choices: op.choices,
                     order,
@@ -222,7 +229,6 @@ impl Rounds {
                     slots,
                     rows,
                     starts,
-                    rounds,
                 });
             }
             let gradients = op.gradients.as_ref().zip(spare);
@@ -245,7 +251,7 @@ impl Rounds {
             }
             builder.steps
         };
-        let (first, later) = (round(first_held, false), later_held.map(|held| (round(held, true), count)));
+        let (first, later) = (round(first_held, false), later_held.map(|held| round(held, true)));
         Rounds { first, later, saved_bytes: saved.bytes, scratch_bytes }
     }
 }
@@ -262,7 +268,8 @@ fn by_choice(matrix: Tensor) -> Tensor {
 
 impl Builder<'_> {
     fn exchange(&mut self, kind: CollectiveKind, x: Option<Tensor>, out: Tensor) {
-        let ranks = self.op.dispatch.ranks;
+        let Dispatch { ranks, pads, .. } = self.op.dispatch;
+        let kind = if pads && kind.is_routed() { CollectiveKind::AllToAll } else { kind };
         self.steps.extend(
             (!ranks.is_one())
                 .then(|| RoundStep::Collective(Collective { kind, group: ranks.into(), x, out })),
@@ -281,7 +288,7 @@ impl Builder<'_> {
             return self.steps.push(RoundStep::Scatter { index, copies, x, out });
         };
         self.steps.push(RoundStep::Scatter { index, copies, x, out: leaving });
-        self.exchange(CollectiveKind::AllToAll, Some(leaving), arriving);
+        self.exchange(CollectiveKind::Dispatch, Some(leaving), arriving);
         self.steps.push(RoundStep::Scatter { index: rows, copies: 1, x: arriving, out });
     }
 
@@ -289,7 +296,7 @@ impl Builder<'_> {
     fn deliver(&mut self, index: Tensor, x: Tensor) -> Tensor {
         let Some([leaving, arriving]) = self.wires else { return x };
         self.steps.push(RoundStep::Scatter { index, copies: self.op.dispatch.sharing, x, out: leaving });
-        self.exchange(CollectiveKind::AllToAll, Some(leaving), arriving);
+        self.exchange(CollectiveKind::Dispatch, Some(leaving), arriving);
         arriving
     }
 
@@ -297,7 +304,7 @@ impl Builder<'_> {
     fn bring(&mut self, held: Held, index: Tensor, mut x: Tensor, out: Tensor, add: bool) {
         if let Some(([leaving, arriving], rows)) = self.route(held, x) {
             self.steps.push(RoundStep::Collect { index: rows, copies: 1, add: false, x, out: leaving });
-            self.exchange(CollectiveKind::AllToAll, Some(leaving), arriving);
+            self.exchange(CollectiveKind::Combine, Some(leaving), arriving);
             x = arriving;
         }
         self.steps.push(RoundStep::Collect { index, copies: self.op.dispatch.sharing, add, x, out });

@@ -278,6 +278,9 @@ pub struct Stage {
     pub ports: Vec<Ports>,
     /// A program that is not listed does nothing.
     pub programs: Vec<Listing>,
+    /// For a schedule that pairs passes.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub pairs: Vec<crate::Pair>,
 }
 
 impl Stage {

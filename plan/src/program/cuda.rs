@@ -39,11 +39,8 @@ pub struct Lowering {
     pub summary: String,
     pub launches: Vec<Launch>,
     /// The head's launches, repeated after `launches` for each chunk of targets. They cannot be in a graph.
+    /// Experts repeat theirs for each round after the first, with the round's number as `Arg::ChunkStart`.
     pub per_chunk: Vec<Launch>,
-    /// For experts that may need several rounds: the I32 from which the host reads their count, once `launches` have run.
-    /// It then repeats `per_chunk` for each round after the first, with the round's number as `Arg::ChunkStart`.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub rounds: Option<Tensor>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -5,6 +5,7 @@ pub mod cuda;
 pub mod lanes;
 pub mod overlap;
 pub mod paging;
+pub mod pairs;
 pub mod print;
 pub mod sampler;
 pub mod schedule;

@@ -16,6 +16,10 @@ pub struct Schedule {
     pub chunks: u32,
     /// ZB-H1: stage `s` puts each weight gradient off for `s` backward passes, to fill its wait at the step's end.
     pub zero_bubble: bool,
+    /// Once a stage alternates, each forward pass runs together with an earlier micro-batch's backward pass, so that each
+    /// hides the other's collectives. Not with `zero_bubble`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub paired: bool,
 }
 
 /// What passes between neighbouring parts: activations up, gradients down.
@@ -40,6 +44,8 @@ pub struct Action {
     pub chunk: u32,
     pub micro_batch: u32,
     pub slot: u32,
+    /// It is a `Forward` that runs together with the next action, a `Backward`.
+    pub paired: bool,
 }
 
 impl Work {
@@ -56,23 +62,31 @@ impl Work {
 }
 
 impl Schedule {
-    pub const SINGLE: Schedule = Schedule { chunks: 1, zero_bubble: false };
+    pub const SINGLE: Schedule = Schedule { chunks: 1, zero_bubble: false, paired: false };
 
     /// How many backward passes a stage's weight gradients wait. With none, it runs `Backward` whole.
     pub fn delay(&self, stage: u32) -> u32 {
         if self.zero_bubble { stage } else { 0 }
     }
 
-    /// The forwards that a stage runs before it starts to alternate.
+    /// The forwards that a stage runs before it starts to alternate. A pair needs both its inputs before it starts, and
+    /// gives its results only at its end.
     fn ahead(&self, stage: u32, stages: u32) -> u32 {
         let later = stages - 1 - stage;
-        if self.chunks == 1 { later } else { 2 * later + (self.chunks - 1) * stages }
+        if self.chunks == 1 && !self.paired {
+            later
+        } else {
+            2 * later + (self.chunks - 1) * stages + u32::from(self.paired)
+        }
     }
 
-    /// The most that a stage holds at once, however many micro-batches the step has. Interleaving has slack in which
+    /// The most that a stage holds at once, however many micro-batches the step has. Interleaving and pairing have slack in which
     /// to receive an input early, and one more slot for it.
     pub fn slots(&self, stage: u32, stages: u32) -> u32 {
-        self.ahead(stage, stages) + 1 + self.delay(stage) + u32::from(self.chunks > 1)
+        self.ahead(stage, stages)
+            + 1
+            + self.delay(stage)
+            + u32::from(self.chunks > 1 || (self.paired && stages > 1))
     }
 
     /// A stage's programs alone. Interleaving takes micro-batches `stages` at a time; a short last group leaves gaps.
@@ -88,11 +102,11 @@ impl Schedule {
             ],
         };
         let mut free: VecDeque<_> = (0..self.slots(stage, stages)).collect();
-        let (mut held, mut runs) = (BTreeMap::new(), Vec::new());
+        let (mut held, mut runs, mut last_turn) = (BTreeMap::new(), Vec::<Action>::new(), None);
         for (turn, &(program, lag)) in
             (0..turns + ahead + delay).flat_map(|turn| phases.iter().map(move |p| (turn, p)))
         {
-            let Some(turn) = turn.checked_sub(lag) else { continue };
+            let (now, Some(turn)) = (turn, turn.checked_sub(lag)) else { continue };
             let (round, stages) = (turn / u64::from(stages), u64::from(stages));
             let micro_batch = round / u64::from(self.chunks) * stages + turn % stages;
             let Some(micro_batch) = u32::try_from(micro_batch).ok().filter(|&at| at < micro_batches) else {
@@ -105,7 +119,11 @@ impl Schedule {
             if matches!(program, Program::Backward | Program::WeightGradient) {
                 free.extend(held.remove(&(chunk, micro_batch)));
             }
-            runs.push(Action { work: Work::Run(program), chunk, micro_batch, slot });
+            if let Some(forward) = runs.last_mut().filter(|_| last_turn == Some(now)) {
+                forward.paired = self.paired;
+            }
+            last_turn = Some(now);
+            runs.push(Action { work: Work::Run(program), chunk, micro_batch, slot, paired: false });
         }
         runs
     }
@@ -125,11 +143,11 @@ impl Schedule {
         let mut awake: VecDeque<_> = (0..stages).collect();
         while let Some(stage) = awake.pop_front() {
             let (next, now, used) = &mut states[stage as usize];
-            while let Some(&run) = runs[stage as usize].get(*next) {
-                let Some(end) = clock.run(stage, run, *now, used[run.slot as usize], &mut awake) else {
-                    break;
-                };
-                (*next, *now, used[run.slot as usize]) = (*next + 1, end, end);
+            while let Some(first) = runs[stage as usize].get(*next) {
+                let together = &runs[stage as usize][*next..=*next + usize::from(first.paired)];
+                let Some(end) = clock.run(stage, together, *now, used, &mut awake) else { break };
+                (*next, *now) = (*next + together.len(), end);
+                together.iter().for_each(|run| used[run.slot as usize] = end);
             }
         }
         let ordered = |mut timed: Vec<(Moment, Action)>| {
@@ -154,39 +172,51 @@ struct Clock {
 }
 
 impl Clock {
-    /// Returns when the run ends, or None if its input has yet to be made.
+    /// A run's part, what passes through it, and the parts that this comes from and goes to.
+    fn route(&self, stage: u32, run: &Action) -> (u32, Flow, Option<u32>, Option<u32>) {
+        let part = run.chunk * self.stages + stage;
+        let (below, above) = (part.checked_sub(1), Some(part + 1).filter(|&above| above < self.parts));
+        match run.work {
+            Work::Run(Program::Forward) => (part, Flow::Activations, below, above),
+            Work::Run(Program::WeightGradient) => (part, Flow::Gradients, None, None),
+            _ => (part, Flow::Gradients, above, below),
+        }
+    }
+
+    /// Returns when a run or a pair ends, or None if an input has yet to be made. `used` has when each slot is free.
     fn run(
         &mut self,
         stage: u32,
-        run: Action,
+        runs: &[Action],
         now: u64,
-        slot_free: u64,
+        used: &[u64],
         awake: &mut VecDeque<u32>,
     ) -> Option<u64> {
-        let part = run.chunk * self.stages + stage;
-        let (below, above) = (part.checked_sub(1), Some(part + 1).filter(|&above| above < self.parts));
-        let (flow, from, to) = match run.work {
-            Work::Run(Program::Forward) => (Flow::Activations, below, above),
-            Work::Run(Program::WeightGradient) => (Flow::Gradients, None, None),
-            _ => (Flow::Gradients, above, below),
+        let has_input = |run: &Action| {
+            let (part, flow, from, _) = self.route(stage, run);
+            from.is_none() || self.sent.contains_key(&(flow, part, run.micro_batch))
         };
-        let mut start = now;
-        if let Some(from) = from {
+        runs.iter().all(has_input).then_some(())?;
+        let (mut start, mut ticks) = (now, 0);
+        for run in runs {
+            ticks += if run.work == Work::Run(Program::Backward) { 2 } else { 1 };
+            let (part, flow, Some(from), _) = self.route(stage, run) else { continue };
             let (ready, sender, send) = self.sent.remove(&(flow, part, run.micro_batch))?;
-            let (time, link) = (ready.max(slot_free), from.min(part));
+            let (time, link) = (ready.max(used[run.slot as usize]), from.min(part));
             let moment = (time, link % 2, link, Some(flow), run.micro_batch);
             self.timed[sender as usize].push((moment, send));
-            self.timed[stage as usize].push((moment, Action { work: Work::Receive(flow), ..run }));
+            self.timed[stage as usize]
+                .push((moment, Action { work: Work::Receive(flow), paired: false, ..*run }));
             start = start.max(time);
         }
-        self.timed[stage as usize].push(((start, 2, 0, None, 0), run));
-        let end = start + if run.work == Work::Run(Program::Backward) { 2 } else { 1 };
-        if let Some(to) = to {
-            self.sent
-                .insert((flow, to, run.micro_batch), (end, stage, Action { work: Work::Send(flow), ..run }));
+        for run in runs {
+            self.timed[stage as usize].push(((start, 2, 0, None, 0), *run));
+            let (_, flow, _, Some(to)) = self.route(stage, run) else { continue };
+            let send = Action { work: Work::Send(flow), paired: false, ..*run };
+            self.sent.insert((flow, to, run.micro_batch), (start + ticks, stage, send));
             awake.push_back(to % self.stages);
         }
-        Some(end)
+        Some(start + ticks)
     }
 }
 
@@ -207,10 +237,11 @@ mod tests {
                 Work::Receive(flow) => [">x", "dx<"][flow as usize],
             };
             Some(format!(
-                "{letter}{}{}@{}",
+                "{letter}{}{}@{}{}",
                 action.micro_batch,
                 "'".repeat(action.chunk as usize),
-                action.slot
+                action.slot,
+                if action.paired { " +" } else { "" }
             ))
         };
         actions.iter().filter_map(word).collect::<Vec<_>>().join(" ")
@@ -234,15 +265,23 @@ mod tests {
 
     #[test]
     fn interleaving_takes_any_number_of_micro_batches() {
-        let schedule = Schedule { chunks: 2, zero_bubble: false };
+        let schedule = Schedule { chunks: 2, ..Schedule::SINGLE };
         check(schedule, 1, 2, 3, "F0@0 F1@1 F0'@2 B0'@2 F1'@3 B1'@3 F2@2 B0@0 B1@1 F2'@3 B2'@3 B2@2");
     }
 
     #[test]
     fn zero_bubble_puts_weight_gradients_off_within_the_first_stages_slots() {
-        let schedule = Schedule { chunks: 1, zero_bubble: true };
+        let schedule = Schedule { zero_bubble: true, ..Schedule::SINGLE };
         check(schedule, 2, 3, 4, "F0@0 I0@0 F1@1 I1@1 F2@2 I2@2 W0@0 F3@0 I3@0 W1@1 W2@2 W3@0");
         assert_eq!([0, 1, 2].map(|stage| schedule.slots(stage, 3)), [3; 3]);
+    }
+
+    #[test]
+    fn a_forward_pass_is_paired_with_an_earlier_backward_pass() {
+        let schedule = Schedule { paired: true, ..Schedule::SINGLE };
+        check(schedule, 0, 1, 3, "F0@0 F1@1 + B0@0 F2@0 + B1@1 B2@0");
+        check(schedule, 0, 2, 4, "F0@0 F1@1 F2@2 F3@3 + B0@0 B1@1 B2@2 B3@3");
+        check(schedule, 0, 1, 1, "F0@0 B0@0");
     }
 
     #[test]

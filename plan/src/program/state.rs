@@ -332,6 +332,9 @@ pub struct HfTensor {
     /// The experts' matrices, or their biases, lie one after another in one tensor, which has a dimension for them.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_stack: bool,
+    /// Each of the `groups` is one row in the file, so its parameters lie side by side.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_wide: bool,
 }
 
 impl HfTensor {
@@ -345,6 +348,12 @@ impl HfTensor {
 
     /// The shape of the tensor that holds a matrix or a vector of `shape`.
     pub fn file_shape(&self, shape: &[usize]) -> Vec<usize> {
+        if let (Some(groups @ 1..), true) = (self.groups, self.is_wide) {
+            return vec![
+                groups as usize,
+                (self.total_rows / groups) as usize * shape[1..].iter().product::<usize>(),
+            ];
+        }
         let others = self.is_filter.then_some(1).into_iter().chain(shape.iter().skip(1).copied());
         let mut shape: Vec<_> = [self.total_rows as usize].into_iter().chain(others).collect();
         shape.rotate_left(self.transposed.into());

@@ -38,10 +38,10 @@ pub fn check(body: &Body) -> Checked {
 fn check_lowering(body: &Body, routine: &Routine, op: &Op, lowering: &Lowering) -> Checked {
     ensure!(!lowering.launches.is_empty() || !lowering.per_chunk.is_empty(), "nothing is launched");
     let rounds = if let Op::Experts(op) = op { Some(Rounds::of(op)) } else { None };
-    let count = rounds.as_ref().and_then(|rounds| Some(rounds.later.as_ref()?.1));
-    ensure!(lowering.rounds == count, "its count of rounds is not the op's");
+    let repeats = rounds.as_ref().is_some_and(|rounds| rounds.later.is_some());
+    ensure!(!repeats || !lowering.per_chunk.is_empty(), "it lacks its later rounds");
     ensure!(
-        lowering.per_chunk.is_empty() || count.is_some() || matches!(op, Op::Head(_)),
+        lowering.per_chunk.is_empty() || repeats || matches!(op, Op::Head(_)),
         "only the head has chunks"
     );
     check_collectives(op, rounds, lowering)?;
@@ -66,7 +66,7 @@ fn check_collectives(op: &Op, rounds: Option<Rounds>, lowering: &Lowering) -> Ch
         per_chunk.extend(HeadScratch::of(op).exchange.map(gather));
     } else if let Some(Rounds { first, later, .. }) = rounds {
         once.extend(collectives(&first).cloned());
-        per_chunk.extend(later.iter().flat_map(|(steps, _)| collectives(steps)).cloned());
+        per_chunk.extend(later.iter().flat_map(|steps| collectives(steps)).cloned());
     }
     for (launches, due) in [(&lowering.launches, once), (&lowering.per_chunk, per_chunk)] {
         let launched = launches.iter().filter(|launch| matches!(launch, Launch::Collective(_)));
@@ -92,6 +92,10 @@ fn needs_chunk(launch: &Launch) -> bool {
 fn check_launch(body: &Body, routine: &Routine, launch: &Launch) -> Checked {
     let op = match launch {
         Launch::Gemm { matmul, .. } => Op::Matmul((**matmul).clone()),
+        // It is one of its op's, and has an all-to-all's operands.
+        Launch::Collective(op) if op.kind.is_routed() => {
+            Op::Collective(Collective { kind: CollectiveKind::AllToAll, ..op.clone() })
+        }
         Launch::Collective(op) => Op::Collective(op.clone()),
         Launch::Zero(out) => Op::Zero { out: *out },
         Launch::Kernel { kernel, blocks, args } => {

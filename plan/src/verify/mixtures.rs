@@ -99,7 +99,7 @@ pub fn routing(op: &Routing) -> Checked {
 pub fn experts(op: &Experts) -> Checked {
     let (dispatch, x @ &Tensor { dtype, rows: tokens, cols: hidden, .. }, width) =
         (op.dispatch, &op.x, op.down.cols);
-    counts(dispatch.experts, dispatch.top_k)?;
+    counts(dispatch.all(), dispatch.top_k)?;
     let (ranks, sharing) = (dispatch.ranks.size, dispatch.sharing);
     ensure!(
         sharing > 0

@@ -14,6 +14,7 @@ mod launches;
 mod maps;
 mod mixtures;
 mod muon;
+mod pairs;
 mod pipeline;
 mod ranks;
 mod recurrent;
@@ -100,6 +101,7 @@ fn check_body(body: &Body) -> Checked {
         pipeline::check_ports(body, stage)?;
         state::check_places(body, index, stage, &residents[index as usize])?;
         calls::check(body, index, stage)?;
+        pairs::check(body, stage)?;
         streams::check(body, stage, &reaches)
     })?;
     pipeline::check(body).within("the pipeline")?;

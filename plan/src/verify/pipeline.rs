@@ -98,7 +98,12 @@ fn check_slots(
     let (mut held, mut started) =
         (vec![((0, 0), Vec::new()); slots as usize], vec![0; schedule.chunks as usize]);
     let mut leaving = BTreeMap::new();
-    for &Action { work: next, chunk, micro_batch, slot } in list {
+    for (at, &Action { work: next, chunk, micro_batch, slot, paired }) in list.iter().enumerate() {
+        let is_partner = |other: &Action| other.work == Work::Run(Program::Backward) && other.slot != slot;
+        ensure!(
+            !paired || list.get(at + 1).is_some_and(is_partner),
+            "micro-batch {micro_batch} has no partner"
+        );
         let (holder, left) =
             held.get_mut(slot as usize).ok_or_else(|| format!("slot {slot} does not exist"))?;
         let send = Work::Send(Flow::Gradients);
@@ -187,9 +192,8 @@ mod tests {
     #[test]
     fn every_small_schedule_runs_to_its_end() {
         for (stages, chunks) in (2..=7).flat_map(|stages| (1..=3).map(move |chunks| (stages, chunks))) {
-            for (count, zero_bubble) in (0..=3 * stages + 1).flat_map(|count| [(count, false), (count, true)])
-            {
-                let schedule = Schedule { chunks, zero_bubble };
+            for (count, kind) in (0..=3 * stages + 1).flat_map(|count| [0, 1, 2].map(|kind| (count, kind))) {
+                let schedule = Schedule { chunks, zero_bubble: kind == 1, paired: kind == 2 };
                 assert_eq!(run(schedule, stages, count, |_| ()), Ok(()), "{schedule:?} {stages} {count}");
             }
         }

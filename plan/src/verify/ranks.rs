@@ -88,7 +88,7 @@ pub fn spans(op: &Op) -> Vec<Span> {
         Op::AttentionGrad(op) => vec![op.shape.folded],
         Op::Map(op) => op.padding.iter().map(|padding| padding.ranks).collect(),
         Op::Head(op) => vec![op.ranks],
-        Op::Experts(op) => vec![op.dispatch.ranks],
+        Op::Experts(op) => vec![op.dispatch.ranks, op.dispatch.nodes],
         Op::Fp8(
             crate::ops::op::Fp8::MeasurePiece { shard, .. }
             | crate::ops::op::Fp8::QuantizePiece { shard, .. },

@@ -220,6 +220,7 @@ fn collective(op: &Collective) -> Checked {
         CollectiveKind::AllGather => (count, count / members),
         CollectiveKind::ReduceScatter => (x.map_or(count, Tensor::elements), count.saturating_mul(members)),
         CollectiveKind::AllToAll => (count, count),
+        CollectiveKind::Dispatch | CollectiveKind::Combine => return Err("only experts route rows".into()),
     };
     ensure!(whole.is_multiple_of(members), "{members} members do not divide {whole} elements");
     let Some(x) = x else {

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use shardwright_plan::op::{DropoutKey, SQUARE_PARTIALS};
-use shardwright_plan::{BaseRole, Binding, Category, Layout, Offload, Port, Ports, Region, Routine};
+use shardwright_plan::{BaseRole, Binding, Category, Layout, Offload, Port, Ports, Program, Region, Routine};
 
 use crate::assemble::optimizer::HYPER_BYTES;
 use crate::assemble::stages::Contents;
@@ -40,6 +40,8 @@ pub struct Arena {
     /// What all units share.
     pub common: BTreeMap<Key, u64>,
     own: BTreeMap<(usize, Key), u64>,
+    /// Where passes are paired: memory that one of the two has a second copy of, and how much later that lies.
+    twins: Vec<(&'static [Program], Range<u64>, u64)>,
     /// The buffers of what is kept in host memory.
     staged: BTreeMap<(usize, Key), u64>,
     scratch: BTreeMap<(usize, Section), u64>,
@@ -52,6 +54,8 @@ struct Builder<'a> {
     units: &'a [&'a Compiled],
     /// The scratch that the optimizer needs.
     update_bytes: u64,
+    /// Of the scratch that forward passes use.
+    forward_end: u64,
     offload: Offload,
     /// Whether the device's memory is all laid out.
     is_on_host: bool,
@@ -66,6 +70,7 @@ impl Arena {
             stage,
             units,
             update_bytes: 0,
+            forward_end: 0,
             offload: layout.offload,
             is_on_host: false,
             leaving: BTreeSet::new(),
@@ -78,7 +83,7 @@ impl Arena {
         builder.per_unit(Category::Scales, Key::Amaxes);
         builder.control();
         builder.shared(Category::Batch, |key| matches!(key, Key::Column(..)));
-        builder.gathered();
+        builder.gathered(layout.overlap);
         builder.staging();
         let idle = builder.arena.bytes();
         builder.overlay(Category::Activations, Builder::activations);
@@ -86,7 +91,11 @@ impl Arena {
             builder.arena.scratch.insert((round.members[0].unit, Section::Muon), builder.arena.bytes());
             builder.update_bytes = builder.update_bytes.max(round.scratch_bytes());
         }
+        let scratch = builder.arena.bytes();
         builder.overlay(Category::Scratch, Builder::scratch);
+        if layout.overlap {
+            builder.arena.twin(&[Program::Forward], scratch..builder.forward_end.max(scratch));
+        }
         let arena = &mut builder.arena;
         let room = arena.bytes() - idle + WORKSPACE_BYTES.min(arena.bytes());
         arena.bump.take(layout.sampler_bytes.map_or(0, |bytes| bytes.saturating_sub(room)));
@@ -135,6 +144,20 @@ impl Arena {
             slot_stride: per_slot.map_or(0, |region| region.bytes / self.slots),
             ..Binding::fixed(offset)
         }
+    }
+
+    /// Where a program has what the others have at `offset`.
+    pub fn apart(&self, program: Program, offset: u64) -> u64 {
+        let twin = self
+            .twins
+            .iter()
+            .find(|(programs, range, _)| programs.contains(&program) && range.contains(&offset));
+        offset + twin.map_or(0, |(.., later)| *later)
+    }
+
+    fn twin(&mut self, programs: &'static [Program], range: Range<u64>) {
+        let later = self.bump.take(range.end - range.start) - range.start;
+        self.twins.push((programs, range, later));
     }
 
     /// Gives a buffer to each of a call's bases that needs one. Each key comes with the unit that it is of.
@@ -297,6 +320,10 @@ impl Builder<'_> {
         let (unit, [x, dx], first) = (self.units[index], passing(self.units, index), index == chunk.start);
         let leaves = self.offload.activations && index + 1 < self.units.len();
         let read_later = || self.units[index - 1].bytes(&[Section::WeightGradient], &Key::Own(DOWN.1)) > 0;
+        // A slot serves each chunk in turn, and a port must lie clear of the other chunks' ports of another kind.
+        let widest =
+            |at: usize| self.stage.chunks.iter().map(|chunk| passing(self.units, chunk.start)[at]).max();
+        let x = if first && x > 0 { widest(0).unwrap_or(x) } else { x };
         let mut held = Vec::new();
         if x > 0 && (first || unit.bytes(AFTER_FORWARD, &Key::Own(UP.0)) > 0) {
             held.push((UP.0, x, leaves && !first));
@@ -344,13 +371,17 @@ impl Builder<'_> {
         offsets
     }
 
-    fn gathered(&mut self) {
+    fn gathered(&mut self, is_paired: bool) {
         for role in [BaseRole::GatheredWeights, BaseRole::LocalGradients] {
+            let start = self.arena.bytes();
             let offsets = self.in_turn(|this, unit| {
                 let buckets = this.units[unit].storage.buckets.iter().enumerate();
                 buckets.map(|(at, bucket)| (Key::State(role, at), bucket.bytes(role))).collect()
             });
             self.arena.own.extend(offsets);
+            if is_paired && role == BaseRole::GatheredWeights {
+                self.arena.twin(&[Program::Backward, Program::LastBackward], start..self.arena.bytes());
+            }
         }
         self.arena.close(Category::Gathered);
     }
@@ -411,7 +442,11 @@ impl Builder<'_> {
                     self.arena.own.insert((index, Key::Own(BaseRole::Deferred)), deferred);
                 }
                 self.arena.scratch.extend(sections.iter().map(|&section| ((index, section), scratch)));
-                end = end.max(scratch.saturating_add(bytes(BaseRole::Scratch)));
+                let last = scratch.saturating_add(bytes(BaseRole::Scratch));
+                end = end.max(last);
+                if sections == [Section::Forward] {
+                    self.forward_end = self.forward_end.max(last);
+                }
             }
         }
         end

@@ -47,8 +47,17 @@ pub fn mapping(spec: &Spec, role: &Role) -> Result<HfMapping, String> {
 }
 
 fn mapped(tensor: hf::Tensor) -> HfTensor {
-    let hf::Tensor { name, alternatives, transposed, row_offset, total_rows, experts, groups, is_stack } =
-        tensor;
+    let hf::Tensor {
+        name,
+        alternatives,
+        transposed,
+        row_offset,
+        total_rows,
+        experts,
+        groups,
+        is_stack,
+        is_wide,
+    } = tensor;
     let names = [name].into_iter().chain(alternatives).collect();
     HfTensor {
         names,
@@ -60,6 +69,7 @@ fn mapped(tensor: hf::Tensor) -> HfTensor {
         is_filter: false,
         codec: None,
         is_stack,
+        is_wide,
     }
 }
 

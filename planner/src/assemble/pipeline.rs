@@ -5,10 +5,12 @@ use crate::cost::time::{Prices, Spent};
 use crate::passes::Compiled;
 use crate::passes::schedule::Section;
 
-/// Of a kind of unit: forward, its input's gradient, and its weights'.
+/// Of a kind of unit: forward, its input's gradient, and its weights'. Where passes are paired, the collectives may all be hidden.
 pub fn seconds(prices: &Prices, kind: &Compiled) -> [Spent; 3] {
     [Section::Forward, Section::InputGradient, Section::WeightGradient].map(|section| {
-        kind.routines.get(&section).map_or(Spent::default(), |unbound| prices.ops(&unbound.routine.ops))
+        let spent =
+            kind.routines.get(&section).map_or(Spent::default(), |unbound| prices.ops(&unbound.routine.ops));
+        prices.at_least(spent)
     })
 }
 

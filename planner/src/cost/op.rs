@@ -49,13 +49,10 @@ pub fn cost(op: &Op, batch: &Batch) -> Cost {
             let per_chunk = reads * bytes(&op.weight) + dweight.map_or(0.0, |dweight| 2.0 * bytes(dweight));
             (gemms * gemm(op.x.rows, &op.weight), gemms * (logits + bytes(&op.x)) + chunks * per_chunk)
         }
-        // Even routing: a rank gets as many rows as it sends. Each is moved about four times in a pass, and
+        // Under even routing. Each row is moved about four times in a pass, and
         // adapters double that.
         Op::Experts(op) => {
-            let (rows, passes) = (
-                op.x.rows * op.dispatch.top_k * u64::from(op.dispatch.sharing),
-                1.0 + f64::from(op.gradients.is_some()),
-            );
+            let (rows, passes) = (op.dispatch.routed(op.x.rows), 1.0 + f64::from(op.gradients.is_some()));
             let trained =
                 op.gradients.iter().flat_map(|g| [g.dgate, g.dup, g.ddown]).flatten().count() as f64;
             let moved = (rows * (4 * op.x.cols + 6 * op.down.cols) * op.x.dtype.bytes()) as f64;

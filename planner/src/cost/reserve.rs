@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use shardwright_plan::{Channel, Group, Lane, Layout, Mesh, Span};
 use shardwright_spec::Spec;
 
-use crate::cost::time::{Reach, reach};
+use crate::cost::time::{Reach, expert_nodes, reach};
 use crate::ir::Axis;
 use crate::layout::heads::blocks;
 use crate::passes::sharding::factors::{self, Role};
@@ -42,6 +42,7 @@ fn channels(
     layout: &Layout,
     mesh: Mesh,
     shards: bool,
+    nodes: impl Fn(Span, u64) -> Span,
 ) -> BTreeMap<Channel, bool> {
     use Lane::*;
     let mut all = BTreeMap::new();
@@ -53,8 +54,9 @@ fn channels(
     let (stage, experts) = (mesh.stage_ranks(), layout.ep * layout.etp);
     let holders = |split: u32| Span::new(split, stage / split);
     add(&[mesh.world()], &[Compute], false);
-    add(&[mesh.tensor()], &[Compute, Side, Communication], false);
-    add(&[Span::new(1, experts)], &[Compute], true);
+    let beside = Lane::side(&mesh, layout.overlap);
+    let turns: &[_] = if layout.overlap { &[Compute, beside] } else { &[Compute] };
+    add(&[mesh.tensor()], &[Compute, beside, Communication], false);
     for split in [1, mesh.tp, experts] {
         let whole = holders(split);
         let (copies, pieces) = whole.factor(if shards { (whole.size / layout.replicas).max(1) } else { 1 });
@@ -66,13 +68,18 @@ fn channels(
         }
     }
     for block in blocks(model) {
+        if let Some(moe) = block.mixture() {
+            let through = nodes(Span::new(1, experts), moe.top_k);
+            add(&[Span::new(1, experts / through.size)], turns, true);
+            add(&[through], &[Compute, beside], false);
+        }
         let mut by_heads = Vec::new();
         for factor in factors::of(model, Some(block), mesh) {
             by_heads.extend(matches!(factor.role, Role::Context(_)).then_some(factor.ranks));
             match factor.role {
-                Role::Folded => add(&[factor.ranks], &[Compute, Side], false),
-                Role::Context(Axis::KvHeads) => add(&[factor.ranks], &[Compute, Side], true),
-                Role::Context(_) => add(&[factor.ranks], &[Compute], false),
+                Role::Folded => add(&[factor.ranks], &[Compute, beside], false),
+                Role::Context(Axis::KvHeads) => add(&[factor.ranks], &[Compute, beside], true),
+                Role::Context(_) => add(&[factor.ranks], turns, false),
                 Role::Tensor(Axis::KvHeads) => {}
                 // They hold copies of one key head's weights.
                 Role::Tensor(_) => {
@@ -81,7 +88,7 @@ fn channels(
                 }
             }
         }
-        add(&by_heads, &[Compute, Side], true);
+        add(&by_heads, &[Compute, beside], true);
     }
     if mesh.pp > 1 {
         add(&[mesh.pipeline()], &[Pipeline], false);
@@ -100,9 +107,13 @@ pub fn reserve_bytes(spec: &Spec, layout: &Layout) -> u64 {
     if mesh.ranks() == 1 {
         return BASE_BYTES;
     }
-    let node_gpus = crate::target::gpu::of(layout).map_or(1, |gpu| gpu.node_gpus);
+    let gpu = crate::target::gpu::of(layout).ok();
+    let node_gpus = gpu.as_ref().map_or(1, |gpu| gpu.node_gpus);
+    let nodes = |ranks, top_k| {
+        gpu.as_ref().map_or(Span::ONE, |gpu| expert_nodes(gpu, mesh, ranks, layout.etp, top_k))
+    };
     let total = |shards| {
-        let channels = channels(spec, layout, mesh, shards).into_iter();
+        let channels = channels(spec, layout, mesh, shards, nodes).into_iter();
         channels
             .map(|(channel, all_to_all)| communicator_bytes(&channel, all_to_all, mesh.ranks(), node_gpus))
             .sum::<u64>()

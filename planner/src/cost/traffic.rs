@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 
 use serde::Serialize;
-use shardwright_plan::op::{Collective, CollectiveKind};
+use shardwright_plan::op::{Collective, CollectiveKind, Experts};
 use shardwright_plan::rounds::{Rounds, collectives};
-use shardwright_plan::{Body, Call, Flow, HeadScratch, Lane, Op, Program, Stream, Work, forks};
+use shardwright_plan::{
+    Body, Call, Flow, HeadScratch, Lane, Op, Phase, Program, Routine, Stream, Tensor, Work, forks,
+};
 
 use crate::cost::op::sent_bytes;
 use crate::cost::time::Prices;
@@ -53,7 +55,7 @@ pub fn step_calls(body: &Body, stage: usize, micro_batches: u64) -> Vec<(&Call, 
     calls
 }
 
-/// The collectives in an op, and how often it issues each when every token has a target and experts take one round.
+/// The collectives in an op, and how often it issues each when every token has a target and routing is even.
 pub fn collective(op: &Op) -> Vec<(Collective, u64)> {
     match op {
         Op::Collective(op) => vec![(op.clone(), 1)],
@@ -63,14 +65,23 @@ pub fn collective(op: &Op) -> Vec<(Collective, u64)> {
             let chunks = head.x.rows.div_ceil(head.chunk_rows);
             HeadScratch::of(head).exchange.map(|out| (gather(out), chunks)).into_iter().collect()
         }
-        Op::Experts(op) => collectives(&Rounds::of(op).first).map(|op| (op.clone(), 1)).collect(),
+        Op::Experts(op) => collectives(&Rounds::of(op).first).map(|one| (as_sent(op, one), 1)).collect(),
         _ => Vec::new(),
     }
 }
 
+/// One of an op's collectives, cut to the rows that even routing fills.
+pub fn as_sent(experts: &Experts, op: &Collective) -> Collective {
+    let rows = (experts.dispatch.even(experts.x.rows) * f64::from(op.group.size())).ceil() as u64;
+    let cut = |whole: Tensor| Tensor { rows: if op.kind.is_routed() { rows } else { whole.rows }, ..whole };
+    Collective { x: op.x.map(cut), out: cut(op.out), ..op.clone() }
+}
+
 /// Each with its count, and whether it runs beside the ops that follow it.
-fn in_routine(ops: &[Op]) -> Vec<(Collective, u64, bool)> {
-    let beside: Vec<_> = forks(ops).map(|window| window.start).collect();
+fn in_routine(Routine { ops, phase, .. }: &Routine, paired: bool) -> Vec<(Collective, u64, bool)> {
+    let mut beside: Vec<_> = forks(ops).map(|window| window.start).collect();
+    let takes_turns = paired && !matches!(phase, Phase::Prepare | Phase::Update);
+    beside.extend((0..ops.len()).filter(|&at| takes_turns && ops[at].pauses() > 0));
     let all =
         ops.iter().enumerate().flat_map(|(at, op)| collective(op).into_iter().map(move |one| (at, one)));
     all.map(|(at, (op, count))| (op, count, beside.contains(&at))).collect()
@@ -89,7 +100,7 @@ pub fn of(body: &Body, prices: Option<&Prices>, stage: usize, micro_batches: u64
     for (call, runs) in step_calls(body, stage, micro_batches).into_iter().filter(|(_, runs)| *runs > 0) {
         let index = call.routine.0 as usize;
         for &(ref op, count, beside) in
-            &*known.entry(index).or_insert_with(|| in_routine(&body.routines[index].ops))
+            &*known.entry(index).or_insert_with(|| in_routine(&body.routines[index], body.schedule.paired))
         {
             let key = (
                 op.kind.name(),
@@ -100,7 +111,7 @@ pub fn of(body: &Body, prices: Option<&Prices>, stage: usize, micro_batches: u64
             );
             let lane = match call.stream {
                 Stream::Communication => Lane::Communication,
-                Stream::Compute if beside => Lane::Side,
+                Stream::Compute if beside => Lane::side(&body.mesh, body.schedule.paired),
                 Stream::Compute => Lane::Compute,
             };
             add(key, runs * count, sent_bytes(op), prices.map(|prices| prices.collective_on(op, lane)));

@@ -45,13 +45,13 @@ impl Graph {
             Home::Temporary if joined => {
                 ensure(parts.iter().all(|&part| self.writers(part).len() == 1), "has a part with no writer")
             }
-            Home::Temporary | Home::Boundary(BaseRole::Output | BaseRole::InputGradient) => {
+            Home::Temporary | Home::Boundary(BaseRole::Output | BaseRole::InputGradient, _) => {
                 ensure(origins == 1, "is not written exactly once")
             }
             Home::Statistics(_) | Home::Amax { given: false, .. } => {
                 ensure(self.readers(id).is_empty(), "is read on the device")
             }
-            Home::Boundary(_)
+            Home::Boundary(..)
             | Home::RopeTable(_)
             | Home::StepLoad(_)
             | Home::Replay(_)
@@ -81,7 +81,11 @@ mod tests {
     use crate::ir::{Axis, Purpose, Shape};
 
     fn input(graph: &mut Graph, name: &str, axis: Axis) -> ValueId {
-        graph.source(name, Home::Boundary(BaseRole::Input), Shape::new(&[Axis::Tokens.of(4)], &[axis.of(8)]))
+        graph.source(
+            name,
+            Home::Boundary(BaseRole::Input, 0),
+            Shape::new(&[Axis::Tokens.of(4)], &[axis.of(8)]),
+        )
     }
 
     fn check(build: impl Fn(&mut Graph, ValueId, ValueId) -> Vec<Op<ValueId>>, expected: &str) {

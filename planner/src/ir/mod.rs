@@ -26,8 +26,8 @@ pub struct OpId(NodeIndex);
 #[derive(Clone, Debug, PartialEq)]
 pub enum Home {
     Temporary,
-    /// The unit's input or output, or the gradient of either.
-    Boundary(BaseRole),
+    /// The unit's input or output, or the gradient of either, from this byte on. The residual stream comes first.
+    Boundary(BaseRole, u64),
     Column(Column, Share),
     /// By its index in `Model::rope_tables`.
     RopeTable(usize),
@@ -115,6 +115,15 @@ impl Graph {
 
     pub fn source(&mut self, name: impl Into<String>, home: Home, shape: Shape) -> ValueId {
         self.add_value(Value { name: name.into(), home, shape: Some(shape), dtype: None })
+    }
+
+    /// With the first byte of each.
+    pub fn boundaries(&self, role: BaseRole) -> Vec<(ValueId, u64)> {
+        let of_role = |value| match self.value(value).home {
+            Home::Boundary(own, offset) if own == role => Some((value, offset)),
+            _ => None,
+        };
+        self.values().filter_map(of_role).collect()
     }
 
     /// A temporary whose shape will follow from the signature of the op that writes it.

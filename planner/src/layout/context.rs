@@ -37,7 +37,11 @@ impl Context<'_> {
     }
 
     pub fn schedule(&self) -> Schedule {
-        Schedule { chunks: self.layout.vpp, zero_bubble: self.layout.zero_bubble }
+        Schedule {
+            chunks: self.layout.vpp,
+            zero_bubble: self.layout.zero_bubble,
+            paired: self.layout.overlap,
+        }
     }
 
     /// Experts refactor a stage's ranks: the fastest split an expert's width, the next the experts, and the rest are copies.

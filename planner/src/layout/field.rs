@@ -9,6 +9,7 @@ pub enum Field {
     Pp,
     Vpp,
     ZeroBubble,
+    Overlap,
     Ep,
     Etp,
     Dp,
@@ -26,13 +27,14 @@ impl Field {
         matches!(self, Field::MicroBatch | Field::Recompute | Field::ChunkTokens | Field::Offload)
     }
 
-    pub const NAMES: [(Field, &str); 15] = [
+    pub const NAMES: [(Field, &str); 16] = [
         (Field::Tp, "tp"),
         (Field::Sp, "sp"),
         (Field::Cp, "cp"),
         (Field::Pp, "pp"),
         (Field::Vpp, "vpp"),
         (Field::ZeroBubble, "zero-bubble"),
+        (Field::Overlap, "overlap"),
         (Field::Ep, "ep"),
         (Field::Etp, "etp"),
         (Field::Dp, "dp"),

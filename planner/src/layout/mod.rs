@@ -51,6 +51,7 @@ pub struct Overrides {
     pub zero: Option<u8>,
     pub replicas: Option<u32>,
     pub zero_bubble: Option<bool>,
+    pub overlap: Option<bool>,
     pub stage_layers: Option<Vec<u32>>,
     pub seq: Option<u64>,
     pub micro_batch: Option<u64>,
@@ -127,6 +128,7 @@ pub fn resolve(spec: &Spec, flags: &Overrides) -> Result<(Layout, Vec<usize>), E
         dp,
         replicas: size(flags.replicas, parallel.replicas),
         zero_bubble: flags.zero_bubble.unwrap_or(parallel.zero_bubble == Choice::Fixed(true)),
+        overlap: flags.overlap.unwrap_or(false),
         stage_layers: flags
             .stage_layers
             .clone()

@@ -67,9 +67,9 @@ pub fn seq_multiple(model: &Model, layout: &Layout) -> u64 {
     if folded > 1 && !(parts / folded).is_multiple_of(2) { 2 * parts } else { parts }
 }
 
-/// Under sequence parallelism, and always on the way to experts.
+/// Under sequence parallelism, and always on the way to experts and in what layers share.
 fn tp_splits_tokens(model: &Model, layout: &Layout) -> bool {
-    layout.tp > 1 && (layout.sp || mixtures(model).next().is_some())
+    layout.tp > 1 && (layout.sp || mixtures(model).next().is_some() || model.shares_values())
 }
 
 fn mixtures(model: &Model) -> impl Iterator<Item = &Mixture> {
@@ -154,6 +154,14 @@ fn check_pipeline(model: &Model, layout: &Layout) -> Result<(), Error> {
     require(pp > 1 || !zero_bubble, || {
         "zero_bubble is a pipeline schedule, and pp = 1; raise pp, or turn it off".into()
     })?;
+    if layout.overlap {
+        require([layout.tp, layout.cp, layout.ep, layout.etp] != [1; 4], || {
+            "--overlap hides the collectives of tp, cp and ep, and there are none; leave it out".into()
+        })?;
+        require(!zero_bubble && layout.offload.is_none(), || {
+            "--overlap goes with neither zero_bubble nor --offload; leave one out".into()
+        })?;
+    }
     // The embedding and the head can each be a part.
     let (parts, layers) = (u64::from(pp) * u64::from(vpp), model.layers.len() as u64);
     require(parts <= layers + 2, || {

@@ -6,7 +6,9 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use shardwright_plan::{Codec, Layout, Recompute, Slice, Span};
-use shardwright_spec::{BlockId, Compute, Fp8, Head, Model, Owner, Parameter, ParameterKind, Treatment};
+use shardwright_spec::{
+    BlockId, Carried, Compute, Fp8, Head, Model, Owner, Parameter, ParameterKind, Treatment,
+};
 
 use crate::Context;
 use crate::layout::{WIDTH_MULTIPLE, stored_vocab};
@@ -79,6 +81,8 @@ pub struct Kind {
     pub fp32_router: bool,
     /// The unit's own parameters in order, then those that it borrows.
     pub slots: Vec<Slot>,
+    /// What it takes and what it gives besides the residual stream.
+    pub carried: [Carried; 2],
 }
 
 #[derive(Clone)]
@@ -123,6 +127,7 @@ pub fn chain(context: &Context) -> Chain {
         precision
             .of(model, &Parameter { name: weight.name.trim_end_matches(".weight").into(), ..weight.clone() })
     };
+    let carried = model.carried();
     for (index, parameters) in members.into_iter().enumerate() {
         let mut slots: Vec<_> = parameters.iter().map(|member| slot(context, member)).collect();
         let (name, part, layer) = match index.checked_sub(1) {
@@ -160,8 +165,17 @@ pub fn chain(context: &Context) -> Chain {
                 tied.fp8 = Some(fp8);
             }
         }
-        let kind =
-            Kind { part, recompute: Recompute::None, input_gradient, delayed: false, fp32_router, slots };
+        let carried = [index.checked_sub(1), Some(index)]
+            .map(|at| at.and_then(|at| carried.get(at)).cloned().unwrap_or_default());
+        let kind = Kind {
+            part,
+            recompute: Recompute::None,
+            input_gradient,
+            delayed: false,
+            fp32_router,
+            slots,
+            carried,
+        };
         let kind = chain.intern(model, kind);
         chain.units.push(Unit { name, kind, layer, parameters: parameters.into() });
         input_gradient |= trains;
@@ -174,7 +188,8 @@ fn slot(context: &Context, (parameter, treatment): &(Parameter, Treatment)) -> S
     let is_output =
         name == EMBEDDING_WEIGHT && model.lm_head.tied && context.role().heads.contains(&Head::Lm);
     let is_of_logits = name.starts_with("lm.") && !name.starts_with("lm.lora_a.");
-    let over_vocab = name == EMBEDDING_WEIGHT || is_of_logits;
+    let is_table = parameter.kind == ParameterKind::Embedding && parameter.layer.is_some();
+    let over_vocab = name == EMBEDDING_WEIGHT || is_of_logits || is_table;
     let mut slice = Slice::whole(&parameter.shape);
     if over_vocab {
         slice.0[0].local = stored_vocab(model);

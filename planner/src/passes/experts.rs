@@ -6,11 +6,13 @@ use shardwright_plan::{DType, Op};
 
 use crate::ir::{Axis, Graph, Shape};
 
-/// A round holds `imbalance` times a rank's even share of another's tokens.
+/// A round holds `imbalance` times a rank's even share of another's tokens. Without a bound, as for a sampler's
+/// few rows, it is sent whole.
 pub fn size(graph: &mut Graph, imbalance: f64) {
     for id in graph.ops() {
         let Op::Experts(mut op) = graph.op(id) else { continue };
         op.dispatch.capacity = capacity(op.dispatch, graph.shape(op.x).row_count(), imbalance);
+        op.dispatch.pads = imbalance.is_infinite();
         graph.replace(id, Op::Experts(op.clone()));
         let Op::Experts(shaped) = graph.shaped(id) else { unreachable!("it is the same op") };
         let rounds = Rounds::of(&shaped);
@@ -22,6 +24,5 @@ pub fn size(graph: &mut Graph, imbalance: f64) {
 }
 
 fn capacity(dispatch: Dispatch, tokens: u64, imbalance: f64) -> u64 {
-    let even = (tokens * dispatch.top_k * dispatch.local()) as f64 / dispatch.experts as f64;
-    ((even * imbalance).ceil() as u64).min(dispatch.worst(tokens))
+    ((dispatch.even(tokens) * imbalance).ceil() as u64).min(dispatch.worst(tokens))
 }

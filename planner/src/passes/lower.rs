@@ -175,7 +175,7 @@ impl Lowering<'_> {
                 let base = routine.base(Key::Own(view.role), bytes);
                 return Tensor { base, offset: view.offset(dtype), dtype, rows, cols, stride: view.stride };
             }
-            Home::Boundary(role) => (Key::Own(*role), 0),
+            Home::Boundary(role, offset) => (Key::Own(*role), *offset),
             Home::Column(column, share) => (Key::Column(*column, *share), 0),
             Home::RopeTable(table) => (Key::RopeTable(*table), 0),
             Home::Statistics(router) => (Key::Statistics(*router), 0),

@@ -262,7 +262,7 @@ mod tests {
     fn chain() -> (Graph, Timeline, [ValueId; 5]) {
         let mut graph = Graph::new(Vec::new());
         let shape = Shape::new(&[Axis::Tokens.of(8)], &[Axis::Hidden.of(8)]);
-        let x = graph.source("x", Home::Boundary(BaseRole::Input), shape);
+        let x = graph.source("x", Home::Boundary(BaseRole::Input, 0), shape);
         let values @ [a, b, c, d, e] = ["a", "b", "c", "d", "e"].map(|name| graph.fresh(name));
         let twice = |x, out| Op::Scale { factor: 2.0, x, out };
         for op in [twice(x, a), twice(a, b), Op::Add { a, b, out: c }, twice(c, d), twice(d, e)] {

@@ -62,7 +62,7 @@ pub fn assign(graph: &mut Graph, policy: Policy, router: DType) {
             .any(|axis| graph.shape(id).has(axis));
         let dtype = match &graph.value(id).home {
             _ if is_wide => DType::F32,
-            Home::Temporary | Home::Boundary(_) | Home::Weight(_) => policy.compute,
+            Home::Temporary | Home::Boundary(..) | Home::Weight(_) => policy.compute,
             Home::Column(column, _) => column.dtype(),
             Home::DropoutKey => DType::I32,
             Home::RopeTable(_)

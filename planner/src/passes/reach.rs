@@ -42,7 +42,7 @@ fn of<'a>(context: &Context, chain: &'a Chain, term: Term) -> Vec<(usize, &'a Pa
 /// The slots that the gradient reaches, and whether it reaches the unit's input. `above` says so of its output.
 fn in_unit(graph: &Graph, term: Term, above: bool) -> (Vec<usize>, bool) {
     let mut reached: BTreeSet<_> =
-        graph.find(&Home::Boundary(BaseRole::Output)).filter(|_| above).into_iter().collect();
+        graph.boundaries(BaseRole::Output).into_iter().filter(|_| above).map(|(y, _)| y).collect();
     for id in graph.ops().into_iter().rev() {
         let op = graph.op(id);
         let starts = match &op {
@@ -69,7 +69,7 @@ fn in_unit(graph: &Graph, term: Term, above: bool) -> (Vec<usize>, bool) {
         Home::Weight(slots) => slots.clone(),
         _ => Vec::new(),
     });
-    (slots.collect(), graph.find(&Home::Boundary(BaseRole::Input)).is_some_and(|x| reached.contains(&x)))
+    (slots.collect(), graph.boundaries(BaseRole::Input).iter().any(|(x, _)| reached.contains(x)))
 }
 
 pub fn check(context: &Context, chain: &Chain) -> Result<(), Error> {

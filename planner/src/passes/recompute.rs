@@ -65,12 +65,15 @@ impl Pass<'_> {
     }
 
     fn regathers(&self, id: OpId) -> bool {
+        // What the experts gather has crossed the network.
+        let routes = |value| {
+            self.graph.readers(value).into_iter().any(|id| matches!(self.graph.op(id), Op::Experts(_)))
+        };
         self.regather
-            && matches!(
-                self.graph.op(id),
-                Op::Collective(Collective { kind: CollectiveKind::AllGather, .. })
-                    | Op::Shuffle { how: Shuffle::Unfold, .. }
-            )
+            && match self.graph.op(id) {
+                Op::Collective(Collective { kind: CollectiveKind::AllGather, out, .. }) => !routes(out),
+                op => matches!(op, Op::Shuffle { how: Shuffle::Unfold, .. }),
+            }
     }
 
     fn is_cheap(&self, id: OpId) -> bool {

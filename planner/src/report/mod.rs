@@ -182,10 +182,7 @@ pub fn explain_parts(envelope: &Envelope, body: &Body) -> Report {
 fn times(body: &Body, prices: &Prices) -> (Vec<Spent>, Vec<StageTimes>) {
     let routines: Vec<_> = body.routines.iter().map(|routine| prices.routine(routine)).collect();
     let counts = traffic::forward_passes(body) > 1;
-    let stages = (0..)
-        .zip(&body.stages)
-        .map(|(index, stage)| StageTimes::of(prices, index, stage, (&body.routines, &routines), counts));
-    let stages = stages.collect();
+    let stages = StageTimes::all(prices, &body.stages, (&body.routines, &routines), counts);
     (routines, stages)
 }
 

@@ -203,6 +203,7 @@ pub fn sizes(layout: &Layout) -> String {
         size("pp", layout.pp),
         size("vpp", layout.vpp),
         layout.zero_bubble.then(|| "zero_bubble".into()),
+        layout.overlap.then(|| "overlap".into()),
         size("ep", layout.ep),
         size("etp", layout.etp),
         size("dp", layout.dp),

@@ -202,10 +202,8 @@ impl<'a> Searcher<'a> {
             let ((routines, stages), prices) = (link::stages(&context, &draft), context.prices());
             let alone: Vec<_> = routines.iter().map(|routine| prices.routine(routine)).collect();
             let counts = draft.kinds.iter().any(|kind| kind.needs_step_load());
-            let stages = (0..)
-                .zip(&stages)
-                .map(|(index, stage)| StageTimes::of(&prices, index, stage, (&routines, &alone), counts));
-            let (stages, host_bytes) = (stages.collect(), draft.host_bytes());
+            let stages = StageTimes::all(&prices, &stages, (&routines, &alone), counts);
+            let host_bytes = draft.host_bytes();
             outcome = Ok(Rc::new(Fitting { stages, layout: layout.clone(), peak_bytes, host_bytes }));
         }
         Ok(self.compiled.entry(point).or_insert(outcome).clone())
@@ -213,9 +211,9 @@ impl<'a> Searcher<'a> {
 }
 
 fn timing(layout: &Layout) -> (shardwright_plan::Schedule, u64) {
-    let &Layout { seq, micro_batch, global_batch, vpp, zero_bubble, dp, .. } = layout;
+    let &Layout { seq, micro_batch, global_batch, vpp, zero_bubble, overlap, dp, .. } = layout;
     let batch = shardwright_plan::Batch { seq, micro_batch, global_batch, vocab: 0 };
-    (shardwright_plan::Schedule { chunks: vpp, zero_bubble }, micro_batches(&batch, dp))
+    (shardwright_plan::Schedule { chunks: vpp, zero_bubble, paired: overlap }, micro_batches(&batch, dp))
 }
 
 impl Found {

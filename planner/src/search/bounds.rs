@@ -120,6 +120,7 @@ impl<'a> Bounds<'a> {
                 overlap.of_sums(work, mean(&|sort| sharded[sort].exchanges(pass)))
             });
             let work = most(&|sort| pipeline::total(given[sort].seconds)).max(passes.iter().sum());
+            let work = work.max(mean(&|sort| given[sort].sending));
             let state = mean(&|sort| sharded[sort].state)
                 .max(most(&|sort| sharded[sort].state + sharded[sort].buffers));
             Least {
@@ -171,7 +172,7 @@ impl<'a> Bounds<'a> {
                 let fixed = reserve + state + scratch + buffers[0] + buffers[1];
                 let (room, mut work, mut forwards) =
                     ((context.gpu.memory_bytes as f64 - fixed) / slots, 0.0, 0.0);
-                let mut first = None;
+                let (mut first, mut sending) = (None, 0.0);
                 for units in chunks {
                     let held: f64 = sorts[units.clone()].iter().map(|&sort| given[sort].held).sum();
                     let (freed, repeated) = self.recompute(context, units, delayed, held - room)?;
@@ -183,13 +184,14 @@ impl<'a> Bounds<'a> {
                     turns.reverse();
                     let passes = [forward, overlap.of_turns(1, &turns, repeated, !delayed)];
                     (work, forwards) = (work + passes[0] + passes[1], forwards + passes[0]);
+                    sending += turns.iter().map(|turn| turn.0.sending).sum::<f64>();
                     first.get_or_insert((passes, units.clone()));
                 }
                 // The first chunk runs last, and its sums cannot start before it does.
                 let ([forward, backward], units) = first.expect("a stage has a chunk");
                 let sums: f64 = sorts[units.clone()].iter().map(|&sort| sharded[sort].sums).sum();
                 let late = (sums - backward).max(sharded[sorts[units.start]].sums);
-                seconds = seconds.max(wait + count * work + late.max(tail));
+                seconds = seconds.max(wait + count * work + late.max(tail)).max(wait + count * sending);
                 counted = counted.max(counting * (wait + count * forwards));
                 (wait, update) = (wait + forward, update.max(publish));
                 tail += if layout.zero_bubble { 0.0 } else { backward };

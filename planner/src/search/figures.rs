@@ -15,13 +15,15 @@ use crate::{Context, Error};
 
 const PASSES: [&[Section]; 2] = [&[Section::Forward], &[Section::InputGradient, Section::WeightGradient]];
 
-/// Without ZeRO. All but `seconds` and `opening` are bytes.
+/// Without ZeRO. The first three are times, and the rest bytes.
 #[derive(Clone, Copy, Default)]
 pub struct Figures {
     /// Forward and backward.
     pub seconds: [Spent; 2],
     /// In the collectives of each pass's first routine.
     pub opening: [f64; 2],
+    /// In the collectives of both passes, if those are paired. They hide under kernels, but not under each other.
+    pub sending: f64,
     /// In a slot.
     pub held: f64,
     pub scratch: f64,
@@ -80,9 +82,13 @@ impl Table {
             let experts = Figures { experts: whole.experts, ..Figures::of_experts(context, &compiled) };
             let Figures { dense, borrowed, counts, .. } = whole;
             let rest = Figures { dense, borrowed, counts, ..Figures::default() };
-            self.without_experts
-                .entry((tokens, variant))
-                .or_insert(rest.with(&whole, 1.0).with(&experts, -1.0));
+            // What a way through nodes saves is not the experts' ops', and other layouts lack it.
+            let ops = || compiled.routines.values().flat_map(|one| &one.routine.ops);
+            if !ops().any(|op| matches!(op, Op::Experts(op) if !op.dispatch.nodes.is_one())) {
+                self.without_experts
+                    .entry((tokens, variant))
+                    .or_insert(rest.with(&whole, 1.0).with(&experts, -1.0));
+            }
             self.experts.entry((routed, of_experts(variant))).or_insert(experts);
         }
         Ok(*self.whole.entry((tokens, routed, variant)).or_insert(whole))
@@ -125,6 +131,9 @@ impl Figures {
             counts: compiled.needs_step_load(),
             ..Figures::default()
         };
+        let routines = PASSES.into_iter().flatten().filter_map(|section| compiled.routines.get(section));
+        figures.sending =
+            routines.flat_map(|one| &one.routine.ops).map(|op| context.prices().sending(op)).sum();
         let (storage, offload) = (&compiled.storage, context.layout.offload);
         figures.held *= f64::from(!offload.activations);
         for (at, bucket) in storage.buckets.iter().enumerate() {
@@ -157,8 +166,9 @@ impl Figures {
             for (section, unbound) in compiled.routines.iter().filter(|(one, _)| sections.contains(one)) {
                 for op in &unbound.routine.ops {
                     let Op::Experts(experts) = op else { continue };
-                    let spent = prices.op(op);
+                    let spent = prices.at_least(prices.op(op));
                     figures.seconds[pass] = figures.seconds[pass] + spent;
+                    figures.sending += prices.sending(op);
                     figures.opening[pass] += spent.communication * f64::from(*section == sections[0]);
                     if pass == 0
                         && !context.layout.offload.activations
@@ -176,6 +186,12 @@ impl Figures {
     fn with(self, other: &Figures, times: f64) -> Self {
         let seconds = [0, 1].map(|pass| self.seconds[pass] + other.seconds[pass] * times);
         let opening = [0, 1].map(|pass| self.opening[pass] + other.opening[pass] * times);
-        Figures { seconds, opening, held: self.held + times * other.held, ..self }
+        Figures {
+            seconds,
+            opening,
+            sending: self.sending + times * other.sending,
+            held: self.held + times * other.held,
+            ..self
+        }
     }
 }

@@ -25,7 +25,8 @@ pub struct Overlap {
 
 impl Overlap {
     pub fn of(prices: &Prices) -> Self {
-        let pipeline = Lane::Pipeline.spared(prices.mesh.pp > 1);
+        let pipeline =
+            Lane::Pipeline.spared(prices.mesh.pp > 1) + Lane::pair(&prices.mesh).spared(prices.paired);
         let narrowing =
             [false, true].map(|runs| prices.narrowing(pipeline + Lane::Communication.spared(runs)));
         Overlap { narrowing, keeps_order: prices.keeps_order() }

@@ -36,6 +36,7 @@ impl Field {
             Field::Pp => given(flags.pp, parallel.pp),
             Field::Vpp => given(flags.vpp, parallel.vpp),
             Field::ZeroBubble => given(flags.zero_bubble, parallel.zero_bubble),
+            Field::Overlap => given(flags.overlap, Choice::Fixed(())),
             Field::Ep => given(flags.ep, parallel.ep),
             Field::Etp => given(flags.etp, parallel.etp),
             Field::Dp => given(flags.dp, parallel.dp),
@@ -184,6 +185,12 @@ impl Space {
     /// Whether there is more to choose than recompute, or than `dp` as the rest of the GPUs.
     pub fn is_open(&self) -> bool {
         self.free.iter().any(|field| !matches!(field, Field::Dp | Field::Recompute))
+    }
+
+    /// The same with paired passes, if that is for the search to choose.
+    pub fn paired(&self) -> Option<Self> {
+        let base = Layout { overlap: true, ..self.base.clone() };
+        self.free.contains(&Field::Overlap).then(|| Space { base, ..self.clone() })
     }
 
     pub fn widened(&self) -> Self {

@@ -33,6 +33,7 @@ impl Candidate {
             None if self.automatic => " --auto recompute".into(),
             None => String::new(),
         };
+        flags.extend(l.overlap.then_some(" --overlap"));
         flags.extend(l.chunk_tokens.map(|size| format!(" --chunk-tokens {size}")));
         if !l.offload.is_none() {
             flags += &format!(" --offload={}", l.offload);

@@ -244,6 +244,11 @@ impl Gpu {
         }
     }
 
+    /// The seconds of any collective before its first hop, which are taken to be those of four launches.
+    pub fn collective_start(&self) -> f64 {
+        4e-6 * self.launch_us.held(1.0)
+    }
+
     pub fn host_rate(&self) -> f64 {
         1e9 * self.host_gb_per_s.unwrap_or(Figure::DataSheet(32.0)).held(0.78)
     }

@@ -44,6 +44,26 @@ fn each_pass_sends_the_routed_tokens_out_and_back() {
 }
 
 #[test]
+fn room_for_imbalance_costs_no_traffic() {
+    let exposed = |options| {
+        let report = shardwright_planner::explain(&plan(&sparse(options), &flags!(dp = 4, ep = 4)));
+        report.estimate.exposed_communication_seconds
+    };
+    assert!((exposed(", capacity = 3") / exposed(", capacity = 1") - 1.0).abs() < 1e-3);
+}
+
+#[test]
+fn a_token_goes_once_to_each_of_a_few_nodes() {
+    let ways = |ep| {
+        let flags = flags!(gpus = 64, ep = ep, zero = 1, seq = 512, micro_batch = 1, global_batch = 64);
+        let op = experts(&crate::example("qwen3-30b-a3b-4l"), flags).remove(0);
+        (op.dispatch.nodes.size, op.dispatch.ranks.size, op.x.rows)
+    };
+    // Of eight choices, eight nodes get one each in either way.
+    assert_eq!([8, 16, 32, 64].map(ways), [(1, 8, 512), (2, 8, 1024), (4, 8, 2048), (1, 64, 512)]);
+}
+
+#[test]
 fn expert_ranks_divide_the_experts_state() {
     let source = sparse("").replace("ffn = 32", "ffn = 1024");
     let moments = |overrides: Overrides| {

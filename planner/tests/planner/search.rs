@@ -32,13 +32,14 @@ type Mesh = [u32; 5];
 /// The fastest step of each mesh, in order, by the rules of docs/search.md.
 fn exhaustive(source: &str, cluster: &Overrides) -> Vec<(Mesh, f64)> {
     let (spec, mut best, sparse) = (parse(source), BTreeMap::new(), source == SPARSE);
-    let counts = [2, if sparse { 1 } else { 2 }, 3, 3, 2, 2, 2, 4, 4, 3, 2];
+    let counts = [2, if sparse { 1 } else { 2 }, 3, 3, 2, 2, 2, 4, 4, 3, 2, 1 + cluster.auto.len() as u32];
     for mut index in 0..counts.iter().product::<u32>() {
-        let [tp, cp, pp, ep, etp, sp, zero_bubble, vpp, zero, rows, replicas] = counts.map(|count| {
-            let digit = index % count;
-            index /= count;
-            digit
-        });
+        let [tp, cp, pp, ep, etp, sp, zero_bubble, vpp, zero, rows, replicas, overlap] =
+            counts.map(|count| {
+                let digit = index % count;
+                index /= count;
+                digit
+            });
         let [tp, cp, pp, ep, etp, rows, replicas] = [tp, cp, pp, ep, etp, rows, replicas].map(|log| 1 << log);
         let (dp, hybrid) = (4 / (tp * cp * pp), pp == 1 && tp == 1 && zero >= 2);
         if dp == 0
@@ -58,6 +59,7 @@ fn exhaustive(source: &str, cluster: &Overrides) -> Vec<(Mesh, f64)> {
             etp = etp,
             sp = sp == 1,
             zero_bubble = zero_bubble == 1,
+            overlap = overlap == 1,
             vpp = 1 + vpp,
             zero = zero as u8,
             replicas = replicas,
@@ -75,8 +77,8 @@ fn exhaustive(source: &str, cluster: &Overrides) -> Vec<(Mesh, f64)> {
     best
 }
 
-fn check_against_every_layout(source: &str, memory_mib: u64, recomputes: bool) {
-    let (spec, cluster) = (parse(source), cluster(memory_mib));
+fn check_against_every_layout(source: &str, cluster: Overrides, recomputes: bool) {
+    let spec = parse(source);
     let found = search(&spec, &cluster, 100).unwrap().candidates;
     let mesh = |&Layout { tp, cp, pp, ep, etp, .. }: &Layout| [tp, cp, pp, ep, etp];
     let times: Vec<_> = found.iter().map(|one| (mesh(&one.layout), one.estimate.step_seconds)).collect();
@@ -85,6 +87,7 @@ fn check_against_every_layout(source: &str, memory_mib: u64, recomputes: bool) {
         found.iter().flat_map(|one| &one.layout.recompute).any(|&layer| layer != Layer::None),
         recomputes
     );
+    assert_eq!(found.iter().any(|one| one.layout.overlap), !cluster.auto.is_empty());
     assert_eq!(search(&spec, &cluster, 1).unwrap().candidates[0].layout, found[0].layout);
     for one in found {
         let report =
@@ -95,13 +98,13 @@ fn check_against_every_layout(source: &str, memory_mib: u64, recomputes: bool) {
 
 #[test]
 fn the_answer_is_that_of_compiling_every_layout() {
-    check_against_every_layout(MODEL, 80_000, false);
-    check_against_every_layout(MODEL, 3_700, true);
+    check_against_every_layout(MODEL, Overrides { auto: vec![Field::Overlap], ..cluster(80_000) }, false);
+    check_against_every_layout(MODEL, cluster(3_700), true);
 }
 
 #[test]
 fn so_it_is_with_experts_and_fp8() {
-    check_against_every_layout(SPARSE, 4_200, true);
+    check_against_every_layout(SPARSE, cluster(4_200), true);
 }
 
 #[test]

@@ -164,3 +164,39 @@ fn a_faulty_profile_is_refused() {
         assert!(message.contains(expected), "{message}");
     }
 }
+
+#[test]
+fn paired_passes_hide_most_of_what_is_exposed() {
+    for (name, flags) in [
+        ("llama3-8b-8l", flags!(gpus = 8, tp = 8, sp = true, global_batch = 64)),
+        (
+            "qwen3-30b-a3b",
+            flags!(
+                gpus = 64,
+                pp = 2,
+                ep = 32,
+                zero = 1,
+                global_batch = 2048,
+                seq = 4096,
+                micro_batch = 1,
+                recompute = shardwright_spec::Recompute::Full
+            ),
+        ),
+    ] {
+        let time = |overlap| {
+            let flags = shardwright_planner::Overrides { overlap: Some(overlap), ..flags.clone() };
+            shardwright_planner::explain(&plan(&crate::example(name), &flags)).estimate
+        };
+        let (alone, paired) = (time(false), time(true));
+        assert!((paired.compute_seconds / alone.compute_seconds - 1.0).abs() < 0.02, "{name}");
+        let hidden = alone.step_seconds - paired.step_seconds;
+        assert!(
+            hidden > 0.3 * alone.compute_seconds.min(alone.exposed_communication_seconds),
+            "{name}: {alone:?} {paired:?}"
+        );
+        assert!(
+            paired.step_seconds > alone.compute_seconds.max(0.8 * alone.exposed_communication_seconds),
+            "{name}"
+        );
+    }
+}

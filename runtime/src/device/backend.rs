@@ -98,6 +98,11 @@ pub trait Backend: Send {
     /// Runs a program's calls.
     fn take(&mut self, turn: Turn) -> Result<(), DeviceError>;
 
+    /// Runs a `Forward` and another slot's `Backward`, which may take turns.
+    fn take_pair(&mut self, turns: [Turn; 2]) -> Result<(), DeviceError> {
+        turns.into_iter().try_for_each(|turn| self.take(turn))
+    }
+
     /// `take`, on the first chunk.
     fn run(&mut self, program: Program, slot: u32, targets: u32) -> Result<(), DeviceError> {
         self.take(Turn { program, chunk: 0, slot, targets: [targets; MAX_HEADS] })
@@ -138,10 +143,6 @@ pub trait Backend: Send {
     /// The memory must outlive the pin.
     unsafe fn pin(&mut self, _: &mut [u8]) -> Result<Option<Pin>, DeviceError> {
         Ok(None)
-    }
-
-    fn read_word(&mut self, offset: u64) -> Result<u32, DeviceError> {
-        Ok(bytemuck::pod_read_unaligned(&self.read(offset, 4)?))
     }
 
     /// From here to `end_profile`, each launch runs by itself and is timed.

@@ -5,5 +5,6 @@ pub mod choice;
 pub mod cpu;
 pub mod cuda;
 pub mod dlpack;
+pub mod routed;
 pub mod staged;
 pub mod watch;

@@ -6,6 +6,7 @@ use shardwright_plan::op::{Collective, CollectiveKind};
 use shardwright_plan::{DType, Group, Tensor, Work};
 
 use crate::device::backend::{Backend, DeviceError, Transfer};
+use crate::device::routed::Exchange;
 use crate::job::link::{Bytes, Link};
 
 /// Sends member `j` of the group `part(j)`, and returns what each member sent here. All parts have one length.
@@ -28,20 +29,34 @@ pub(crate) fn exchange(
 pub(crate) fn collective(
     link: &Link,
     device: &mut dyn Backend,
-    op: &Collective,
+    (op, parts): Exchange,
     offset: impl Fn(&Tensor) -> u64,
 ) -> Result<(), DeviceError> {
     use CollectiveKind::*;
     let [(from, bytes), (to, _)] = sides(op, link.rank(), offset);
     let x = Bytes::new(device.read(from, bytes)?);
     let piece = x.len() / op.group.size() as usize;
+    if let Some(parts) = parts {
+        let members = op.group.members(link.rank()).into_iter().zip(parts).enumerate();
+        for (at, (peer, &[sent, _])) in members.clone() {
+            link.send(
+                peer,
+                &format!("{sent} routed bytes"),
+                x[at * piece..][..sent as usize].to_vec().into(),
+            );
+        }
+        for (at, (peer, &[_, due])) in members {
+            device.write(to + (at * piece) as u64, &link.receive(peer, &format!("{due} routed bytes"))?)?;
+        }
+        return Ok(());
+    }
     let parts = exchange(link, &op.group, op.kind.name(), |member| match op.kind {
         AllReduce | AllGather => x.clone(),
-        ReduceScatter | AllToAll => x[member * piece..][..piece].to_vec().into(),
+        ReduceScatter | AllToAll | Dispatch | Combine => x[member * piece..][..piece].to_vec().into(),
     })?;
     match op.kind {
         AllReduce | ReduceScatter => device.write(to, &sum(&parts, op.out.dtype)),
-        AllGather | AllToAll => (0..)
+        AllGather | AllToAll | Dispatch | Combine => (0..)
             .zip(&parts)
             .try_for_each(|(member, part)| device.write(to + member * part.len() as u64, part)),
     }
@@ -57,7 +72,7 @@ pub(crate) fn sides(op: &Collective, rank: u32, offset: impl Fn(&Tensor) -> u64)
         (Some(x), _) => [range(x), whole],
         (None, CollectiveKind::AllGather) => [own, whole],
         (None, CollectiveKind::ReduceScatter) => [whole, own],
-        (None, CollectiveKind::AllReduce | CollectiveKind::AllToAll) => [whole, whole],
+        (None, _) => [whole, whole],
     }
 }
 

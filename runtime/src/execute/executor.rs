@@ -114,16 +114,20 @@ impl Executor {
 
     /// Runs a program of the whole step.
     pub(crate) fn run(&mut self, program: Program) -> Result<()> {
-        self.take(Turn { program, chunk: 0, slot: 0, targets: [0; MAX_HEADS] })
+        self.take(Turn { program, chunk: 0, slot: 0, targets: [0; MAX_HEADS] }, None)
     }
 
-    fn take(&mut self, turn: Turn) -> Result<()> {
+    /// With the forward pass that runs beside it, if one does.
+    fn take(&mut self, turn: Turn, beside: Option<Turn>) -> Result<()> {
         if self.poison {
             self.fill(Category::Scratch, 0xff)?;
             self.fill(Category::Gathered, 0xff)?;
             self.fill(Category::Staging, 0xff)?;
         }
-        self.device(|device| device.take(turn))
+        self.device(|device| match beside {
+            Some(forward) => device.take_pair([forward, turn]),
+            None => device.take(turn),
+        })
     }
 
     /// Queues every micro-batch, and for each head that has targets in it, a fetch of those `results` that the rank reports.
@@ -154,9 +158,9 @@ impl Executor {
 
         let micro_batches = packing.micro_batches as u32;
         let mut held = vec![Vec::<Vec<Target>>::new(); stage.slots as usize];
-        let mut fetched = Vec::new();
+        let (mut fetched, mut waiting) = (Vec::new(), None);
         for action in body.schedule.actions(mesh.pp, micro_batches).swap_remove(self.stage as usize) {
-            let Action { work, chunk, micro_batch, slot } = action;
+            let Action { work, chunk, micro_batch, slot, paired } = action;
             let ports = stage.ports.get(chunk as usize).copied().unwrap_or_default();
             let program = match (work, ending) {
                 (
@@ -184,7 +188,12 @@ impl Executor {
             }
             let counts =
                 std::array::from_fn(|depth| targets.get(depth).map_or(0, |targets| targets.len() as u32));
-            self.take(Turn { program, chunk, slot, targets: counts })?;
+            let turn = Turn { program, chunk, slot, targets: counts };
+            if paired && matches!(ending, Ending::Accumulate | Ending::Close) {
+                waiting = Some(turn);
+                continue;
+            }
+            self.take(turn, waiting.take())?;
             let ended = if program == Program::Forward { Vec::new() } else { std::mem::take(targets) };
             for (depth, targets) in ended.into_iter().enumerate().filter(|(_, targets)| !targets.is_empty()) {
                 let mut columns = Vec::new();

@@ -9,3 +9,4 @@ pub mod pack;
 pub mod ranks;
 pub mod snapshot;
 pub mod state;
+pub mod stopwatch;

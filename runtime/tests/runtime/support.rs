@@ -100,6 +100,7 @@ pub fn body(hidden: u64) -> Body {
         },
         routines: Vec::new(),
         stages: vec![Stage {
+            pairs: Vec::new(),
             arena_bytes: STATE + 20 * stride,
             regions: vec![
                 region(Category::Scratch, SCRATCH, 256),

@@ -10,5 +10,8 @@ family gemma4 : gemma4_text {
     embedding = "model.language_model.embed_tokens"
     norm = "model.language_model.norm"
     layers = "model.language_model.layers.{layer}"
+    embedding.gain = "model.language_model.per_layer_projection_norm.weight"
+    layers.third.table = by_layer("/model.language_model.embed_tokens_per_layer")
+    layers.third.source = by_layer("/model.language_model.per_layer_model_projection")
   }
 }

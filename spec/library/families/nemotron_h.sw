@@ -61,8 +61,7 @@ family nemotron_h : glm4_moe {
   key moe_intermediate_size = size(7688)
   key moe_shared_expert_intermediate_size = size(7688)
   key n_shared_experts = any
-  key moe_latent_size = whole(none)
-  refuse moe_latent_size = when(moe_latent_size != none, "asks for experts on a narrower stream, which is not supported")
+  key moe_latent_size = whole(none, least = 1)
   refuse mlp_bias = when(all(mlp_bias, is_sparse), "gives the shared expert a bias and the routed ones none, which is not supported")
   notice unbalanced = when(is_sparse, "the experts train without balancing, as in transformers; `balance` in `moe` turns it on")
   lacks experts = none
@@ -71,7 +70,7 @@ family nemotron_h : glm4_moe {
     activation = relu_squared, gated = false, router = sigmoid,
     groups = when(has_groups, n_group), top_groups = when(has_groups, topk_group), group_score = when(has_groups, top_two),
     normalize = norm_topk_prob, scale = routed_scaling_factor,
-    shared_ffn = moe_shared_expert_intermediate_size, selection_bias = true,
+    shared_ffn = moe_shared_expert_intermediate_size, selection_bias = true, latent = moe_latent_size,
   )
   let dense_mlp = ungated(intermediate_size, activation = relu_squared, bias = mlp_bias)
   key num_nextn_predict_layers = any
@@ -119,6 +118,8 @@ family nemotron_h : glm4_moe {
     layers.mlp.experts = "mixer.experts"
     layers.mlp.experts.up = "mixer.experts.{expert}.up_proj"
     layers.mlp.experts.down = "mixer.experts.{expert}.down_proj"
+    layers.mlp.narrow = "mixer.fc1_latent_proj"
+    layers.mlp.widen = "mixer.fc2_latent_proj"
     layers.mlp.shared.up = "mixer.shared_experts.up_proj"
     layers.mlp.shared.down = "mixer.shared_experts.down_proj"
   }

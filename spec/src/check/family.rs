@@ -279,7 +279,12 @@ fn place(expr: &Expr<'_>) -> Read<Place> {
     let transposed = within(expr, "transposed");
     let (outer, orders) = (
         transposed.unwrap_or(expr),
-        [("by_head", Turns::Heads), ("by_key_head", Turns::KeyHeads), ("by_row", Turns::Rows)],
+        [
+            ("by_head", Turns::Heads),
+            ("by_key_head", Turns::KeyHeads),
+            ("by_row", Turns::Rows),
+            ("by_layer", Turns::Layers),
+        ],
     );
     let (inner, turns) =
         orders.into_iter().find_map(|(name, turns)| Some((within(outer, name)?, turns))).unzip();

@@ -110,6 +110,10 @@ pub(super) fn model<'a>(
     {
         return field.must_be("without parameters, since the MTP head embeds tokens too");
     }
+    if let Some((message, help)) = model.sharing_fault() {
+        let error = Diagnostic::new(section.span(), message);
+        return section.checker.refuse(|| if help.is_empty() { error } else { error.help(help) });
+    }
     within_limit(model, section)
 }
 

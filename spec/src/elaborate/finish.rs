@@ -13,13 +13,18 @@ impl<'a> Elaborator<'a> {
             return self.refuse(&self.graph.site.clone(), message, "end it with `linear(..., [hidden])`");
         }
         let mut last = self.store(&tensor, &out.span);
-        if last == ValueId(0) {
+        let shared = |at: usize| {
+            if let Node::Share { x, .. } = self.graph.values[at].node { Some((at, x)) } else { None }
+        };
+        let shares: Vec<_> = (0..self.graph.values.len()).filter_map(shared).collect();
+        if last == ValueId(0) || shares.iter().any(|&(_, x)| x > last) {
             let copy = self.graph.formula(&tensor);
             last = self.graph.push("out".into(), tensor.dims, copy, self.graph.site.clone());
         }
         // Whether the output reads each value, and whether its gradient reaches it.
         let mut uses = vec![(false, false); self.graph.values.len()];
         (uses[0].0, uses[last.0]) = (true, (true, true));
+        shares.into_iter().for_each(|(at, _)| uses[at] = (true, true));
         for (at, value) in self.graph.values.iter().enumerate().rev() {
             let (is_read, trains) = uses[at];
             for (place, operand) in value.node.operands().into_iter().enumerate() {

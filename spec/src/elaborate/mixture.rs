@@ -3,7 +3,7 @@
 use super::Elaborator;
 use super::graph::Tensor;
 use super::value::{Closure, Value};
-use crate::model::layer::{DimId, Node, path};
+use crate::model::layer::{DimId, Node, Split, path};
 use crate::{Balance, BalanceOver, ExpertGroups, GroupScore, Mixture};
 
 pub(super) const KEYS: &[&str] = &[
@@ -90,10 +90,19 @@ impl<'a> Elaborator<'a> {
             capacity: capacity?.unwrap_or(Mixture::DEFAULT_CAPACITY),
         };
         let (x, routed) = (x?, self.optional(&call, "route_by", |this, routed| this.per_token(routed))?);
-        if let Some(odd) = [&x].into_iter().chain(&routed).find(|one| one.dims != [DimId::HIDDEN]) {
-            let message = format!("experts take [hidden], and this is {}", self.graph.describe(&odd.dims));
+        let is_whole =
+            |one: &&Tensor| matches!(one.dims[..], [dim] if self.graph.dims[dim.0].split == Split::Whole);
+        if let Some(odd) = [&x].into_iter().chain(&routed).find(|one| !is_whole(one)) {
+            let shape = self.graph.describe(&odd.dims);
+            let message = format!(
+                "experts take one dimension that is not split, such as [hidden], and this is {shape}"
+            );
             return self.refuse(&call.span, message, "");
         }
+        [&x].into_iter()
+            .chain(&routed)
+            .filter(|one| one.dims != [DimId::HIDDEN])
+            .for_each(|one| self.graph.dims[one.dims[0].0].in_vectors = true);
         if mixture.bias && !mixture.is_gated() {
             return self.refuse(&call.span, "experts without a gate cannot have biases", "");
         }

@@ -16,6 +16,7 @@ mod mixture;
 mod primitives;
 mod read;
 mod recurrent;
+mod sharing;
 mod value;
 
 use std::collections::BTreeMap;

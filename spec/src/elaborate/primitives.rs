@@ -11,8 +11,8 @@ use crate::syntax::Number;
 use crate::{NormKind, Positions, Rope, RopeScaling};
 
 /// Each with the names of its arguments.
-pub(super) const PRIMITIVES: [(&str, &[&str]); 16] = [
-    ("linear", &["x", "to", "bias", "init"]),
+pub(super) const PRIMITIVES: [(&str, &[&str]); 19] = [
+    ("linear", &["x", "to", "bias", "init", "adapts"]),
     ("norm", &["x"]),
     ("rms", &["x", "over", "eps", "offset", "by_key_head"]),
     ("layer_norm", &["x", "over", "eps"]),
@@ -27,6 +27,9 @@ pub(super) const PRIMITIVES: [(&str, &[&str]); 16] = [
     ("delta_rule", &["q", "k", "v", "decay", "beta"]),
     ("scan", &["q", "k", "v", "decay", "beta"]),
     ("position", &["x"]),
+    ("share", &["x", "name"]),
+    ("shared", &["x", "name", "shape"]),
+    ("lookup", &["x", "shape"]),
     ("mixture", super::mixture::KEYS),
 ];
 
@@ -60,6 +63,9 @@ impl<'a> Elaborator<'a> {
             "convolve" => self.convolve(call, x),
             "delta_rule" | "scan" => self.delta_rule(call, x),
             "position" => x.and(self.add(self.module(), Vec::new(), Node::Position, &call.span)),
+            "share" => self.share(call, x?),
+            "shared" => x.and(self.shared(call)),
+            "lookup" => x.and(self.lookup(call)),
             _ => self.mixture(call, x),
         }
     }
@@ -95,7 +101,8 @@ impl<'a> Elaborator<'a> {
                 &format!("declare `{to}` without `split`, or pass through a dimension that is whole"),
             );
         }
-        let node = Node::Linear { x: self.store(&x, &call.span), bias: bias?, init: init? };
+        let adapts = self.switch(&call, "adapts", true)?;
+        let node = Node::Linear { x: self.store(&x, &call.span), bias: bias?, init: init?, adapts };
         self.add_owner(dims, node, &call.span)
     }
 

@@ -25,6 +25,8 @@ pub struct Tensor {
     pub groups: Option<u64>,
     /// The experts' matrices, or their biases, lie one after another in one tensor, and the names hold no [`EXPERT`].
     pub is_stack: bool,
+    /// Each group of rows is one row of the file's tensor.
+    pub is_wide: bool,
 }
 
 pub const EXPERT: &str = "{expert}";
@@ -123,8 +125,14 @@ pub fn tensor(family: &Family, model: &Model, parameter: &Parameter) -> Option<T
         parameter.shape.len() == 3 || (parameter.kind == ParameterKind::Bias && parameter.shape.len() == 2);
     let (experts, is_stack) = (of_experts.then(|| parameter.shape[0]), of_experts && !name.contains(EXPERT));
     let rows = *parameter.shape.get(experts.iter().len())?;
-    let (row_offset, total_rows) =
-        found.and_then(|(key, place, _)| joined(family, model, parameter, key, place)).unwrap_or((0, rows));
+    let by_layer = found.is_some_and(|(_, place, _)| place.turns == Some(Turns::Layers));
+    let (row_offset, total_rows) = match by_layer {
+        true => (parameter.layer? as u64 * rows, model.layers.len() as u64 * rows),
+        false => found
+            .and_then(|(key, place, _)| joined(family, model, parameter, key, place))
+            .unwrap_or((0, rows)),
+    };
+    let is_wide = by_layer && parameter.kind == ParameterKind::Embedding;
     let transposed = found.is_some_and(|(_, place, _)| place.transposed)
         && parameter.shape.len() == 2 + experts.iter().len();
     // Modules that disagree about the order of their one tensor would read each other's rows.
@@ -136,12 +144,23 @@ pub fn tensor(family: &Family, model: &Model, parameter: &Parameter) -> Option<T
         Turns::Heads => Some(parameter.block(model)?.heads()?.0),
         Turns::KeyHeads => Some(parameter.block(model)?.heads()?.1),
         Turns::Rows => Some(rows),
+        Turns::Layers => is_wide.then_some(rows),
     });
     let divides =
         |groups: u64| [rows, row_offset, total_rows].iter().all(|count| count.is_multiple_of(groups));
     groups.is_none_or(divides).then_some(())?;
     let alternatives = respelt(family, &name).into_iter().chain(names).collect();
-    Some(Tensor { name, alternatives, transposed, row_offset, total_rows, experts, groups, is_stack })
+    Some(Tensor {
+        name,
+        alternatives,
+        transposed,
+        row_offset,
+        total_rows,
+        experts,
+        groups,
+        is_stack,
+        is_wide,
+    })
 }
 
 /// What transformers calls the module of a matrix's routed experts, if PEFT can adapt that.

@@ -159,6 +159,8 @@ pub(crate) enum Turns {
     Heads,
     KeyHeads,
     Rows,
+    /// Not the modules of a layer, but one module of all layers. Matrices lie end to end, and tables side by side.
+    Layers,
 }
 
 /// As written, and also once it is worked out.

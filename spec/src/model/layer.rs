@@ -6,7 +6,7 @@ use shardwright_formula::Formula;
 
 use crate::{Balance, Init, Mixture, NormKind, Rope};
 
-/// The first value is the input, and the last the output. Each reads only values before it.
+/// The first value is the input, and the last but for any `Share` the output. Each reads only values before it.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Layer {
     /// The first is `hidden`.
@@ -80,6 +80,18 @@ pub enum Node {
         bias: bool,
         /// The model's, if there is none.
         init: Option<Init>,
+        /// Otherwise it takes no adapter, and keeps its type.
+        adapts: bool,
+    },
+    /// The token's row of a table that the layer owns.
+    Lookup,
+    /// Gives `x` to later layers. No value reads this one.
+    Share {
+        name: String,
+        x: ValueId,
+    },
+    Shared {
+        name: String,
     },
     /// Over the last `over` dimensions.
     Norm {
@@ -190,12 +202,15 @@ impl Node {
 
     pub(crate) fn operands_mut(&mut self) -> Vec<&mut ValueId> {
         match self {
-            Node::Input | Node::Position | Node::Parameter { .. } => vec![],
+            Node::Input | Node::Position | Node::Parameter { .. } | Node::Lookup | Node::Shared { .. } => {
+                vec![]
+            }
             Node::Linear { x, .. }
             | Node::Norm { x, .. }
             | Node::Rotate { x, .. }
             | Node::Convolve { x, .. }
             | Node::Take { x, .. }
+            | Node::Share { x, .. }
             | Node::Dropout { x, .. } => vec![x],
             Node::Mixture { x, routed, .. } => vec![x, routed],
             Node::Attention { q, k, v, sinks, .. } => [q, k, v].into_iter().chain(sinks).collect(),
@@ -211,10 +226,15 @@ impl Node {
             self,
             Node::Parameter { .. }
                 | Node::Linear { .. }
+                | Node::Lookup
                 | Node::Norm { .. }
                 | Node::Convolve { .. }
                 | Node::Mixture { .. }
         )
+    }
+
+    pub fn shared_name(&self) -> Option<&str> {
+        if let Node::Share { name, .. } | Node::Shared { name } = self { Some(name) } else { None }
     }
 
     /// Of one whose heads ranks divide: an operand with all the heads, and one with the key heads that those share.
@@ -237,6 +257,10 @@ impl Value {
 impl Layer {
     pub fn value(&self, id: ValueId) -> &Value {
         &self.values[id.0]
+    }
+
+    pub fn output(&self) -> ValueId {
+        ValueId(self.values.iter().rposition(|value| !matches!(value.node, Node::Share { .. })).unwrap_or(0))
     }
 
     pub fn dim(&self, id: DimId) -> &Dim {
@@ -299,6 +323,9 @@ impl Layer {
                 }
                 Node::Input
                 | Node::Position
+                | Node::Lookup
+                | Node::Share { .. }
+                | Node::Shared { .. }
                 | Node::Convolve { .. }
                 | Node::Delta { .. }
                 | Node::Take { .. }

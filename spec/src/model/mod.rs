@@ -12,6 +12,7 @@ pub mod precision;
 pub mod role;
 pub mod rope;
 pub mod select;
+pub mod sharing;
 pub mod train;
 
 use crate::model::layer::Layer;

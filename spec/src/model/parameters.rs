@@ -1,6 +1,6 @@
 //! A model's logical parameters. Their names are those of selectors and checkpoints, and never change.
 
-use crate::model::layer::{Layer, Node, path};
+use crate::model::layer::{Layer, Node, Value, path};
 use crate::{Head, Mixture, Model, NormKind};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -146,12 +146,18 @@ impl Model {
     /// [`Model::parameter_count`] without the experts that a token does not choose.
     pub fn active_parameter_count(&self) -> Option<u64> {
         let total = self.parameter_count()?;
-        let mixtures = self.blocks_with(&[Head::Lm]).filter_map(|block| block.mixture());
-        let one = |moe: &Mixture| {
-            (2 + u64::from(moe.is_gated())) * moe.ffn * self.hidden
-                + u64::from(moe.bias) * (2 * moe.ffn + self.hidden)
+        let idle = |layer: &Layer, value: &Value| {
+            let (Node::Mixture { mixture: moe, .. }, width) = (&value.node, layer.size(&value.dims)) else {
+                return 0;
+            };
+            let one = (2 + u64::from(moe.is_gated())) * moe.ffn * width
+                + u64::from(moe.bias) * (2 * moe.ffn + width);
+            (moe.experts - moe.top_k) * one
         };
-        Some(total - mixtures.map(|moe| (moe.experts - moe.top_k) * one(moe)).sum::<u64>())
+        let layers = self.blocks_with(&[Head::Lm]).map(|block| block.layer());
+        Some(
+            total - layers.flat_map(|layer| layer.values.iter().map(|value| idle(layer, value))).sum::<u64>(),
+        )
     }
 
     /// How a parameter starts when no weights give it.
@@ -171,7 +177,7 @@ impl Model {
     }
 
     pub fn layer_parameters(&self, layer: usize) -> Vec<Parameter> {
-        let mut list = List { layer: Some(layer), ..List::default() };
+        let mut list = List { layer: Some(layer), vocab: self.vocab, ..List::default() };
         list.layer("", self.layer(layer).layer(), Owner::Projection);
         self.with_adapters(list.parameters)
     }
@@ -240,6 +246,8 @@ impl Model {
 struct List {
     layer: Option<usize>,
     depth: Option<usize>,
+    /// The rows of a layer's own table.
+    vocab: u64,
     parameters: Vec<Parameter>,
 }
 
@@ -258,15 +266,21 @@ impl List {
                     );
                     self.parameters[first].init = Some(*init);
                 }
-                Node::Linear { x, bias, init } => {
+                Node::Lookup => {
+                    _ = self.push(&module, "weight", vec![self.vocab, size], ParameterKind::Embedding)
+                }
+                Node::Linear { x, bias, init, adapts } => {
                     self.linear(&module, size, layer.size(&layer.value(*x).dims), *bias);
-                    (self.parameters[first].init, self.parameters[first].owner) = (*init, projections);
+                    (self.parameters[first].init, self.parameters[first].owner) =
+                        (*init, if *adapts { projections } else { Owner::Other });
                 }
                 Node::Norm { kind, offset, over, .. } => {
                     self.norm(&module, layer.size(&value.dims[value.dims.len() - over..]), *kind);
                     self.parameters[first].init = offset.then_some(Init::Constant(0.0));
                 }
-                Node::Mixture { mixture, .. } => self.experts(&module, mixture, size),
+                Node::Mixture { mixture, routed, .. } => {
+                    self.experts(&module, mixture, size, layer.size(&layer.value(*routed).dims))
+                }
                 Node::Convolve { taps, bias, .. } => {
                     self.push(&module, "weight", vec![size, *taps], ParameterKind::Matrix).owner =
                         Owner::Convolution;
@@ -274,6 +288,8 @@ impl List {
                 }
                 Node::Input
                 | Node::Position
+                | Node::Share { .. }
+                | Node::Shared { .. }
                 | Node::Delta { .. }
                 | Node::Rotate { .. }
                 | Node::Attention { .. }
@@ -293,9 +309,9 @@ impl List {
         }
     }
 
-    fn experts(&mut self, module: &str, mixture: &Mixture, hidden: u64) {
+    fn experts(&mut self, module: &str, mixture: &Mixture, hidden: u64, routed: u64) {
         let (&Mixture { experts, ffn, .. }, first) = (mixture, self.parameters.len());
-        self.linear(&mixture.router, experts, hidden, mixture.router_bias);
+        self.linear(&mixture.router, experts, routed, mixture.router_bias);
         if mixture.selection_bias {
             self.push(&mixture.router, "balance", vec![experts], ParameterKind::Balance);
         }

@@ -133,8 +133,11 @@ fn every_parameter_has_its_own_place_and_is_not_ignored() {
         let mut places = std::collections::BTreeSet::new();
         for parameter in model.parameters() {
             let tensor = hf::tensor(family, &model, &parameter).unwrap();
+            // Gemma 4's files may hold these for the layers that reuse another's.
+            let is_spare = family.name().starts_with("gemma4")
+                && [".k", ".v"].iter().any(|part| parameter.name.contains(part));
             assert!(
-                !ignored(&tensor.name) && places.insert((tensor.name, tensor.row_offset)),
+                (is_spare || !ignored(&tensor.name)) && places.insert((tensor.name, tensor.row_offset)),
                 "{}",
                 parameter.name
             );

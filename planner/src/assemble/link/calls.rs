@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use shardwright_plan::{BaseRole, Binding, Call, Group, Routine, RoutineId, Span, Stream};
+use shardwright_plan::{BaseRole, Binding, Call, Group, Program, Routine, RoutineId, Span, Stream};
 
 use super::Site;
 use crate::assemble::arena::buffer_turn;
@@ -33,6 +33,7 @@ fn intern(all: &mut Vec<Routine>, Unbound { routine, keys }: Unbound) -> (Routin
 
 pub struct Calls<'a> {
     pub site: Site<'a>,
+    program: Program,
     routines: &'a mut Routines,
     pub list: Vec<Call>,
     /// The last call to touch a stored bucket's tensor or one of the two buffers, on each stream.
@@ -41,8 +42,8 @@ pub struct Calls<'a> {
 }
 
 impl<'a> Calls<'a> {
-    pub fn new(site: Site<'a>, routines: &'a mut Routines) -> Self {
-        Calls { site, routines, list: Vec::new(), touched: BTreeMap::new(), waited: BTreeMap::new() }
+    pub fn new(site: Site<'a>, program: Program, routines: &'a mut Routines) -> Self {
+        Calls { site, program, routines, list: Vec::new(), touched: BTreeMap::new(), waited: BTreeMap::new() }
     }
 
     /// One of a unit's own routines, which must exist.
@@ -141,6 +142,7 @@ impl<'a> Calls<'a> {
             _ => arena.binding(arena.offset(unit, section, key)),
         };
         let mut bindings: Vec<_> = keys.iter().map(binding).collect();
+        bindings.iter_mut().for_each(|binding| binding.offset = arena.apart(self.program, binding.offset));
         let keys = keys.iter().map(|(unit, key)| (*unit, key));
         arena.stage(&self.routines.all[routine.0 as usize], keys, &mut bindings);
         self.list.push(Call { routine, unit: chain.units[unit].name.clone(), bindings, stream, after });

@@ -43,7 +43,10 @@ pub fn stages(context: &Context, draft: &Draft) -> (Vec<Routine>, Vec<Stage>) {
 
 pub fn link(context: &Context, draft: &Draft) -> Body {
     let units = draft.units();
-    let (sites, (routines, stages)) = (sites(context, draft, &units), stages(context, draft));
+    let (sites, (routines, mut stages)) = (sites(context, draft, &units), stages(context, draft));
+    for (pairs, stage) in context.prices().pairs(&routines, &stages).into_iter().zip(&mut stages) {
+        stage.pairs = pairs.into_iter().map(|(pair, _)| pair).collect();
+    }
     Body {
         mesh: context.mesh(),
         batch: context.batch(),
@@ -99,5 +102,6 @@ fn stage(site: Site, routines: &mut Routines) -> Stage {
         gradient_norm: arena.common[&Key::Clip],
         ports: contents.chunks.iter().map(|chunk| arena.ports(chunk, units)).collect(),
         programs: programs::all(site, routines),
+        pairs: Vec::new(),
     }
 }

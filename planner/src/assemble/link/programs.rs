@@ -22,7 +22,7 @@ pub fn all(site: Site, routines: &mut Routines) -> Vec<Listing> {
     for program in Program::ALL {
         let chunks = if program.is_per_micro_batch() { site.contents.chunks.len() } else { 1 };
         for chunk in 0..chunks {
-            let mut calls = Calls::new(site, routines);
+            let mut calls = Calls::new(site, program, routines);
             calls.program(program, chunk);
             listings.extend((!calls.list.is_empty()).then_some(Listing {
                 program,

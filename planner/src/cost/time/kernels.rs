@@ -109,7 +109,7 @@ impl Prices<'_> {
                 Shape::Head { element_bytes, gemms, tokens, chunk: op.chunk_rows, vocab, hidden }
             }
             Op::Experts(op) => {
-                let (rows, hidden, width) = (routed_rows(op), op.x.cols, op.down.cols);
+                let (rows, hidden, width) = (op.dispatch.routed(op.x.rows), op.x.cols, op.down.cols);
                 let products = (flops / (2.0 * rows as f64 * hidden as f64 * width as f64)).round() as u64;
                 let (element_bytes, experts) = (op.up.dtype.bytes(), op.dispatch.local());
                 Shape::Experts { element_bytes, products, rows, experts, hidden, width }
@@ -181,12 +181,7 @@ impl Prices<'_> {
 
     /// Between ranks, each row is copied once more on its way to an expert, and once more on its way back.
     fn wires(&self, op: &Experts) -> f64 {
-        let bytes = 2.0 * routed_rows(op) as f64 * op.x.cols as f64 * op.x.dtype.bytes() as f64;
+        let bytes = 2.0 * op.dispatch.routed(op.x.rows) as f64 * op.x.cols as f64 * op.x.dtype.bytes() as f64;
         if op.dispatch.ranks.is_one() { 0.0 } else { 2.0 * roofline(self.gpu, 0.0, bytes) }
     }
-}
-
-/// Under even routing, a rank gets as many rows as it sends.
-fn routed_rows(op: &Experts) -> u64 {
-    op.x.rows * op.dispatch.top_k * u64::from(op.dispatch.sharing)
 }

@@ -2,19 +2,19 @@
 //! adapter of its own, and the network is as fast between any two nodes.
 
 use shardwright_plan::op::{Collective, CollectiveKind};
-use shardwright_plan::{Group, Lane};
+use shardwright_plan::{Group, Lane, Mesh, Span};
 
 use super::Prices;
 use crate::cost::op::sent_bytes;
-use crate::target::gpu::Link;
+use crate::target::gpu::{Gpu, Link};
 
 /// What NCCL is reported to reach of a data sheet's bandwidth.
 const NODE_SHARE: f64 = 0.8;
 const NETWORK_SHARE: f64 = 0.92;
 /// What one of NCCL's blocks moves in a second. It is assumed.
 const BLOCK_RATE: f64 = 20e9;
-/// What any collective costs before its first hop, in launches.
-const START_LAUNCHES: f64 = 4.0;
+/// The most of the direct way's time that a way through nodes may take.
+const RELAY_SHARE: f64 = 0.85;
 
 /// How a group lies over nodes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,19 +44,29 @@ fn gcd(a: u32, b: u32) -> u32 {
     if b == 0 { a } else { gcd(b, a % b) }
 }
 
+/// Bytes a second and seconds a hop: within a node, then between nodes.
+fn links(gpu: &Gpu) -> [(f64, f64); 2] {
+    let held = |link: Link, share| (1e9 * link.gb_per_s.held(share), 1e-6 * link.latency_us.held(1.0));
+    [held(gpu.node_link, NODE_SHARE), held(gpu.network, NETWORK_SHARE)]
+}
+
+/// The nodes that get each of a mixture's tokens once, to pass them on among their own ranks. It is one where sending
+/// each choice by itself is about as quick, since that saves less for the backward pass.
+pub fn expert_nodes(gpu: &Gpu, mesh: Mesh, ranks: Span, sharing: u32, top_k: u64) -> Span {
+    let Reach { local, nodes } = reach(&ranks.into(), mesh.ranks(), gpu.node_gpus);
+    let [(near, _), (far, _)] = links(gpu);
+    // Rows for each token.
+    let (routed, inside, others) =
+        (top_k as f64 * f64::from(sharing), f64::from(local - 1), f64::from(nodes - 1));
+    let direct = routed / f64::from(nodes) * (others / far).max(inside / f64::from(local) / near);
+    let relayed = others / far + routed * inside / f64::from(local) / near;
+    let pays = local > 1 && local.is_multiple_of(sharing) && relayed < RELAY_SHARE * direct;
+    if pays { ranks.factor(local).0 } else { Span::ONE }
+}
+
 impl Prices<'_> {
     pub fn reach(&self, group: &Group) -> Reach {
         reach(group, self.mesh.ranks(), self.gpu.node_gpus)
-    }
-
-    /// Bytes a second and seconds a hop: within a node, then between nodes.
-    fn links(&self) -> [(f64, f64); 2] {
-        let held = |link: Link, share| (1e9 * link.gb_per_s.held(share), 1e-6 * link.latency_us.held(1.0));
-        [held(self.gpu.node_link, NODE_SHARE), held(self.gpu.network, NETWORK_SHARE)]
-    }
-
-    fn start(&self) -> f64 {
-        START_LAUNCHES * 1e-6 * self.gpu.launch_us.held(1.0)
     }
 
     /// What a lane's blocks need for so many bytes, however fast the link.
@@ -73,7 +83,7 @@ impl Prices<'_> {
     pub fn collective_on(&self, op: &Collective, lane: Lane) -> f64 {
         let (Reach { local, nodes }, sent) = (self.reach(&op.group), sent_bytes(op) as f64);
         let (local, nodes, members) = (f64::from(local), f64::from(nodes), f64::from(op.group.size()));
-        let [(near, near_hop), (far, far_hop)] = self.links();
+        let [(near, near_hop), (far, far_hop)] = links(self.gpu);
         // A ring leaves a node once, and there is one for each member in it.
         let ring = if nodes == 1.0 {
             near
@@ -88,14 +98,14 @@ impl Prices<'_> {
             CollectiveKind::AllGather | CollectiveKind::ReduceScatter => {
                 (members - nodes) * near_hop + (nodes - 1.0) * far_hop
             }
-            CollectiveKind::AllToAll => {
+            CollectiveKind::AllToAll | CollectiveKind::Dispatch | CollectiveKind::Combine => {
                 let each = sent / (members - 1.0).max(1.0);
                 let (inside, outside) = (each * (local - 1.0) / near, each * (members - local) / far);
                 let moving = inside.max(outside).max(self.through(lane, sent));
-                return self.start() + moving + if nodes > 1.0 { far_hop } else { near_hop };
+                return self.gpu.collective_start() + moving + if nodes > 1.0 { far_hop } else { near_hop };
             }
         };
-        self.start() + hops + (sent / ring).max(self.through(lane, sent))
+        self.gpu.collective_start() + hops + (sent / ring).max(self.through(lane, sent))
     }
 
     /// Whether each rank of a stage shares a node with its peer on another.
@@ -105,15 +115,15 @@ impl Prices<'_> {
     }
 
     pub fn transfer(&self, from: u32, to: u32, bytes: u64) -> f64 {
-        let (rate, hop) = self.links()[usize::from(!self.stages_share_a_node(from, to))];
-        self.start() + hop + (bytes as f64 / rate).max(self.through(Lane::Pipeline, bytes as f64))
+        let (rate, hop) = links(self.gpu)[usize::from(!self.stages_share_a_node(from, to))];
+        self.gpu.collective_start()
+            + hop
+            + (bytes as f64 / rate).max(self.through(Lane::Pipeline, bytes as f64))
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use shardwright_plan::Mesh;
-
     use super::*;
 
     /// Each axis as (members in a node, nodes).

@@ -3,12 +3,13 @@
 
 mod kernels;
 mod links;
+mod pair;
 mod program;
 mod step;
 
 use shardwright_plan::{Batch, Body, Lane, Mesh, Op, Phase, Routine, forks, overlaps};
 
-pub use self::links::{Reach, reach};
+pub use self::links::{Reach, expert_nodes, reach};
 pub use self::program::{OVERLAP_SLOWDOWN, Spent};
 pub use self::step::{Event, StageTimes, StepTime, Timeline, Timer};
 use crate::cost::traffic;
@@ -23,12 +24,21 @@ pub struct Prices<'a> {
     /// As in other trainers: attention is on tensor cores whatever its shape, experts have a tuned GEMM, and NCCL is left
     /// to itself.
     pub library_kernels: bool,
+    /// As `Schedule::paired`.
+    pub paired: bool,
 }
 
 impl<'a> Prices<'a> {
     pub fn of(gpu: &'a Gpu, body: &Body) -> Self {
         let (batch, deterministic) = (body.batch.clone(), body.cuda.deterministic);
-        Prices { gpu, mesh: body.mesh, batch, deterministic, library_kernels: false }
+        Prices {
+            gpu,
+            mesh: body.mesh,
+            batch,
+            deterministic,
+            library_kernels: false,
+            paired: body.schedule.paired,
+        }
     }
 
     /// By itself, with all of the GPU.
@@ -44,6 +54,16 @@ impl<'a> Prices<'a> {
 
     pub fn ops(&self, ops: &[Op]) -> Spent {
         self.in_routine(ops).into_iter().sum()
+    }
+
+    /// What no other pass can hide.
+    pub fn at_least(&self, spent: Spent) -> Spent {
+        Spent { communication: if self.paired { 0.0 } else { spent.communication }, ..spent }
+    }
+
+    /// The least that an op holds up the collectives of another pass.
+    pub fn sending(&self, op: &Op) -> f64 {
+        if self.paired && op.pauses() > 0 { self.op(op).communication } else { 0.0 }
     }
 
     /// On the stream that its phase gives it.
@@ -74,8 +94,8 @@ impl<'a> Prices<'a> {
             if self.library_kernels { overlaps(ops).collect() } else { forks(ops).collect() };
         for window in windows {
             let beside: f64 = times[window.start + 1..window.end].iter().map(|time| time.compute).sum();
-            let alone = self.op_on(&ops[window.start], Lane::Side).communication;
-            let narrowed = beside * self.narrowing(Lane::Side.blocks().unwrap_or(0));
+            let alone = self.op_on(&ops[window.start], Lane::side(&self.mesh, self.paired)).communication;
+            let narrowed = beside * self.narrowing(Lane::Side.spared(!self.paired));
             times[window.start].communication =
                 narrowed.max(alone - (1.0 - OVERLAP_SLOWDOWN) * alone.min(beside));
         }
@@ -86,6 +106,13 @@ impl<'a> Prices<'a> {
 impl crate::Context<'_> {
     pub fn prices(&self) -> Prices<'_> {
         let (deterministic, library_kernels) = (self.layout.deterministic, self.megatron);
-        Prices { gpu: &self.gpu, mesh: self.mesh(), batch: self.batch(), deterministic, library_kernels }
+        Prices {
+            gpu: &self.gpu,
+            mesh: self.mesh(),
+            batch: self.batch(),
+            deterministic,
+            library_kernels,
+            paired: self.layout.overlap,
+        }
     }
 }

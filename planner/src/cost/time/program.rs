@@ -3,7 +3,7 @@
 use std::iter::Sum;
 use std::ops::{Add, Mul};
 
-use shardwright_plan::{Call, Paging, Stream, spared_by_calls};
+use shardwright_plan::{Call, Lane, Paging, Stream, spared_by_calls};
 
 use super::Prices;
 
@@ -78,7 +78,9 @@ impl Prices<'_> {
                 Stream::Compute => {
                     let start = computing.max(ready);
                     let overlap = (communicating - start).clamp(0.0, alone.total());
-                    let slowed = (OVERLAP_SLOWDOWN * overlap).max(alone.compute * self.narrowing(spared));
+                    let slowed = (OVERLAP_SLOWDOWN * overlap).max(
+                        alone.compute * self.narrowing(spared + Lane::pair(&self.mesh).spared(self.paired)),
+                    );
                     computing = start + alone.total() + slowed;
                     compute += alone.compute;
                     (start, computing)
@@ -130,6 +132,7 @@ mod tests {
             batch: Batch { seq: 1, micro_batch: 1, global_batch: 1, vocab: 1 },
             deterministic: false,
             library_kernels,
+            paired: false,
         };
         (prices.play(&calls, &Paging::default(), &routines).0.communication * 1e3).round() / 1e3
     }

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use shardwright_plan::{
-    Action, Call, Flow, Listing, Paging, Program, Routine, Schedule, Stage, Stream, Work,
+    Action, Call, Flow, Listing, Paging, Pair, Program, Routine, Schedule, Stage, Stream, Work,
 };
 
 use super::{OVERLAP_SLOWDOWN, Prices, Spent};
@@ -30,6 +30,8 @@ pub struct StageTimes {
     transfers: Vec<[Option<f64>; 4]>,
     /// For each chunk.
     sums: Vec<Sums>,
+    /// By the forward pass's chunk and then the backward pass's: the seconds that running together saves.
+    savings: Vec<f64>,
     slots: u32,
     /// Whether the step starts by counting the routers' load.
     counts: bool,
@@ -47,10 +49,23 @@ struct Sums {
 
 impl StageTimes {
     /// `routines` has the time of each of `all`.
-    pub fn of(
+    pub fn all(
+        prices: &Prices,
+        stages: &[Stage],
+        (all, routines): (&[Routine], &[Spent]),
+        counts: bool,
+    ) -> Vec<Self> {
+        let stages = stages.iter().zip(prices.pairs(all, stages));
+        (0..)
+            .zip(stages)
+            .map(|(index, stage)| Self::of(prices, index, stage, (all, routines), counts))
+            .collect()
+    }
+
+    fn of(
         prices: &Prices,
         index: u32,
-        stage: &Stage,
+        (stage, pairs): (&Stage, Vec<(Pair, Spent)>),
         (all, routines): (&[Routine], &[Spent]),
         counts: bool,
     ) -> Self {
@@ -79,12 +94,25 @@ impl StageTimes {
         let talks = |call: &Call| routines[call.routine.0 as usize].communication > 0.0;
         let in_order = prices.keeps_order()
             && stage.calls(Program::Backward, 0).iter().chain(stage.calls(Program::Forward, 0)).any(talks);
-        StageTimes { programs, transfers: transfers.collect(), sums, slots: stage.slots, counts, in_order }
+        let alone =
+            |chunk: u32, program: Program| programs[chunk as usize][program as usize].unwrap_or_default();
+        let savings = pairs.into_iter().map(|(Pair { chunks: [forward, backward], .. }, together)| {
+            (alone(forward, Program::Forward) + alone(backward, Program::Backward)).total() - together.total()
+        });
+        StageTimes {
+            savings: savings.collect(),
+            programs,
+            transfers: transfers.collect(),
+            sums,
+            slots: stage.slots,
+            counts,
+            in_order,
+        }
     }
 
     /// In the pass that counts, which has the schedule's order and nothing to do with gradients.
     fn counting(&self) -> Self {
-        let mut stage = StageTimes { counts: false, ..self.clone() };
+        let mut stage = StageTimes { counts: false, savings: Vec::new(), ..self.clone() };
         for program in
             Program::ALL.into_iter().filter(|one| !matches!(one, Program::Prepare | Program::Forward))
         {
@@ -161,8 +189,8 @@ pub struct Timeline {
 /// Keeps the schedule's lists from one step to the next.
 #[derive(Default)]
 pub struct Timer {
-    /// By chunks, zero bubble, stages and micro-batches.
-    actions: BTreeMap<(u32, bool, u32, u32), Vec<Vec<Action>>>,
+    /// By chunks, the kind of schedule, stages and micro-batches.
+    actions: BTreeMap<(u32, [bool; 2], u32, u32), Vec<Vec<Action>>>,
 }
 
 /// The most rounds that are played, where a round has a micro-batch for each stage. By then the pipeline is full, and
@@ -181,10 +209,17 @@ impl Timer {
 
     fn pass(&mut self, schedule: Schedule, stages: &[StageTimes], micro_batches: u64) -> StepTime {
         let (round, played) = (stages.len() as u64, shortened(stages, micro_batches));
-        let (mut seconds, waits) = self.play(schedule, stages, played, |_, _| ());
+        let (mut seconds, mut waits) = self.play(schedule, stages, played, |_, _| ());
         if played < micro_batches {
-            let per_round = seconds - self.play(schedule, stages, played - round, |_, _| ()).0;
-            seconds += per_round * ((micro_batches - played) / round) as f64;
+            let (fewer, rounds) =
+                (self.play(schedule, stages, played - round, |_, _| ()), (micro_batches - played) / round);
+            let extended = |all: &mut f64, fewer: f64| *all += (*all - fewer) * rounds as f64;
+            extended(&mut seconds, fewer.0);
+            waits
+                .iter_mut()
+                .zip(fewer.1)
+                .filter(|_| schedule.paired)
+                .for_each(|(all, fewer)| extended(all, fewer));
         }
         let spent = stages.iter().zip(waits).map(|(stage, communication)| {
             stage.busy(micro_batches)
@@ -209,7 +244,11 @@ impl Timer {
         let (mut wait, mut tail, mut least) = (0.0, 0.0, 0.0f64);
         for stage in stages {
             let prepare = stage.program(Program::Prepare, 0).total();
-            let busy = prepare.max(wait) - prepare + stage.busy(micro_batches).total();
+            let saved =
+                stage.savings.iter().fold(0.0, |most, saved| saved.max(most)) * f64::from(schedule.chunks);
+            let work = stage.busy(micro_batches);
+            let busy =
+                prepare.max(wait) - prepare + work.compute.max(work.total() - saved * micro_batches as f64);
             least = least.max(busy + stage.sums[0].late.max(tail));
             wait += stage.program(Program::Forward, 0).total();
             tail += if schedule.zero_bubble { 0.0 } else { stage.program(Program::Backward, 0).total() };
@@ -230,7 +269,7 @@ impl Timer {
         Timeline { micro_batches, seconds, stages: events }
     }
 
-    /// The step's seconds, and how long each stage waits for its sums at the end.
+    /// The step's seconds, and how long each stage waits for its sums at the end, less what its pairs save.
     fn play(
         &mut self,
         schedule: Schedule,
@@ -239,10 +278,10 @@ impl Timer {
         mut record: impl FnMut(usize, Event),
     ) -> (f64, Vec<f64>) {
         let (count, micro_batches) = (stages.len() as u32, micro_batches as u32);
-        let key = (schedule.chunks, schedule.zero_bubble, count, micro_batches);
+        let key = (schedule.chunks, [schedule.zero_bubble, schedule.paired], count, micro_batches);
         let actions = self.actions.entry(key).or_insert_with(|| schedule.actions(count, micro_batches));
         let once = |stage: &StageTimes, program, start: f64| Event {
-            action: Action { work: Work::Run(program), chunk: 0, micro_batch: 0, slot: 0 },
+            action: Action { work: Work::Run(program), chunk: 0, micro_batch: 0, slot: 0, paired: false },
             start,
             end: start + stage.program(program, 0).total(),
         };
@@ -253,6 +292,7 @@ impl Timer {
                 next: 0,
                 programs: prepare.end,
                 sums: 0.0,
+                saved: 0.0,
                 transfers: 0.0,
                 launched: stage.in_order.then_some(0.0),
                 slots: vec![0.0; stage.slots as usize],
@@ -263,6 +303,24 @@ impl Timer {
         while let Some(index) = awake.pop_front() {
             while let Some(&action) = actions[index].get(clocks[index].next) {
                 let (stage, clock) = (&stages[index], &mut clocks[index]);
+                if action.paired && !stage.savings.is_empty() {
+                    let other = actions[index][clock.next + 1];
+                    let start = clock.programs.max(clock.free(action)).max(clock.free(other));
+                    let [forward, backward] = [(Program::Forward, action), (Program::Backward, other)]
+                        .map(|(program, run)| stage.program(program, run.chunk).total());
+                    let saved = stage.savings[(action.chunk * schedule.chunks + other.chunk) as usize];
+                    let end = start + forward + backward - saved;
+                    (clock.programs, clock.launched, clock.saved) =
+                        (end, clock.launched.and(Some(end)), clock.saved + saved);
+                    // A timeline shows them one after the other, each in its share of the time.
+                    let middle =
+                        start + (end - start) * forward / (forward + backward).max(f64::MIN_POSITIVE);
+                    for (action, from, to) in [(action, start, middle), (other, middle, end)] {
+                        clock.pass(action, end);
+                        record(index, Event { action, start: from, end: to });
+                    }
+                    continue;
+                }
                 if let Work::Run(program) = action.work {
                     let program =
                         stage.closing(program, action.chunk, action.micro_batch + 1 == micro_batches);
@@ -302,7 +360,10 @@ impl Timer {
         }
         let end = clocks.iter().map(|clock| clock.programs.max(clock.sums)).fold(0.0, f64::max);
         stages.iter().enumerate().for_each(|(index, stage)| record(index, once(stage, Program::Update, end)));
-        (end + update(stages), clocks.iter().map(|clock| (clock.sums - clock.programs).max(0.0)).collect())
+        (
+            end + update(stages),
+            clocks.iter().map(|clock| (clock.sums - clock.programs).max(0.0) - clock.saved).collect(),
+        )
     }
 }
 
@@ -324,6 +385,8 @@ struct Clock {
     next: usize,
     programs: f64,
     sums: f64,
+    /// By its pairs so far.
+    saved: f64,
     transfers: f64,
     /// When the last of NCCL's kernels so far starts, if the next must wait for that.
     launched: Option<f64>,
@@ -370,6 +433,7 @@ mod tests {
                 programs: vec![programs; chunks],
                 transfers,
                 sums,
+                savings: Vec::new(),
                 slots,
                 counts: false,
                 in_order: false,
@@ -381,7 +445,7 @@ mod tests {
     #[test]
     fn bubbles_are_the_textbooks() {
         let bubble = |chunks, zero_bubble, micro_batches: u64| {
-            let schedule = Schedule { chunks, zero_bubble };
+            let schedule = Schedule { chunks, zero_bubble, paired: false };
             Timer::default().step(schedule, &even(schedule, 4, 0.0), micro_batches).seconds
                 - 3.0 * micro_batches as f64
         };
@@ -403,7 +467,7 @@ mod tests {
 
     #[test]
     fn the_sums_of_a_chunk_run_beside_the_next_ones() {
-        let schedule = Schedule { chunks: 4, zero_bubble: false };
+        let schedule = Schedule { chunks: 4, ..Schedule::SINGLE };
         let mut stages = even(schedule, 4, 0.0);
         let without = Timer::default().step(schedule, &stages, 8).seconds;
         for stage in &mut stages {
@@ -419,7 +483,7 @@ mod tests {
     #[test]
     fn a_long_step_takes_what_playing_all_of_it_does() {
         for (chunks, zero_bubble, count) in [(1, false, 5), (3, false, 4), (1, true, 3), (2, true, 2)] {
-            let schedule = Schedule { chunks, zero_bubble };
+            let schedule = Schedule { chunks, zero_bubble, paired: false };
             let mut stages = even(schedule, count, 0.07);
             stages[1].programs[0][Program::Forward as usize] =
                 Some(Spent { compute: 1.1, communication: 0.0 });

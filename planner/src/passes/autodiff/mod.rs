@@ -21,7 +21,7 @@ pub fn differentiate(graph: &mut Graph, input_gradient: bool) -> Result<(), Stri
         .values()
         .filter(|&value| match &graph.value(value).home {
             Home::Weight(slots) => slots.iter().any(|&slot| graph.slots[slot].trainable),
-            Home::Boundary(role) => input_gradient && *role == BaseRole::Input,
+            Home::Boundary(role, _) => input_gradient && *role == BaseRole::Input,
             Home::Temporary
             | Home::Column(..)
             | Home::RopeTable(_)
@@ -65,9 +65,11 @@ pub fn differentiate(graph: &mut Graph, input_gradient: bool) -> Result<(), Stri
     }
 
     let mut tape = Tape { graph, active, terms: BTreeMap::new(), label: String::new() };
-    if let Some(y) = tape.graph.find(&Home::Boundary(BaseRole::Output)).filter(|y| tape.active.contains(y)) {
-        let dy = tape.term(y);
-        tape.graph.value_mut(dy).home = Home::Boundary(BaseRole::OutputGradient);
+    for (y, offset) in tape.graph.boundaries(BaseRole::Output) {
+        if tape.active.contains(&y) {
+            let dy = tape.term(y);
+            tape.graph.value_mut(dy).home = Home::Boundary(BaseRole::OutputGradient, offset);
+        }
     }
     for (label, op) in needed.into_iter().rev() {
         // A loss starts a chain. Any other result may have been read only where no gradient passes.
@@ -79,9 +81,9 @@ pub fn differentiate(graph: &mut Graph, input_gradient: bool) -> Result<(), Stri
             tape.step(op)?;
         }
     }
-    if let Some(x) = tape.graph.find(&Home::Boundary(BaseRole::Input)).filter(|_| input_gradient) {
+    for (x, offset) in tape.graph.boundaries(BaseRole::Input).into_iter().filter(|_| input_gradient) {
         let dx = tape.input_gradient(x)?;
-        tape.graph.value_mut(dx).home = Home::Boundary(BaseRole::InputGradient);
+        tape.graph.value_mut(dx).home = Home::Boundary(BaseRole::InputGradient, offset);
     }
     Ok(())
 }
@@ -255,6 +257,8 @@ impl Tape<'_> {
                 let kind = match kind {
                     CollectiveKind::AllGather => CollectiveKind::ReduceScatter,
                     CollectiveKind::ReduceScatter => CollectiveKind::AllGather,
+                    CollectiveKind::Dispatch => CollectiveKind::Combine,
+                    CollectiveKind::Combine => CollectiveKind::Dispatch,
                     CollectiveKind::AllReduce | CollectiveKind::AllToAll => kind,
                 };
                 let (dy, dx) = (self.total(out)?, self.term(x));
@@ -314,6 +318,10 @@ impl Tape<'_> {
                     ..op
                 }));
             }
+            Op::Copy { x, out } => {
+                let dy = self.total(out)?;
+                self.terms.entry(x).or_default().push((dy, self.label.clone()));
+            }
             Op::Piece { ranks, spread, x, out } => {
                 let (dy, dx) = (self.total(out)?, self.term(x));
                 self.emit(Op::Piece { ranks, spread: !spread, x: dy, out: dx });
@@ -327,7 +335,6 @@ impl Tape<'_> {
             | Op::Collective(_)
             | Op::Rope(_)
             | Op::Zero { .. }
-            | Op::Copy { .. }
             | Op::ColumnSum { .. }
             | Op::EmbedGrad { .. }
             | Op::NormGrad(_)

@@ -53,7 +53,8 @@ pub fn forward(context: &Context, name: &str, kind: &Kind, storage: &Storage) ->
 }
 
 fn keep_what_a_token_needs(graph: &mut Graph) {
-    let mut wanted = graph.find(&Home::Boundary(BaseRole::Output)).map_or(Vec::new(), |y| graph.origins(y));
+    let mut wanted =
+        Vec::from_iter(graph.boundaries(BaseRole::Output).into_iter().flat_map(|(y, _)| graph.origins(y)));
     for id in graph.ops() {
         match graph.op(id) {
             Op::Head(head) if head.depth == 0 && head.gradients.is_none() => wanted.push(id),

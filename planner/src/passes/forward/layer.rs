@@ -6,7 +6,7 @@ use shardwright_plan::{Column, Op};
 use shardwright_spec::layer::{DimId, Layer, Node, Split, path};
 
 use super::{Builder, leaf};
-use crate::ir::{Axis, Dim, Purpose, ValueId};
+use crate::ir::{Axis, Dim, Home, Purpose, ValueId};
 use crate::layout::WIDTH_MULTIPLE;
 
 /// Query heads are the key heads times the group that shares each.
@@ -50,6 +50,18 @@ impl Builder<'_> {
                 Node::Input => x,
                 Node::Parameter { .. } => self.weight(&name, &[], &own),
                 Node::Position => self.column(Column::RealPosition),
+                Node::Lookup => {
+                    let (ids, table) = (
+                        self.column(Column::Token),
+                        self.weight(&path(&name, "weight"), &[self.vocab], &own),
+                    );
+                    self.apply(&name, |out| Op::Embed { ranks: shardwright_plan::Span::ONE, ids, table, out })
+                }
+                Node::Share { name, x } => {
+                    self.share(name, at(x));
+                    at(x)
+                }
+                Node::Shared { name } => self.shared(name, &own),
                 Node::Linear { x, .. } => {
                     let first = self
                         .model
@@ -109,8 +121,9 @@ impl Builder<'_> {
                 Node::Mixture { mixture, x, routed } => self.mixture(&name, mixture, at(x), at(routed)),
             });
         }
-        let y = made[made.len() - 1];
-        if y == x { self.apply(&path(prefix, "out"), |out| Op::Copy { x, out }) } else { y }
+        let y = made[layer.output().0];
+        let is_own = y != x && self.graph.value(y).home == Home::Temporary;
+        if is_own { y } else { self.apply(&path(prefix, "out"), |out| Op::Copy { x: y, out }) }
     }
 
     /// The model's norm, over the residual stream.

@@ -21,7 +21,7 @@ impl Builder<'_> {
         let weights = if moe.expert_scales { self.scaled(moe, choices, weights) } else { weights };
         let (x, weights) = if moe.weighs_input { self.weighed(module, x, weights) } else { (x, weights) };
         let (experts, width, hidden) =
-            (Axis::Experts.of(moe.experts), Axis::ExpertFfn.of(moe.ffn), self.hidden);
+            (Axis::Experts.of(moe.experts), Axis::ExpertFfn.of(moe.ffn), self.graph.shape(x).cols[0]);
         let name = |leaf: &str| path(module, leaf);
         let gate = self.optional_weight(&name("gate.weight"), &[experts, width], &[hidden]);
         let up = self.weight(&name("up.weight"), &[experts, width], &[hidden]);
@@ -45,8 +45,15 @@ impl Builder<'_> {
                 ExpertAdapters { scale: lora.scale() as f32, matrices, gradients: [None; 5] }
             });
         // The sharding pass sets the ranks, and `experts::size` the capacity and the memory.
-        let dispatch =
-            Dispatch { experts: moe.experts, top_k: moe.top_k, ranks: Span::ONE, sharing: 1, capacity: 0 };
+        let dispatch = Dispatch {
+            experts: moe.experts,
+            top_k: moe.top_k,
+            ranks: Span::ONE,
+            sharing: 1,
+            nodes: Span::ONE,
+            capacity: 0,
+            pads: false,
+        };
         let [saved, scratch] = ["saved", "round"]
             .map(|name| self.graph.source(name, Home::Temporary, Shape::new(&[], &[Axis::Scratch.of(0)])));
         let routed = self.apply(module, |out| {

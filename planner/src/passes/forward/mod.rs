@@ -1,6 +1,7 @@
 //! The first pass: a unit's forward graph, in plain ops. It says nothing of types or fusion.
 
 mod attention;
+mod carried;
 mod heads;
 mod layer;
 mod mixture;
@@ -24,6 +25,7 @@ pub fn build(context: &Context, kind: &Kind) -> Graph {
         graph: Graph::new(kind.slots.clone()),
         model,
         role: context.role(),
+        carried: carried::places(context, kind),
         routers: 0,
         masks: 0,
         narrowed: BTreeMap::new(),
@@ -43,6 +45,7 @@ pub fn build(context: &Context, kind: &Kind) -> Graph {
         }
         UnitContent::Head => builder.heads(context.mtp()),
     }
+    builder.pass_on();
     builder.graph
 }
 
@@ -53,15 +56,17 @@ pub fn column(graph: &mut Graph, column: Column, share: Share, shape: Shape) -> 
 }
 
 /// Makes a temporary the unit's output.
-pub fn output(graph: &mut Graph, y: ValueId) {
+fn output(graph: &mut Graph, y: ValueId) {
     let value = graph.value_mut(y);
-    (value.name, value.home) = ("y".into(), Home::Boundary(BaseRole::Output));
+    (value.name, value.home) = ("y".into(), Home::Boundary(BaseRole::Output, 0));
 }
 
 struct Builder<'a> {
     graph: Graph,
     model: &'a Model,
     role: &'a Role,
+    /// What comes in beside the residual stream, and what has yet to go out.
+    carried: [carried::Places<'a>; 2],
     /// How many the graph has so far.
     routers: usize,
     masks: u32,
@@ -222,7 +227,7 @@ impl Builder<'_> {
     }
 
     fn input(&mut self) -> ValueId {
-        self.graph.source("x", Home::Boundary(BaseRole::Input), Shape::new(&[self.tokens], &[self.hidden]))
+        self.graph.source("x", Home::Boundary(BaseRole::Input, 0), Shape::new(&[self.tokens], &[self.hidden]))
     }
 }
 

@@ -200,7 +200,7 @@ impl<'a> Join<'a> {
         let slots = parts.iter().flat_map(|&part| match &self.graph.value(part).home {
             Home::Weight(slots) | Home::Gradient(slots) => slots.clone(),
             Home::Temporary
-            | Home::Boundary(_)
+            | Home::Boundary(..)
             | Home::Column(..)
             | Home::RopeTable(_)
             | Home::Statistics(_)
@@ -214,7 +214,7 @@ impl<'a> Join<'a> {
             Home::Weight(_) => Home::Weight(slots.collect()),
             Home::Gradient(_) => Home::Gradient(slots.collect()),
             Home::Temporary
-            | Home::Boundary(_)
+            | Home::Boundary(..)
             | Home::Column(..)
             | Home::RopeTable(_)
             | Home::Statistics(_)

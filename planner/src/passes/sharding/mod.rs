@@ -4,6 +4,7 @@
 //! Autodiff follows, and transposes each collective. So the gradient of a replicated value is a partial sum, and a
 //! replicated parameter's is summed once a step, with the data-parallel ranks'.
 
+mod experts;
 pub mod factors;
 mod moves;
 
@@ -14,6 +15,7 @@ use shardwright_plan::{Access, BaseRole, Group, Op, Share, Span};
 
 use self::factors::{Factor, Role};
 use crate::Context;
+use crate::cost::time::Prices;
 use crate::ir::{Axis, Dim, Graph, Home, OpId, Shape, ValueId, pattern};
 use crate::layout::VOCAB_MULTIPLE;
 use crate::layout::WIDTH_MULTIPLE;
@@ -43,13 +45,15 @@ pub fn shard(context: &Context, kind: &Kind, graph: Graph) -> Result<Graph, Stri
         factors,
         sequence_parallel: context.layout.sp,
         experts: context.expert_ranks().factor(context.layout.etp),
+        prices: context.prices(),
         made: BTreeMap::new(),
     };
     pass.new.detached.clone_from(&graph.detached);
     graph.ops().into_iter().try_for_each(|id| pass.op(id))?;
-    if let Some(y) = graph.find(&Home::Boundary(BaseRole::Output)) {
-        let y = pass.operand(y, &pass.resting())?;
-        forward::output(&mut pass.new, y);
+    for (y, offset) in graph.boundaries(BaseRole::Output) {
+        let made = pass.operand(y, &pass.resting(offset))?;
+        let (own, old) = (pass.new.value_mut(made), graph.value(y));
+        (own.name, own.home) = (old.name.clone(), old.home.clone());
     }
     Ok(pass.new)
 }
@@ -61,6 +65,7 @@ struct Pass<'a> {
     sequence_parallel: bool,
     /// The ranks that split the experts, and those that split each one's width. They are the same ranks as the factors'.
     experts: (Span, Span),
+    prices: Prices<'a>,
     /// For each old value, the layouts in which a rank has it; first the one that it was made in.
     made: BTreeMap<ValueId, Vec<(Layout, ValueId)>>,
 }
@@ -71,9 +76,10 @@ impl Pass<'_> {
         (self.sequence_parallel || !matches!(factor.role, Role::Tensor(_))).then_some(Axis::Tokens)
     }
 
-    /// The layout of what passes between units.
-    fn resting(&self) -> Layout {
-        self.factors.iter().map(|factor| self.at_rest(factor).map_or(On::Replicated, On::Split)).collect()
+    /// The layout of what passes between units, at that offset. Units divide heads in their own ways, and tokens alike.
+    fn resting(&self, offset: u64) -> Layout {
+        let axis = |factor| self.at_rest(factor).or((offset > 0).then_some(Axis::Tokens));
+        self.factors.iter().map(|factor| axis(factor).map_or(On::Replicated, On::Split)).collect()
     }
 
     /// The dimension along which a factor's ranks divide an op's work. None if they all do the whole of it.
@@ -81,6 +87,9 @@ impl Pass<'_> {
         let touches =
             |axis: &Axis| op.operands().iter().any(|(_, _, value)| self.old.shape(**value).has(*axis));
         match factor.role {
+            _ if matches!(op, Op::Copy { out, .. } if matches!(self.old.value(*out).home, Home::Boundary(_, 1..))) => {
+                Some(Axis::Tokens)
+            }
             Role::Context(heads) if matches!(op, Op::Attention(_) | Op::Delta(_)) => Some(heads),
             Role::Tensor(heads)
                 if op.operands().iter().any(|(.., value)| self.old.shape(**value).is_split()) =>
@@ -128,12 +137,15 @@ impl Pass<'_> {
         let mut operands = operands.into_iter();
         let mut op = op.map(|_, _, _| operands.next().expect("`map` and `operands` agree"));
         self.localise(&mut op, &cuts);
-        self.new.add(step.label.clone(), step.purpose, op);
+        match op {
+            Op::Experts(op) => self.add_experts(&step.label, op),
+            op => _ = self.new.add(step.label.clone(), step.purpose, op),
+        }
         Ok(())
     }
 
     fn is_made_here(&self, value: ValueId) -> bool {
-        matches!(self.old.value(value).home, Home::Temporary | Home::Boundary(BaseRole::Output))
+        matches!(self.old.value(value).home, Home::Temporary | Home::Boundary(BaseRole::Output, _))
     }
 
     /// Tells an op which part of the work is its rank's, where its operands do not.
@@ -165,10 +177,6 @@ impl Pass<'_> {
             let is_padded = |ranks: &Span| op.cols * u64::from(ranks.size) != cols && !keeps_zeros();
             op.padding = ranks.filter(is_padded).map(|ranks| Padding { ranks, cols });
         }
-        if let Op::Experts(op) = op {
-            let (experts, width) = self.experts;
-            (op.dispatch.ranks, op.dispatch.sharing) = (Span::new(1, experts.size * width.size), width.size);
-        }
         if let Op::Attention(op) = op {
             let heads = |value| self.new.shape(value).col_count() / op.shape.head_dim;
             (op.shape.heads, op.shape.kv_heads) = (heads(op.q), heads(op.k));
@@ -188,9 +196,11 @@ impl Pass<'_> {
 
     /// A rank's part of an old value, in the layout that a reader needs.
     fn operand(&mut self, value: ValueId, layout: &Layout) -> Result<ValueId, String> {
-        if !self.made.contains_key(&value) && self.old.value(value).home == Home::Boundary(BaseRole::Input) {
-            let first = self.source(value, &self.resting());
-            self.made.insert(value, vec![(self.resting(), first)]);
+        if !self.made.contains_key(&value)
+            && let Home::Boundary(BaseRole::Input, offset) = self.old.value(value).home
+        {
+            let first = self.source(value, &self.resting(offset));
+            self.made.insert(value, vec![(self.resting(offset), first)]);
         }
         let known = self.made.get(&value).cloned().unwrap_or_default();
         if let Some((_, made)) = known.iter().find(|(made_in, _)| made_in == layout) {
@@ -205,7 +215,7 @@ impl Pass<'_> {
                 self.new.join(&parts, whole);
                 whole
             }
-            (Some((from, first)), Home::Temporary | Home::Boundary(_)) => {
+            (Some((from, first)), Home::Temporary | Home::Boundary(..)) => {
                 self.change(value, *first, from, layout)?
             }
             (Some(_), Home::Weight(_)) => return Err("a weight is read in two layouts".into()),
@@ -255,7 +265,7 @@ impl Pass<'_> {
                     having(&|factor, on| matches!(factor.role, Role::Tensor(_)) && on == On::Replicated);
             }
             Home::Temporary
-            | Home::Boundary(_)
+            | Home::Boundary(..)
             | Home::RopeTable(_)
             | Home::Statistics(_)
             | Home::StepLoad(_)

@@ -67,7 +67,13 @@ impl Pass<'_> {
 
         let label = old.writers(value).first().map_or(name, |&id| &old.step(id).label);
         let mut layout = from.clone();
-        for run in moves.chunk_by(|a, b| a.0.abs_diff(b.0) == 1 && a.1 == b.1) {
+        // Tensor parallelism takes the slower part of the heads, and the faster part of the tokens.
+        let order = |at: usize| {
+            [from[at], to[at]].iter().all(|on| matches!(on, On::Split(_)))
+                && matches!(self.factors[at].role, Role::Tensor(_))
+        };
+        let runs = moves.chunk_by(|a, b| a.0.abs_diff(b.0) == 1 && a.1 == b.1 && order(a.0) == order(b.0));
+        for run in Vec::from_iter(runs) {
             let ranks = span(run.iter().map(|&(at, _)| &self.factors[at]));
             let before = self.local(value, &layout);
             run.iter().for_each(|&(at, _)| layout[at] = to[at]);

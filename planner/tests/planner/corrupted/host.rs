@@ -27,3 +27,19 @@ fn chunks_of_tokens() {
     refused(&sound, |body| body.chunk_rows = None, "was never written in this shape");
     refused(&sound, |body| body.chunk_rows = Some(0), "0 rows in a chunk");
 }
+
+#[test]
+fn paired_passes() {
+    use {BaseRole::*, Program::*};
+    let sound = plan(&qwen(""), &flags!(seq = 16, tp = 2, dp = 2, zero = 3, overlap = true)).body;
+    refused(
+        &sound,
+        |b| rebind(b, (Backward, 0, GatheredWeights), (Forward, 0, GatheredWeights)),
+        "both use byte",
+    );
+    let unpaired = plan(&qwen(""), &flags!(seq = 16, tp = 2, pp = 2, vpp = 2)).body;
+    let pair = |body: &mut Body| {
+        (body.schedule.paired, body.schedule.zero_bubble) = (true, false);
+    };
+    refused(&unpaired, pair, "slots");
+}

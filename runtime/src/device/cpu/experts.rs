@@ -53,18 +53,17 @@ pub fn step<'a>(
             let ([choices, order, counts], mut seen) =
                 ([choices, order, counts].map(view), vec![0; counts.cols as usize]);
             for token in 0..choices.rows() {
-                for (at, expert) in chosen(choices, token, dispatch.experts) {
+                for (at, expert) in chosen_here(dispatch, rank, choices, token) {
                     put_index(order, token, at, seen[expert]);
                     seen[expert] += 1;
                 }
             }
             counts.store(member, 0, &seen.into_iter().map(|count| count as f32).collect::<Vec<_>>());
         }
-        RoundStep::Assign { choices, order, counts, slots, rows, starts, rounds } => {
+        RoundStep::Assign { choices, order, counts, slots, rows, starts } => {
             let queues = Queues::of(dispatch, view(counts), round);
-            queues.slots(member, [choices, order, slots].map(&view));
+            queues.slots(rank, [choices, order, slots].map(&view));
             queues.rows(member, rows.as_ref().map(&view), view(starts));
-            rounds.iter().for_each(|rounds| put_index(view(rounds), 0, 0, queues.rounds()));
         }
         RoundStep::Scatter { index, copies, x, out } => {
             let [index, x, out] = [index, x, out].map(view);
@@ -123,6 +122,18 @@ pub fn step<'a>(
         RoundStep::Fp8(step) => super::fp8_experts::step(step, activation, view),
         RoundStep::Collective(_) => unreachable!("collectives go through the link"),
     }
+}
+
+/// A token's choices among the experts of a rank's node, counted from that node's first.
+fn chosen_here(
+    dispatch: Dispatch,
+    rank: u32,
+    choices: View,
+    token: usize,
+) -> impl Iterator<Item = (usize, usize)> {
+    let (node, experts) = (dispatch.nodes.index(rank) as usize, dispatch.experts as usize);
+    let own = chosen(choices, token, dispatch.all()).filter(move |(_, expert)| expert / experts == node);
+    own.map(move |(at, expert)| (at, expert % experts))
 }
 
 /// Calls `f(expert, out, a, b)` for each expert that has rows.
@@ -211,19 +222,11 @@ impl Queues {
         }
     }
 
-    fn rounds(&self) -> usize {
-        self.entries
-            .iter()
-            .flatten()
-            .map(|entries| entries.end.div_ceil(self.window.len()))
-            .fold(1, usize::max)
-    }
-
-    fn slots(&self, member: usize, [choices, order, slots]: [View; 3]) {
-        let Dispatch { experts, sharing, .. } = self.dispatch;
+    fn slots(&self, rank: u32, [choices, order, slots]: [View; 3]) {
+        let (sharing, member) = (self.dispatch.sharing, self.dispatch.ranks.index(rank) as usize);
         for token in 0..choices.rows() {
             (0..slots.cols()).for_each(|at| put_index(slots, token, at, NONE));
-            for (at, expert) in chosen(choices, token, experts) {
+            for (at, expert) in chosen_here(self.dispatch, rank, choices, token) {
                 let entry = self.entries[member][expert].start + index_at(order, token, at);
                 let receiver = expert / self.dispatch.local() as usize * sharing as usize;
                 if self.window.contains(&entry) {

@@ -33,12 +33,13 @@ use std::time::Instant;
 
 use shardwright_plan::op::Experts;
 use shardwright_plan::rounds::{RoundStep, Rounds};
-use shardwright_plan::{BaseId, Body, Call, Group, Op, Paging, Tensor};
+use shardwright_plan::{BaseId, Body, Call, Group, Op, Paging, Tensor, turn_ends};
 
 use self::matmul::{Factor, product};
 use self::memory::{Arena, View};
 use crate::base::bytes::floats;
 use crate::device::backend::{Backend, DeviceError, ExternalBuffer, Timing, Transfer, Turn, stage_of};
+use crate::device::routed::Routed;
 use crate::device::staged;
 use crate::device::watch::{Site, Watch};
 use crate::job::link::{Bytes, Link};
@@ -54,6 +55,7 @@ pub struct CpuBackend {
     fetched: Vec<Vec<u8>>,
     profile: Option<Vec<Timing>>,
     watch: Option<Watch>,
+    routed: Routed,
 }
 
 impl CpuBackend {
@@ -61,7 +63,16 @@ impl CpuBackend {
     pub fn new(body: Arc<Body>, rank: u32) -> Result<Self, DeviceError> {
         let stage = stage_of(&body, rank)?;
         let arena = Arena::allocate(stage.arena_bytes + stage.host_bytes())?;
-        Ok(CpuBackend { body, rank, link: None, arena, fetched: Vec::new(), profile: None, watch: None })
+        Ok(CpuBackend {
+            body,
+            rank,
+            link: None,
+            arena,
+            fetched: Vec::new(),
+            profile: None,
+            watch: None,
+            routed: Routed::default(),
+        })
     }
 
     pub fn linked(body: Arc<Body>, link: Link) -> Result<Self, DeviceError> {
@@ -70,12 +81,11 @@ impl CpuBackend {
     }
 
     fn calls(&mut self, calls: &[Call], turn: Turn) -> Result<(), DeviceError> {
-        let body = self.body.clone();
-        let ops = calls.iter().flat_map(|call| {
-            let ops = body.routines[call.routine.0 as usize].ops.iter();
-            ops.enumerate().map(move |(index, op)| (call, index, op))
-        });
-        Vec::from_iter(ops).chunk_by(|a, b| waits(a.2) == waits(b.2)).try_for_each(|run| {
+        self.ops(&ops_of(&self.body.clone(), calls), turn)
+    }
+
+    fn ops(&mut self, ops: &[(&Call, usize, &Op)], turn: Turn) -> Result<(), DeviceError> {
+        ops.chunk_by(|a, b| waits(a.2) == waits(b.2)).try_for_each(|run| {
             let mut all = || run.iter().try_for_each(|&op| self.watched(op, turn));
             // On a thread of the pool, an op's tasks start without a hand-over from outside it.
             if waits(run[0].2) { all() } else { rayon::scope(|_| all()) }
@@ -96,9 +106,9 @@ impl CpuBackend {
         let base = |base: BaseId| call.bindings[usize::from(base.0)].at(turn.slot, rank);
         if let Op::Collective(op) = op {
             let link = self.link.clone().ok_or_else(DeviceError::alone)?;
-            staged::collective(&link, self, op, |tensor: &Tensor| base(tensor.base) + tensor.offset)?;
+            staged::collective(&link, self, (op, None), |tensor: &Tensor| base(tensor.base) + tensor.offset)?;
         } else if let Op::Experts(op) = op {
-            self.experts(op, base)?;
+            self.experts(op, call, base)?;
         } else {
             let bound = self.arena.bind(op, base);
             bound.and_then(|op| execute(&op, &turn.targets, rank, self.link.as_ref())).map_err(|cause| {
@@ -112,13 +122,23 @@ impl CpuBackend {
         Ok(())
     }
 
-    fn experts(&mut self, op: &Experts, base: impl Fn(BaseId) -> u64) -> Result<(), DeviceError> {
+    fn experts(
+        &mut self,
+        op: &Experts,
+        call: &Call,
+        base: impl Fn(BaseId) -> u64,
+    ) -> Result<(), DeviceError> {
         let (Rounds { first, later, .. }, offset) =
             (Rounds::of(op), |tensor: &Tensor| base(tensor.base) + tensor.offset);
+        self.routed.enter(op, call, offset);
+        let queued = |this: &mut Self| Routed::get(this, |this| &mut this.routed, op, offset);
         let round = |this: &mut Self, steps: &[RoundStep], round: u32| {
             steps.iter().try_for_each(|step| match step {
-                RoundStep::Collective(op) => {
-                    staged::collective(&this.link.clone().ok_or_else(DeviceError::alone)?, this, op, offset)
+                RoundStep::Collective(one) => {
+                    let queued = one.kind.is_routed().then(|| queued(this)).transpose()?;
+                    let parts = queued.map(|queued| queued.parts(one, this.rank, round));
+                    let link = this.link.clone().ok_or_else(DeviceError::alone)?;
+                    staged::collective(&link, this, (one, parts.as_ref()), offset)
                 }
                 step => {
                     experts::step(step, op, this.rank, round as usize, this.arena.viewer(&base));
@@ -127,9 +147,18 @@ impl CpuBackend {
             })
         };
         round(self, &first, 0)?;
-        let Some((steps, count)) = later else { return Ok(()) };
-        (1..self.read_word(offset(&count))?).try_for_each(|number| round(self, &steps, number))
+        let Some(steps) = later else { return Ok(()) };
+        (1..queued(self)?.rounds()).try_for_each(|number| round(self, &steps, number))
     }
+}
+
+/// Each with its call, and its index there.
+fn ops_of<'a>(body: &'a Body, calls: &'a [Call]) -> Vec<(&'a Call, usize, &'a Op)> {
+    let of_call = |call: &'a Call| {
+        let ops = body.routines[call.routine.0 as usize].ops.iter();
+        ops.enumerate().map(move |(index, op)| (call, index, op))
+    };
+    calls.iter().flat_map(of_call).collect()
 }
 
 /// Whether an op waits for other ranks, which it must not do on a thread of the pool that they need.
@@ -241,6 +270,28 @@ impl Backend for CpuBackend {
             one.ends(turn.slot).map_or(Ok(()), |(from, to)| self.arena.copy(from, to, one.bytes))?;
         }
         self.calls(&calls[done..], turn)
+    }
+
+    /// An op in which several turns end runs whole in the first of them.
+    fn take_pair(&mut self, turns: [Turn; 2]) -> Result<(), DeviceError> {
+        let body = self.body.clone();
+        let stage = stage_of(&body, self.rank)?;
+        let calls = turns.map(|turn| stage.calls(turn.program, turn.chunk));
+        let all = calls.map(|calls| ops_of(&body, calls));
+        let of_call = |call: &Call| turn_ends(&body.routines[call.routine.0 as usize].ops);
+        let mut ends = calls.map(|calls| calls.iter().flat_map(of_call));
+        let (mut left, mut ahead) = (all.each_ref().map(Vec::as_slice), [0; 2]);
+        for side in stage.turns(turns.map(|turn| turn.chunk)) {
+            if ahead[side] == 0 {
+                let next = (1..).zip(ends[side].by_ref()).find(|&(_, ends)| ends > 0);
+                let (count, ends) = next.unwrap_or((left[side].len(), 0));
+                let (now, later) = left[side].split_at(count);
+                self.ops(now, turns[side])?;
+                (left[side], ahead[side]) = (later, ends);
+            }
+            ahead[side] = ahead[side].saturating_sub(1);
+        }
+        left.into_iter().zip(turns).try_for_each(|(ops, turn)| self.ops(ops, turn))
     }
 
     fn extend(&mut self, body: Arc<Body>) -> Result<(), DeviceError> {

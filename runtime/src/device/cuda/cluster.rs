@@ -12,6 +12,7 @@ use super::communicators::Communicators;
 use super::launch::{Frame, Launcher};
 use super::libraries;
 use crate::device::backend::{DeviceError, Transfer, Turn, stage_of};
+use crate::device::routed::Exchange;
 use crate::device::staged;
 use crate::job::link::Link;
 
@@ -20,6 +21,8 @@ pub struct Cluster {
     channels: Vec<Channel>,
     communicators: Arc<Communicators>,
     mesh: Mesh,
+    /// Of the side stream.
+    side_lane: Lane,
     compute: Arc<CudaStream>,
     communication: Arc<CudaStream>,
     /// For the collectives of the compute stream's routines that overlap.
@@ -29,6 +32,8 @@ pub struct Cluster {
     calls: Vec<CudaEvent>,
     /// The end of the latest work on each slot. None where there is one stage.
     slots: Vec<CudaEvent>,
+    /// The end of the last collective of each pass of a pair.
+    paused: Vec<CudaEvent>,
     fence: CudaEvent,
 }
 
@@ -42,12 +47,14 @@ impl Cluster {
             channels: Vec::new(),
             communicators: Communicators::of_job(api, &link)?,
             mesh: body.mesh,
+            side_lane: Lane::side(&body.mesh, body.schedule.paired),
             // A higher priority lets their few blocks in between those of a long kernel.
             communication: context.new_stream_with_priority(-1)?,
             side: context.new_stream_with_priority(-1)?,
             pipeline: context.new_stream_with_priority(-1)?,
             calls: Vec::new(),
             slots: events(if body.mesh.pp > 1 { stage.slots as usize } else { 0 })?,
+            paused: events(2)?,
             fence: context.new_event(None)?,
             compute,
             link,
@@ -61,7 +68,7 @@ impl Cluster {
     pub fn serve(&mut self, body: &Body) -> Result<(), DeviceError> {
         let (api, link, rank) = (libraries::nccl_api()?, &self.link, self.link.rank());
         let stage = stage_of(body, rank)?;
-        while stage.programs.iter().any(|listing| listing.calls.len() > self.calls.len()) {
+        while stage.programs.iter().any(|listing| Self::event(0, listing.calls.len()) > self.calls.len()) {
             self.calls.push(self.compute.context().new_event(None)?);
         }
         let mut lacking = body.channels(stage);
@@ -116,6 +123,11 @@ impl Cluster {
         Ok(self.slot(turn).map_or(Ok(()), |slot| slot.record(&self.compute))?)
     }
 
+    /// What `mark` knows a call by, in one of two programs that run together.
+    pub fn event(side: usize, call: usize) -> usize {
+        2 * call + side
+    }
+
     pub fn mark(&self, call: usize, stream: Stream) -> Result<(), DeviceError> {
         Ok(self.calls[call].record(self.stream(stream))?)
     }
@@ -141,7 +153,7 @@ impl Cluster {
             .ok_or_else(|| DeviceError::Failed(format!("no communicator serves {group} on {lane:?}")))
     }
 
-    pub fn collective(&self, launcher: &Launcher, op: &Collective, frame: Frame) -> Result<(), DeviceError> {
+    pub fn collective(&self, launcher: &Launcher, op: Exchange, frame: Frame) -> Result<(), DeviceError> {
         match frame.call.stream {
             Stream::Compute => self.issue(launcher, op, frame, (Lane::Compute, &self.compute)),
             Stream::Communication => {
@@ -153,7 +165,24 @@ impl Cluster {
     /// Starts a collective after what the compute stream has been given, and lets that go on until `join`.
     pub fn fork(&self, launcher: &Launcher, op: &Collective, frame: Frame) -> Result<(), DeviceError> {
         self.order(&self.compute, &self.side)?;
-        self.issue(launcher, op, frame, (Lane::Side, &self.side))
+        self.issue(launcher, (op, None), frame, (self.side_lane, &self.side))
+    }
+
+    /// As `fork`, for one pass of a pair, which goes on after `resume`.
+    pub fn pause(
+        &self,
+        side: usize,
+        launcher: &Launcher,
+        op: Exchange,
+        frame: Frame,
+    ) -> Result<(), DeviceError> {
+        self.order(&self.compute, &self.side)?;
+        self.issue(launcher, op, frame, (self.side_lane, &self.side))?;
+        Ok(self.paused[side].record(&self.side)?)
+    }
+
+    pub fn resume(&self, side: usize) -> Result<(), DeviceError> {
+        Ok(self.compute.wait(&self.paused[side])?)
     }
 
     pub fn join(&self) -> Result<(), DeviceError> {
@@ -163,7 +192,7 @@ impl Cluster {
     fn issue(
         &self,
         launcher: &Launcher,
-        op: &Collective,
+        (op, parts): Exchange,
         frame: Frame,
         (lane, on): (Lane, &CudaStream),
     ) -> Result<(), DeviceError> {
@@ -174,7 +203,13 @@ impl Cluster {
             [(launcher.arena.range(from, sent)?, sent), (launcher.arena.range(to, received)?, received)];
         // SAFETY: both lie in the arena, and the verifier checked their sizes and how they overlap.
         unsafe {
-            self.communicators.collective((number, op.group.size()), op.kind, op.out.dtype, buffers, on)
+            self.communicators.collective(
+                (number, op.group.size()),
+                (op.kind, parts),
+                op.out.dtype,
+                buffers,
+                on,
+            )
         }
     }
 

@@ -15,6 +15,7 @@ use shardwright_plan::op::CollectiveKind;
 
 use super::nccl::{Api, Config, IN_PROGRESS, SUCCESS, Status};
 use crate::device::backend::DeviceError;
+use crate::device::routed::Parts;
 use crate::job::link::Link;
 
 /// Queuing takes microseconds. What takes longer than this is connecting, or waiting for the GPU.
@@ -150,7 +151,7 @@ impl Communicators {
     pub unsafe fn collective(
         &self,
         (number, size): (usize, u32),
-        kind: CollectiveKind,
+        (kind, parts): (CollectiveKind, Option<&Parts>),
         dtype: DType,
         [(from, sent), (to, received)]: [Buffer; 2],
         stream: &CudaStream,
@@ -175,13 +176,16 @@ impl Communicators {
                 CollectiveKind::ReduceScatter => {
                     (api.reduce_scatter)(x, out, count(received), element, sum, comm, stream)
                 }
-                CollectiveKind::AllToAll => {
+                CollectiveKind::AllToAll | CollectiveKind::Dispatch | CollectiveKind::Combine => {
                     let (piece, mut statuses) = (sent / u64::from(size), vec![(api.group_start)()]);
                     for peer in 0..size {
                         let [x, out] =
                             [from, to].map(|start| (start + u64::from(peer) * piece) as *mut c_void);
-                        statuses.push((api.send)(x, count(piece), element, peer as c_int, comm, stream));
-                        statuses.push((api.receive)(out, count(piece), element, peer as c_int, comm, stream));
+                        let sizes = parts.map_or([piece; 2], |parts| parts[peer as usize]);
+                        for ((call, at), bytes) in [(api.send, x), (api.receive, out)].into_iter().zip(sizes)
+                        {
+                            statuses.push(call(at, count(bytes), element, peer as c_int, comm, stream));
+                        }
                     }
                     statuses.push((api.group_end)());
                     statuses

@@ -11,6 +11,7 @@ mod launch;
 pub mod libraries;
 mod nccl;
 mod pager;
+mod pair;
 mod pin;
 mod steps;
 mod transfer;
@@ -23,7 +24,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use cudarc::driver::CudaEvent;
 use shardwright_plan::cuda::{Launch, Lowering};
-use shardwright_plan::op::Collective;
+use shardwright_plan::op::{Collective, Experts};
 use shardwright_plan::{Body, Category, Op, Paging, Program, Stream, Target};
 
 use self::arena::Arena;
@@ -39,6 +40,7 @@ use crate::base::cache::Cache;
 use crate::device::backend::{
     Backend, DeviceError, DeviceMemory, ExternalBuffer, Pin, Timing, Transfer, Turn, stage_of,
 };
+use crate::device::routed::{Exchange, Parts, Queued, Routed};
 use crate::device::staged;
 use crate::device::watch::{Site, Watch};
 use crate::job::link::Link;
@@ -88,6 +90,7 @@ pub struct CudaBackend {
     watch: Option<Watch>,
     /// None if the plan keeps nothing in host memory.
     pager: Option<Pager>,
+    routed: Routed,
     transfers: Transfers,
     launcher: Launcher,
     /// Taken as the back end drops, and let go after the fields above.
@@ -228,6 +231,7 @@ impl CudaBackend {
             profile: None,
             watch: None,
             pager,
+            routed: Routed::default(),
             transfers,
             launcher,
             closing: None,
@@ -265,18 +269,27 @@ impl CudaBackend {
 
     /// Launches an op outside a graph. NCCL's collectives go to the call's stream, and all else to the compute stream.
     fn launch(&mut self, frame: Frame, op: usize, turn: Turn) -> Result<(), DeviceError> {
+        self.launch_parts(
+            &lowering(&self.body.clone(), frame.call, op).launches,
+            (op, 0),
+            frame,
+            Chunk::default(),
+        )?;
+        self.repeat(frame, op, turn)
+    }
+
+    /// What follows an op's first launches: a head's chunks, or the experts' later rounds.
+    fn repeat(&mut self, frame: Frame, op: usize, turn: Turn) -> Result<(), DeviceError> {
         let (body, call) = (self.body.clone(), frame.call);
-        let Lowering { launches, per_chunk, rounds, .. } = lowering(&body, call, op);
-        self.launch_parts(launches, (op, 0), frame, Chunk::default())?;
-        let chunks: Vec<_> = match (&body.routines[call.routine.0 as usize].ops[op], rounds) {
-            (Op::Head(head), _) => {
+        let Lowering { launches, per_chunk, .. } = lowering(&body, call, op);
+        let chunks: Vec<_> = match &body.routines[call.routine.0 as usize].ops[op] {
+            Op::Head(head) => {
                 Chunk::split(turn.targets[head.depth as usize], head.chunk_rows as u32).collect()
             }
-            (_, Some(count)) => {
-                let count = self.read_word(frame.offset(count, self.launcher.rank))?;
-                (1..count).map(|start| Chunk { start, rows: 0 }).collect()
+            Op::Experts(op) if !per_chunk.is_empty() => {
+                (1..self.queued(op, frame)?.rounds()).map(|start| Chunk { start, rows: 0 }).collect()
             }
-            (_, None) => Vec::new(),
+            _ => Vec::new(),
         };
         chunks
             .into_iter()
@@ -295,7 +308,10 @@ impl CudaBackend {
         for (part, launch) in (first..).zip(launches) {
             let start = self.profile.is_some().then(|| self.launcher.gpu.mark()).transpose()?;
             match launch {
-                Launch::Collective(collective) => self.collective(collective, frame)?,
+                Launch::Collective(collective) => {
+                    let parts = self.parts(collective, (op, part), frame, chunk.start)?;
+                    self.collective((collective, parts.as_ref()), frame)?
+                }
                 Launch::Kernel { .. } | Launch::Gemm { .. } | Launch::Zero(_) => {
                     self.launcher.launch(launch, frame, chunk)?
                 }
@@ -314,7 +330,31 @@ impl CudaBackend {
         Ok(())
     }
 
-    fn collective(&mut self, op: &Collective, frame: Frame) -> Result<(), DeviceError> {
+    fn queued(&mut self, op: &Experts, frame: Frame) -> Result<Arc<Queued>, DeviceError> {
+        let rank = self.launcher.rank;
+        Routed::get(self, |this| &mut this.routed, op, |tensor| frame.offset(tensor, rank))
+    }
+
+    /// Of a collective that is an op's launch number `part`, if it is routed.
+    fn parts(
+        &mut self,
+        one: &Collective,
+        (op, part): (usize, usize),
+        frame: Frame,
+        round: u32,
+    ) -> Result<Option<Parts>, DeviceError> {
+        let (body, rank) = (self.body.clone(), self.launcher.rank);
+        let Op::Experts(experts) = &body.routines[frame.call.routine.0 as usize].ops[op] else {
+            return Ok(None);
+        };
+        let launches = &lowering(&body, frame.call, op).launches;
+        if launches.iter().position(|launch| matches!(launch, Launch::Collective(_))) == Some(part) {
+            self.routed.enter(experts, frame.call, |tensor| frame.offset(tensor, rank));
+        }
+        one.kind.is_routed().then(|| Ok(self.queued(experts, frame)?.parts(one, rank, round))).transpose()
+    }
+
+    fn collective(&mut self, op: Exchange, frame: Frame) -> Result<(), DeviceError> {
         let rank = self.launcher.rank;
         match &self.peers {
             Peers::None => Err(DeviceError::alone()),
@@ -384,6 +424,14 @@ impl Backend for CudaBackend {
             this.pager.iter().try_for_each(Pager::end)?;
             this.cluster().map_or(Ok(()), |cluster| cluster.end(stage, turn))
         })
+    }
+
+    /// What is timed or watched runs by itself.
+    fn take_pair(&mut self, turns: [Turn; 2]) -> Result<(), DeviceError> {
+        match self.profile.is_some() || self.watch.is_some() {
+            true => turns.into_iter().try_for_each(|turn| self.take(turn)),
+            false => self.request(|this| this.pair(turns)),
+        }
     }
 
     fn extend(&mut self, body: Arc<Body>) -> Result<(), DeviceError> {

@@ -1,0 +1,231 @@
+//! Orders and plays the turns of a forward and a backward pass that run together.
+
+use std::collections::BTreeMap;
+
+use shardwright_plan::rounds::{RoundStep, Rounds};
+use shardwright_plan::{
+    Call, Lane, Op, Pair, Phase, Program, Routine, Stage, Stream, forks, spared_by_calls,
+};
+
+use super::{OVERLAP_SLOWDOWN, Prices, Spent};
+use crate::cost::traffic::as_sent;
+
+/// How many turns one pass may be ahead of an even pace.
+const MOST_LEAD: usize = 48;
+
+/// Seconds of computing, and of the collective that it then starts. One that starts none runs beside its pass's last.
+type Turn<T = f64> = (T, Option<f64>);
+
+#[derive(Default, PartialEq)]
+struct Pass {
+    turns: Vec<Turn>,
+    /// With all of the GPU.
+    compute: f64,
+    /// Of the communication stream: all its seconds, and those before the first turn and after the last.
+    exchanges: [f64; 2],
+}
+
+/// When the compute stream and the collectives' stream are next free, and when each pass can go on.
+#[derive(Clone, Copy, Default)]
+struct Clock {
+    computing: f64,
+    sending: f64,
+    ready: [f64; 2],
+}
+
+impl Clock {
+    fn after(mut self, side: usize, (compute, collective): Turn) -> Self {
+        let Some(collective) = collective else {
+            return Clock { computing: self.computing + compute, ..self };
+        };
+        self.computing = self.computing.max(self.ready[side]) + compute;
+        self.sending = self.sending.max(self.computing) + collective;
+        self.ready[side] = self.sending;
+        self
+    }
+
+    /// Of two that have done the same turns, the lower has mostly waited less.
+    fn lateness(&self) -> f64 {
+        self.computing + self.sending + self.ready[0].min(self.ready[1]).max(self.computing)
+    }
+}
+
+impl Prices<'_> {
+    /// For each stage, each chunk's forward pass with each chunk's backward pass, if the schedule pairs them.
+    pub fn pairs(&self, routines: &[Routine], stages: &[Stage]) -> Vec<Vec<(Pair, Spent)>> {
+        if !self.paired {
+            return vec![Vec::new(); stages.len()];
+        }
+        let turns = Vec::from_iter(routines.iter().map(|routine| self.turns(routine)));
+        // Most chunks are alike, so each pair of passes that differ is ordered once.
+        let (mut passes, mut ordered) = (Vec::new(), BTreeMap::new());
+        let of_stage = |stage: &Stage| {
+            let chunks = 0..stage.ports.len() as u32;
+            let numbers = [Program::Forward, Program::Backward].map(|program| {
+                let number = |chunk| {
+                    let pass = self.pass(stage.calls(program, chunk), &turns);
+                    passes.iter().position(|known| *known == pass).unwrap_or_else(|| {
+                        passes.push(pass);
+                        passes.len() - 1
+                    })
+                };
+                Vec::from_iter(chunks.clone().map(number))
+            });
+            let pair = |chunks: [u32; 2]| {
+                let both = [0, 1].map(|side| numbers[side][chunks[side] as usize]);
+                let (spent, turns) =
+                    ordered.entry(both).or_insert_with(|| self.pair(both.map(|at| &passes[at]))).clone();
+                (Pair { chunks, turns }, spent)
+            };
+            chunks
+                .clone()
+                .flat_map(|first| chunks.clone().map(move |second| [first, second]))
+                .map(pair)
+                .collect()
+        };
+        stages.iter().map(of_stage).collect()
+    }
+
+    /// For each turn that ends in a routine, and for what follows the last: its kernels, the collectives among them, and its own.
+    fn turns(&self, Routine { ops, phase, .. }: &Routine) -> Vec<Turn<Spent>> {
+        let (mut turns, mut work) = (Vec::new(), Spent::default());
+        let lane = if *phase == Phase::Exchange { Lane::Communication } else { Lane::pair(&self.mesh) };
+        let windows = Vec::from_iter(forks(ops));
+        for (at, op) in ops.iter().enumerate() {
+            match op {
+                Op::Collective(op) => {
+                    turns.push((std::mem::take(&mut work), Some(self.collective_on(op, lane))))
+                }
+                Op::Experts(experts) if op.pauses() > 0 => {
+                    // Nearly all of its time is in the GEMMs, which lie between two collectives.
+                    let (steps, mut kernels) = (Rounds::of(experts).first, self.kernels(op));
+                    let gaps = steps.split(|step| matches!(step, RoundStep::Collective(_)));
+                    let longest = gaps.enumerate().max_by_key(|(_, gap)| gap.len()).map_or(0, |(at, _)| at);
+                    for (at, op) in shardwright_plan::rounds::collectives(&steps).enumerate() {
+                        work.compute += if at == longest { std::mem::take(&mut kernels) } else { 0.0 };
+                        turns.push((
+                            std::mem::take(&mut work),
+                            Some(self.collective_on(&as_sent(experts, op), lane)),
+                        ));
+                    }
+                    work.compute += kernels;
+                }
+                op => work = work + self.op(op),
+            }
+            turns.extend(
+                windows.iter().any(|ops| ops.end == at + 1).then(|| (std::mem::take(&mut work), None)),
+            );
+        }
+        turns.push((work, None));
+        turns
+    }
+
+    /// `routines` has the `turns` of each routine.
+    fn pass(&self, calls: &[Call], routines: &[Vec<Turn<Spent>>]) -> Pass {
+        let (mut pass, mut open) = (Pass::default(), 0.0);
+        let computes = |call: &Call| call.stream == Stream::Compute;
+        let (first, last) = (calls.iter().position(computes), calls.iter().rposition(computes));
+        for (index, (call, spared)) in calls.iter().zip(spared_by_calls(&self.mesh, calls)).enumerate() {
+            let turns = &routines[call.routine.0 as usize];
+            if !computes(call) {
+                let seconds: f64 =
+                    turns.iter().map(|(work, collective)| work.total() + collective.unwrap_or(0.0)).sum();
+                let is_awaited = first.is_some_and(|first| calls[first].after >= Some(index as u32));
+                pass.exchanges[0] += seconds;
+                pass.exchanges[1] += seconds * f64::from(is_awaited || Some(index) > last);
+                continue;
+            }
+            for (at, (work, collective)) in turns.iter().enumerate() {
+                open += work.total()
+                    + work.compute * self.narrowing(spared + Lane::pair(&self.mesh).spared(true));
+                pass.compute += work.compute;
+                pass.turns.extend((at + 1 < turns.len()).then(|| (std::mem::take(&mut open), *collective)));
+            }
+        }
+        pass.turns.push((open, Some(0.0)));
+        pass
+    }
+
+    /// The time of both, and their `Pair::turns`. Of the ways to each count of turns of the two, only the best is followed.
+    fn pair(&self, passes: [&Pass; 2]) -> (Spent, String) {
+        let [forward, backward] = passes.map(|pass| &pass.turns[..]);
+        let paced = |done: usize| done * backward.len() / forward.len();
+        let span = |done: usize| {
+            paced(done.saturating_sub(1)).saturating_sub(MOST_LEAD)
+                ..=backward.len().min(paced(done) + MOST_LEAD)
+        };
+        // For each count of forward turns and then of backward turns: the clock, and whose turn was last.
+        let mut rows = Vec::<Vec<(Clock, usize)>>::new();
+        for done in 0..=forward.len() {
+            let mut row = Vec::<(Clock, usize)>::new();
+            for other in span(done) {
+                let earlier = done
+                    .checked_sub(1)
+                    .and_then(|done| Some((rows[done].get(other - span(done).start())?.0, done)));
+                let ways = [
+                    earlier.map(|(clock, done)| (clock.after(0, forward[done]), 0)),
+                    row.last().map(|(clock, _)| (clock.after(1, backward[other - 1]), 1)),
+                ];
+                row.push(
+                    ways.into_iter()
+                        .flatten()
+                        .min_by(|a, b| a.0.lateness().total_cmp(&b.0.lateness()))
+                        .unwrap_or_default(),
+                );
+            }
+            rows.push(row);
+        }
+        let at = |done: [usize; 2]| rows[done[0]][done[1] - span(done[0]).start()];
+        let (mut done, mut turns) = ([forward.len(), backward.len()], Vec::new());
+        let seconds = at(done).0.sending;
+        while done != [0, 0] {
+            let side = at(done).1;
+            turns.push(['f', 'b'][side]);
+            done[side] -= 1;
+        }
+
+        let sum = |of: fn(&Pass) -> f64| of(passes[0]) + of(passes[1]);
+        let all = || forward.iter().chain(backward);
+        let (working, sending): (f64, f64) =
+            (all().map(|turn| turn.0).sum(), all().flat_map(|turn| turn.1).sum());
+        let compute = sum(|pass| pass.compute);
+        let slowed = (OVERLAP_SLOWDOWN * (working + sending - seconds) - (working - compute)).max(0.0);
+        let seconds = (seconds + slowed + sum(|pass| pass.exchanges[1])).max(sum(|pass| pass.exchanges[0]));
+        (Spent { compute, communication: seconds - compute }, turns.into_iter().rev().collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use shardwright_plan::{Batch, Mesh};
+
+    use super::*;
+
+    fn pair(forward: &[Turn], backward: &[Turn]) -> (f64, String) {
+        let prices = Prices {
+            gpu: &crate::target::gpu::find("h100-80gb").unwrap(),
+            mesh: Mesh::SINGLE,
+            batch: Batch { seq: 1, micro_batch: 1, global_batch: 1, vocab: 1 },
+            deterministic: false,
+            library_kernels: false,
+            paired: true,
+        };
+        let passes = [forward, backward].map(|turns| Pass { turns: turns.into(), ..Pass::default() });
+        let (spent, turns) = prices.pair(passes.each_ref());
+        (spent.total(), turns)
+    }
+
+    #[test]
+    fn each_pass_computes_while_the_other_sends() {
+        let turn = |compute, collective| (compute, Some(collective));
+        let even = [turn(2.0, 1.0), turn(2.0, 1.0), turn(2.0, 0.0)];
+        assert!(matches!(pair(&even, &even), (12.0, turns) if ["fbfbfb", "bfbfbf"].contains(&&*turns)));
+        // The link binds: all but the first and the last kernels hide under it.
+        let slow = [turn(1.0, 5.0), turn(1.0, 5.0), turn(1.0, 0.0)];
+        assert_eq!(pair(&slow, &slow).0, 22.0);
+        // A pass's own kernels hide its fork.
+        assert_eq!(pair(&[turn(0.0, 0.0)], &[turn(1.0, 3.0), (3.0, None), turn(1.0, 0.0)]).0, 5.0);
+        assert_eq!(pair(&[turn(1.0, 0.0)], &[turn(1.0, 1.0); 500]).1.len(), 501);
+        assert_eq!(pair(&[turn(1.0, 1.0); 700], &[turn(1.0, 1.0); 300]).1.matches('b').count(), 300);
+    }
+}
