@@ -33,10 +33,7 @@ def reports(binary: Path, command: str, model: str, layout: dict[str, Any]) -> l
     found = []
     with tempfile.TemporaryDirectory() as folder:
         spec = Path(folder, "m.sw")
-        spec.write_text(f"model m {{
-{model.replace('moe(', 'moe(capacity = 1.25, ')}
-}}
-")
+        spec.write_text(f"model m {{\n{model.replace('moe(', 'moe(capacity = 1.25, ')}\n}}\n")
         # PyTorch leaves NCCL's launches in no order.
         profile = Path(folder, "h100.json")
         card = json.loads((ROOT / "planner/gpus/h100-80gb.json").read_text())
@@ -57,11 +54,16 @@ def predict(binary: Path, model: str, layout: dict[str, Any]) -> dict[str, Any] 
 
 def searched(binary: Path, models: dict[str, str], runs: list[dict[str, Any]]) -> int:
     """Prints the table of searches, and returns how many were refused."""
-    best = {(run["model"], run["layout"]["gpus"], run["layout"]["precision"]): run for run in sorted(runs, key=rate)}
+    best = {
+        (run["model"], run["layout"]["gpus"], run["layout"]["precision"]): run
+        for run in sorted(runs, key=rate)
+    }
     refused = 0
     print("| Model | GPUs | Type | Published | Predicted | Ratio | Layout found | Exposed | Bubble |")
     print("|---" * 9 + "|")
-    for (name, gpus, precision), run in sorted(best.items(), key=lambda item: (list(models).index(item[0][0]), item[0])):
+    for (name, gpus, precision), run in sorted(
+        best.items(), key=lambda item: (list(models).index(item[0][0]), item[0])
+    ):
         fixed = {key: run["layout"][key] for key in ["gpus", "precision", "seq", "global_batch"]}
         found = reports(binary, "search", models[name], fixed | {"auto": "overlap", "top": 1})
         cells = [name, str(gpus), precision.upper(), f"{rate(run):,.0f}"]

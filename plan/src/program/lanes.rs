@@ -14,31 +14,19 @@ use crate::{Body, Call, Group, Mesh, Op, Phase, Stage, Stream, Tensor, overlaps}
 pub enum Lane {
     /// Between two ops, with no computing beside it.
     Compute,
-    /// The `forks` of the compute stream's routines.
+    /// The `forks` of the compute stream's routines, and the collectives of two passes that take turns. In a plan that has
+    /// such pairs, all kernels leave it room.
     Side,
     Communication,
     Pipeline,
-    /// Those of two passes that take turns, with its blocks. In a plan that has any, it takes the place of `Side`.
-    Pair(u32),
 }
 
 impl Lane {
-    /// All kernels leave it room, so it is only as wide as the others where a row's activations go to many ranks.
-    pub fn pair(mesh: &Mesh) -> Lane {
-        Lane::Pair(if mesh.tp * mesh.cp >= 4 { 16 } else { 8 })
-    }
-
-    /// The lane of `forks`.
-    pub fn side(mesh: &Mesh, paired: bool) -> Lane {
-        if paired { Lane::pair(mesh) } else { Lane::Side }
-    }
-
     /// The most blocks of one of its kernels. NCCL rounds those of sends and receives up to a power of two.
     pub fn blocks(self) -> Option<u32> {
         match self {
             Lane::Compute => None,
             Lane::Side | Lane::Communication => Some(16),
-            Lane::Pair(blocks) => Some(blocks),
             // A receive waits on the GPU beside most of a stage's work.
             Lane::Pipeline => Some(4),
         }
@@ -100,7 +88,7 @@ impl Body {
     pub fn spared(&self, calls: &[Call]) -> Vec<Vec<u32>> {
         let of_ops = |(call, spared): (&Call, u32)| {
             let ops = &self.routines[call.routine.0 as usize].ops;
-            let mut each = vec![spared + Lane::pair(&self.mesh).spared(self.schedule.paired); ops.len()];
+            let mut each = vec![spared + Lane::Side.spared(self.schedule.paired); ops.len()];
             forks(ops)
                 .flat_map(|window| window.skip(1))
                 .for_each(|op| each[op] += Lane::Side.spared(!self.schedule.paired));
@@ -119,14 +107,14 @@ impl Body {
             for (at, op) in self.cuda.routines[routine].iter().enumerate() {
                 let lane = match stream {
                     Stream::Communication => Lane::Communication,
-                    Stream::Compute if forks.contains(&at) => Lane::side(&self.mesh, self.schedule.paired),
+                    Stream::Compute if forks.contains(&at) => Lane::Side,
                     Stream::Compute => Lane::Compute,
                 };
                 for launch in op.launches.iter().chain(&op.per_chunk) {
                     let Launch::Collective(op) = launch else { continue };
                     let in_pass = !matches!(self.routines[routine].phase, Phase::Prepare | Phase::Update);
                     let pauses = self.schedule.paired && lane == Lane::Compute && in_pass;
-                    for lane in [lane].into_iter().chain(pauses.then_some(Lane::pair(&self.mesh))) {
+                    for lane in [lane].into_iter().chain(pauses.then_some(Lane::Side)) {
                         let kind = if op.kind.is_routed() { CollectiveKind::AllToAll } else { op.kind };
                         let one = ((op.group.clone(), lane), kind);
                         found.extend((!found.contains(&one)).then_some(one));

@@ -54,9 +54,8 @@ fn channels(
     let (stage, experts) = (mesh.stage_ranks(), layout.ep * layout.etp);
     let holders = |split: u32| Span::new(split, stage / split);
     add(&[mesh.world()], &[Compute], false);
-    let beside = Lane::side(&mesh, layout.overlap);
-    let turns: &[_] = if layout.overlap { &[Compute, beside] } else { &[Compute] };
-    add(&[mesh.tensor()], &[Compute, beside, Communication], false);
+    let turns: &[_] = if layout.overlap { &[Compute, Side] } else { &[Compute] };
+    add(&[mesh.tensor()], &[Compute, Side, Communication], false);
     for split in [1, mesh.tp, experts] {
         let whole = holders(split);
         let (copies, pieces) = whole.factor(if shards { (whole.size / layout.replicas).max(1) } else { 1 });
@@ -71,14 +70,14 @@ fn channels(
         if let Some(moe) = block.mixture() {
             let through = nodes(Span::new(1, experts), moe.top_k);
             add(&[Span::new(1, experts / through.size)], turns, true);
-            add(&[through], &[Compute, beside], false);
+            add(&[through], &[Compute, Side], false);
         }
         let mut by_heads = Vec::new();
         for factor in factors::of(model, Some(block), mesh) {
             by_heads.extend(matches!(factor.role, Role::Context(_)).then_some(factor.ranks));
             match factor.role {
-                Role::Folded => add(&[factor.ranks], &[Compute, beside], false),
-                Role::Context(Axis::KvHeads) => add(&[factor.ranks], &[Compute, beside], true),
+                Role::Folded => add(&[factor.ranks], &[Compute, Side], false),
+                Role::Context(Axis::KvHeads) => add(&[factor.ranks], &[Compute, Side], true),
                 Role::Context(_) => add(&[factor.ranks], turns, false),
                 Role::Tensor(Axis::KvHeads) => {}
                 // They hold copies of one key head's weights.
@@ -88,7 +87,7 @@ fn channels(
                 }
             }
         }
-        add(&by_heads, &[Compute, beside], true);
+        add(&by_heads, &[Compute, Side], true);
     }
     if mesh.pp > 1 {
         add(&[mesh.pipeline()], &[Pipeline], false);

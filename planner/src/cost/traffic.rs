@@ -111,7 +111,7 @@ pub fn of(body: &Body, prices: Option<&Prices>, stage: usize, micro_batches: u64
             );
             let lane = match call.stream {
                 Stream::Communication => Lane::Communication,
-                Stream::Compute if beside => Lane::side(&body.mesh, body.schedule.paired),
+                Stream::Compute if beside => Lane::Side,
                 Stream::Compute => Lane::Compute,
             };
             add(key, runs * count, sent_bytes(op), prices.map(|prices| prices.collective_on(op, lane)));

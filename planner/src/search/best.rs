@@ -26,10 +26,12 @@ pub struct Fitting {
     stages: Vec<StageTimes>,
 }
 
+/// The fastest of each mesh, in order.
+pub type Best = Vec<(Rc<Fitting>, StepTime)>;
+
 #[derive(Default)]
 pub struct Found {
-    /// The fastest of each mesh, in order.
-    pub best: Vec<(Rc<Fitting>, StepTime)>,
+    pub best: Best,
     /// Of those that do not fit, the one with the least bound on its memory.
     pub leanest: Option<(f64, Point)>,
     /// Why the first layout that does not suit the model was refused.
@@ -74,6 +76,11 @@ impl<'a> Searcher<'a> {
     }
 
     pub fn run(&mut self, space: &Space, top: usize) -> Result<Found, Error> {
+        self.within(space, top, f64::INFINITY)
+    }
+
+    /// Of those that take at most so long.
+    pub fn within(&mut self, space: &Space, top: usize, seconds: f64) -> Result<Found, Error> {
         let (mut found, mut settled, mut steps) = (Found::default(), BTreeSet::new(), BTreeMap::new());
         // Times are positive, so their bits are in their order.
         let mut open = BinaryHeap::new();
@@ -92,6 +99,7 @@ impl<'a> Searcher<'a> {
         while let Some(Reverse((bound, known, point))) = open.pop().filter(|_| found.best.len() < top) {
             let bound = f64::from_bits(bound);
             match known {
+                _ if bound > seconds => return Ok(found),
                 _ if settled.contains(&point.mesh()) => {}
                 Known::Shape | Known::Rough => {
                     let next = if known == Known::Shape { Known::Rough } else { Known::Tight };

@@ -17,7 +17,7 @@ use serde::Serialize;
 use shardwright_plan::{Layout, Recompute};
 use shardwright_spec::Spec;
 
-use self::best::{Fitting, Found, Searcher};
+use self::best::{Best, Fitting, Found, Searcher};
 pub use self::space::Space;
 use crate::cost::time::StepTime;
 use crate::report::{Estimate, basis, token_flops};
@@ -54,53 +54,37 @@ pub struct Rival {
 
 /// Ranks the `top` meshes. All that neither a flag nor the spec names is free.
 pub fn search(spec: &Spec, overrides: &Overrides, top: usize) -> Result<Ranking, Error> {
-    let mut rankings = each(&Space::of(spec, overrides, true)?, |space| ranking(spec, space, top.max(1)))?;
-    let seconds = |candidate: &Candidate| candidate.estimate.step_seconds;
-    rankings.sort_by(|a, b| seconds(&a.candidates[0]).total_cmp(&seconds(&b.candidates[0])));
-    let (mut best, mut meshes) = (rankings.remove(0), BTreeSet::new());
-    best.candidates.extend(rankings.into_iter().flat_map(|other| other.candidates));
-    best.candidates.sort_by(|a, b| seconds(a).total_cmp(&seconds(b)));
-    best.candidates.retain(|Candidate { layout: l, .. }| meshes.insert([l.tp, l.cp, l.pp, l.ep, l.etp]));
-    best.candidates.truncate(top.max(1));
-    Ok(best)
-}
-
-pub fn choose(spec: &Spec, space: &Space) -> Result<Layout, Error> {
-    let all = each(space, |space| {
-        let (fitting, step) = &fastest(spec, space, 1)?.2.best[0];
-        Ok((step.seconds, fitting.layout.clone()))
-    })?;
-    Ok(all.into_iter().min_by(|a, b| a.0.total_cmp(&b.0)).expect("there is one or more").1)
-}
-
-/// Of a space, and beside it of any with paired passes. It is an error only if no layout of either will do.
-fn each<T: Send>(space: &Space, search: impl Fn(&Space) -> Result<T, Error> + Sync) -> Result<Vec<T>, Error> {
-    let (plain, paired) = std::thread::scope(|scope| {
-        let paired = space.paired().map(|space| {
-            let search = &search;
-            scope.spawn(move || search(&space))
-        });
-        let plain = search(space);
-        (plain, paired.map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))))
-    });
-    match (plain, paired) {
-        (Err(fault @ Error::Internal { .. }), _) | (_, Some(Err(fault @ Error::Internal { .. }))) => {
-            Err(fault)
-        }
-        (Err(why), None | Some(Err(_))) => Err(why),
-        (plain, paired) => Ok(plain.into_iter().chain(paired.into_iter().flatten()).collect()),
-    }
-}
-
-fn ranking(spec: &Spec, space: &Space, top: usize) -> Result<Ranking, Error> {
-    let (space, mut searcher, found) = fastest(spec, space, top)?;
-    let candidates = found.best.iter().map(|(fitting, step)| Candidate::of(spec, &space, fitting, step));
+    let (space, mut searcher, found) = fastest(spec, &Space::of(spec, overrides, true)?, top.max(1))?;
+    let best = with_paired(spec, &space, found, top.max(1))?;
+    let candidates = best.iter().map(|(fitting, step)| Candidate::of(spec, &space, fitting, step));
     let candidates: Vec<_> = candidates.collect::<Result<_, _>>()?;
     Ok(Ranking {
         rivals: reasons::rivals(spec, &mut searcher, &space, &candidates[0])?,
         time_basis: basis(&*gpu::of(&space.base)?, &space.base),
         candidates,
     })
+}
+
+pub fn choose(spec: &Spec, space: &Space) -> Result<Layout, Error> {
+    let (space, _, found) = fastest(spec, space, 1)?;
+    Ok(with_paired(spec, &space, found, 1)?[0].0.layout.clone())
+}
+
+/// Where pairing passes is the search's to choose, the layouts that are faster for it take their places. They are searched
+/// last, since their bounds are loose, and what has been found then rules most of them out.
+fn with_paired(spec: &Spec, space: &Space, Found { mut best, .. }: Found, top: usize) -> Result<Best, Error> {
+    if let Some(space) = space.paired() {
+        let slowest = best.get(top - 1).map_or(f64::INFINITY, |(_, step)| step.seconds);
+        best.extend(Searcher::new(spec).within(&space, top, slowest)?.best);
+        best.sort_by(|a, b| a.1.seconds.total_cmp(&b.1.seconds));
+        let mut meshes = BTreeSet::new();
+        best.retain(|(fitting, _)| {
+            let &Layout { tp, cp, pp, ep, etp, .. } = &fitting.layout;
+            meshes.insert([tp, cp, pp, ep, etp])
+        });
+        best.truncate(top);
+    }
+    Ok(best)
 }
 
 /// At least one, with the space that it is of. Chunks and host memory are used only where nothing fits without them.

@@ -25,8 +25,7 @@ pub struct Overlap {
 
 impl Overlap {
     pub fn of(prices: &Prices) -> Self {
-        let pipeline =
-            Lane::Pipeline.spared(prices.mesh.pp > 1) + Lane::pair(&prices.mesh).spared(prices.paired);
+        let pipeline = Lane::Pipeline.spared(prices.mesh.pp > 1) + Lane::Side.spared(prices.paired);
         let narrowing =
             [false, true].map(|runs| prices.narrowing(pipeline + Lane::Communication.spared(runs)));
         Overlap { narrowing, keeps_order: prices.keeps_order() }

@@ -43,6 +43,7 @@ pub fn rivals(
         let mut base = Layout {
             recompute: space.base.recompute.clone(),
             stage_layers: space.base.stage_layers.clone(),
+            overlap: space.base.overlap,
             ..best.clone()
         };
         let before = base.clone();

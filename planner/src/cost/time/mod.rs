@@ -94,7 +94,7 @@ impl<'a> Prices<'a> {
             if self.library_kernels { overlaps(ops).collect() } else { forks(ops).collect() };
         for window in windows {
             let beside: f64 = times[window.start + 1..window.end].iter().map(|time| time.compute).sum();
-            let alone = self.op_on(&ops[window.start], Lane::side(&self.mesh, self.paired)).communication;
+            let alone = self.op_on(&ops[window.start], Lane::Side).communication;
             let narrowed = beside * self.narrowing(Lane::Side.spared(!self.paired));
             times[window.start].communication =
                 narrowed.max(alone - (1.0 - OVERLAP_SLOWDOWN) * alone.min(beside));

@@ -89,7 +89,7 @@ impl Prices<'_> {
     /// For each turn that ends in a routine, and for what follows the last: its kernels, the collectives among them, and its own.
     fn turns(&self, Routine { ops, phase, .. }: &Routine) -> Vec<Turn<Spent>> {
         let (mut turns, mut work) = (Vec::new(), Spent::default());
-        let lane = if *phase == Phase::Exchange { Lane::Communication } else { Lane::pair(&self.mesh) };
+        let lane = if *phase == Phase::Exchange { Lane::Communication } else { Lane::Side };
         let windows = Vec::from_iter(forks(ops));
         for (at, op) in ops.iter().enumerate() {
             match op {
@@ -136,8 +136,7 @@ impl Prices<'_> {
                 continue;
             }
             for (at, (work, collective)) in turns.iter().enumerate() {
-                open += work.total()
-                    + work.compute * self.narrowing(spared + Lane::pair(&self.mesh).spared(true));
+                open += work.total() + work.compute * self.narrowing(spared + Lane::Side.spared(true));
                 pass.compute += work.compute;
                 pass.turns.extend((at + 1 < turns.len()).then(|| (std::mem::take(&mut open), *collective)));
             }

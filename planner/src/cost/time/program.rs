@@ -78,9 +78,8 @@ impl Prices<'_> {
                 Stream::Compute => {
                     let start = computing.max(ready);
                     let overlap = (communicating - start).clamp(0.0, alone.total());
-                    let slowed = (OVERLAP_SLOWDOWN * overlap).max(
-                        alone.compute * self.narrowing(spared + Lane::pair(&self.mesh).spared(self.paired)),
-                    );
+                    let slowed = (OVERLAP_SLOWDOWN * overlap)
+                        .max(alone.compute * self.narrowing(spared + Lane::Side.spared(self.paired)));
                     computing = start + alone.total() + slowed;
                     compute += alone.compute;
                     (start, computing)

@@ -21,8 +21,6 @@ pub struct Cluster {
     channels: Vec<Channel>,
     communicators: Arc<Communicators>,
     mesh: Mesh,
-    /// Of the side stream.
-    side_lane: Lane,
     compute: Arc<CudaStream>,
     communication: Arc<CudaStream>,
     /// For the collectives of the compute stream's routines that overlap.
@@ -47,7 +45,6 @@ impl Cluster {
             channels: Vec::new(),
             communicators: Communicators::of_job(api, &link)?,
             mesh: body.mesh,
-            side_lane: Lane::side(&body.mesh, body.schedule.paired),
             // A higher priority lets their few blocks in between those of a long kernel.
             communication: context.new_stream_with_priority(-1)?,
             side: context.new_stream_with_priority(-1)?,
@@ -165,7 +162,7 @@ impl Cluster {
     /// Starts a collective after what the compute stream has been given, and lets that go on until `join`.
     pub fn fork(&self, launcher: &Launcher, op: &Collective, frame: Frame) -> Result<(), DeviceError> {
         self.order(&self.compute, &self.side)?;
-        self.issue(launcher, (op, None), frame, (self.side_lane, &self.side))
+        self.issue(launcher, (op, None), frame, (Lane::Side, &self.side))
     }
 
     /// As `fork`, for one pass of a pair, which goes on after `resume`.
@@ -177,7 +174,7 @@ impl Cluster {
         frame: Frame,
     ) -> Result<(), DeviceError> {
         self.order(&self.compute, &self.side)?;
-        self.issue(launcher, op, frame, (self.side_lane, &self.side))?;
+        self.issue(launcher, op, frame, (Lane::Side, &self.side))?;
         Ok(self.paused[side].record(&self.side)?)
     }
 

@@ -87,6 +87,7 @@ fn body(op: &Op, arena_bytes: u64) -> Arc<Body> {
     body.routines =
         vec![Routine { name, phase: Phase::Forward, bases, ops: vec![op.clone()], labels: vec![] }];
     body.stages[0].arena_bytes = arena_bytes;
+    body.stages[0].regions.clear();
     body.stages[0].programs = vec![Listing { program: Program::Forward, chunk: 0, calls: vec![call] }];
     Arc::new(body)
 }
