@@ -64,9 +64,7 @@ pub fn compile(args: CompileArgs) -> Result<()> {
     let (spec, overrides, profile) = source::spec_to_plan(&args.spec, &args.overrides)?;
     let output = args.output.unwrap_or_else(|| match args.spec.is_file() {
         true => args.spec.with_extension("plan"),
-        false => {
-            PathBuf::from(args.spec.file_name().unwrap_or("model".as_ref())).with_added_extension("plan")
-        }
+        false => format!("{}.plan", args.spec.file_name().unwrap_or("model".as_ref()).display()).into(),
     });
     files::keep_inputs(&output, profile.as_deref().into_iter().chain([args.spec.as_path()]))?;
     if args.print_passes {

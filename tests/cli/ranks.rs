@@ -137,6 +137,26 @@ fn wide(layout: &str) -> shardwright_runtime::Plan {
 }
 
 #[test]
+fn tokens_that_go_through_nodes_give_one_devices_gradients() {
+    let folder = Folder::new();
+    folder.write(
+        "m.sw",
+        "model m { vocab = 64, hidden = 32, layers = [b * 2]
+           block b { attention = gqa(heads = 4, kv_heads = 2), mlp = moe(32, top_k = 8, ffn = 16, shared_ffn = 16, capacity = 1) } }
+         train { seq = 16 }",
+    );
+    for layout in
+        ["--dp 16 --ep 16", "--tp 2 --sp --dp 16 --ep 16 --etp 2 --zero 3 --overlap --global-batch 48"]
+    {
+        folder.ok(&format!("compile m.sw --force --precision fp32 {layout}"));
+        let plan = Plan::load(folder.path("m.plan")).unwrap();
+        let mut ops = plan.body().routines.iter().flat_map(|routine| &routine.ops);
+        assert!(ops.any(|op| matches!(op, shardwright_plan::Op::Experts(op) if op.dispatch.ranks.size == 8)));
+        folder.ok("verify m.plan --simulate --device cpu");
+    }
+}
+
+#[test]
 fn the_reserve_holds_the_communicators_that_a_plan_has() {
     // NCCL's users report 3.3 GB for this one.
     let all_to_all = gpu::communicator_bytes(&(Span::new(1, 8).into(), Lane::Compute), true, 8, 8);
@@ -153,6 +173,8 @@ fn the_reserve_holds_the_communicators_that_a_plan_has() {
         "--tp 2 --cp 4 --dp 2 --zero 2",
         "--pp 4",
         "--dp 8 --ep 8",
+        "--dp 16 --ep 8 --etp 2",
+        "--tp 2 --sp --dp 4 --ep 8 --overlap",
         "--dp 16 --ep 4 --etp 2 --zero 1 --replicas 2",
         "--tp 2 --sp --cp 2 --dp 4 --ep 8 --pp 2 --zero 1",
     ] {

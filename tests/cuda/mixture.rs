@@ -190,6 +190,12 @@ pub fn add(cases: &mut Cases) {
             Case::new(types[0], experts(probe, types, sizes, dispatch, rank))
         });
     }
+    cases.add_ranks("mixture::experts_of_two_nodes".to_owned(), 4, |probe, rank| {
+        let (ranks, nodes) = (Span::new(1, 2), Span::new(2, 2));
+        let dispatch =
+            Dispatch { experts: 6, top_k: 3, ranks, sharing: 1, nodes, capacity: 900, pads: false };
+        Case::new(Bf16, experts(probe, [Bf16, F32], [192, 128], dispatch, rank))
+    });
     for (name, dtype, ranks, is_gated, lora) in [
         ("ungated", Bf16, 1, false, None),
         ("adapted", Bf16, 1, true, Some(16)),

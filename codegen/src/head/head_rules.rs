@@ -109,10 +109,5 @@ pub fn value(op: &Head, kernels: &mut Kernels) -> Result<Lowering, Error> {
         }
     }
     let summary = format!("chunks of {} targets: generated kernel, a dot product each", op.chunk_rows);
-    Ok(Lowering {
-        summary,
-        launches: dx.map(Launch::Zero).into_iter().collect(),
-        per_chunk,
-        ..Lowering::default()
-    })
+    Ok(Lowering { summary, launches: dx.map(Launch::Zero).into_iter().collect(), per_chunk })
 }

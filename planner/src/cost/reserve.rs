@@ -6,10 +6,10 @@ use std::collections::BTreeMap;
 use shardwright_plan::{Channel, Group, Lane, Layout, Mesh, Span};
 use shardwright_spec::Spec;
 
-use crate::cost::time::{Reach, expert_nodes, reach};
 use crate::ir::Axis;
 use crate::layout::heads::blocks;
 use crate::passes::sharding::factors::{self, Role};
+use crate::target::nodes::{Reach, expert_nodes, reach};
 
 /// The CUDA context, the libraries' code, and graphs.
 const BASE_BYTES: u64 = 1280 << 20;

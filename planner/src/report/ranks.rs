@@ -5,7 +5,8 @@ use std::ops::Range;
 use serde::Serialize;
 use shardwright_plan::{Body, Group, Layout, Recompute, Span};
 
-use crate::cost::time::{Reach, StepTime, reach};
+use crate::cost::time::StepTime;
+use crate::target::nodes::{Reach, reach};
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Axis {

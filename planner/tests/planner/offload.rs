@@ -39,7 +39,7 @@ impl Versions {
                 };
                 found.extend((!is_made).then(|| self.get(at)));
                 if let Some(buffer) = binding.staged.filter(|_| staged && usage.writes) {
-                    self.0.extract_if(buffer..buffer + binding.span(base.bytes), |_, _| true).for_each(drop);
+                    self.0.retain(|at, _| !(buffer..buffer + binding.span(base.bytes)).contains(at));
                 }
                 self.0.extend(usage.writes.then_some((at, (binding.offset, index))));
             }
@@ -85,7 +85,7 @@ fn shuffle(body: &Body, stage: &Stage, listing: &Listing, random: &mut Random) {
         } else {
             if let Some((from, to)) = paging.moves[at].ends(0) {
                 let version = paged.get(from);
-                paged.0.extract_if(to..to + paging.moves[at].bytes, |_, _| true).for_each(drop);
+                paged.0.retain(|offset, _| !(to..to + paging.moves[at].bytes).contains(offset));
                 paged.0.insert(to, version);
             }
             moved[at] = true;

@@ -2,67 +2,14 @@
 //! adapter of its own, and the network is as fast between any two nodes.
 
 use shardwright_plan::op::{Collective, CollectiveKind};
-use shardwright_plan::{Group, Lane, Mesh, Span};
+use shardwright_plan::{Group, Lane};
 
 use super::Prices;
 use crate::cost::op::sent_bytes;
-use crate::target::gpu::{Gpu, Link};
+use crate::target::nodes::{Reach, links, reach};
 
-/// What NCCL is reported to reach of a data sheet's bandwidth.
-const NODE_SHARE: f64 = 0.8;
-const NETWORK_SHARE: f64 = 0.92;
 /// What one of NCCL's blocks moves in a second. It is assumed.
 const BLOCK_RATE: f64 = 20e9;
-/// The most of the direct way's time that a way through nodes may take.
-const RELAY_SHARE: f64 = 0.85;
-
-/// How a group lies over nodes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Reach {
-    /// The members that share a node. If groups straddle nodes unevenly, the fewest.
-    pub local: u32,
-    pub nodes: u32,
-}
-
-impl Reach {
-    pub fn link(self) -> &'static str {
-        if self.nodes > 1 { "network" } else { "node" }
-    }
-}
-
-pub fn reach(group: &Group, ranks: u64, node_gpus: u32) -> Reach {
-    let inside = group.0.iter().map(|span| match node_gpus.is_multiple_of(span.stride) {
-        _ if ranks <= node_gpus.into() => span.size,
-        true => gcd(span.size, node_gpus / span.stride),
-        false => 1,
-    });
-    let local = inside.fold(1u32, u32::saturating_mul).max(1);
-    Reach { local, nodes: group.size() / local }
-}
-
-fn gcd(a: u32, b: u32) -> u32 {
-    if b == 0 { a } else { gcd(b, a % b) }
-}
-
-/// Bytes a second and seconds a hop: within a node, then between nodes.
-fn links(gpu: &Gpu) -> [(f64, f64); 2] {
-    let held = |link: Link, share| (1e9 * link.gb_per_s.held(share), 1e-6 * link.latency_us.held(1.0));
-    [held(gpu.node_link, NODE_SHARE), held(gpu.network, NETWORK_SHARE)]
-}
-
-/// The nodes that get each of a mixture's tokens once, to pass them on among their own ranks. It is one where sending
-/// each choice by itself is about as quick, since that saves less for the backward pass.
-pub fn expert_nodes(gpu: &Gpu, mesh: Mesh, ranks: Span, sharing: u32, top_k: u64) -> Span {
-    let Reach { local, nodes } = reach(&ranks.into(), mesh.ranks(), gpu.node_gpus);
-    let [(near, _), (far, _)] = links(gpu);
-    // Rows for each token.
-    let (routed, inside, others) =
-        (top_k as f64 * f64::from(sharing), f64::from(local - 1), f64::from(nodes - 1));
-    let direct = routed / f64::from(nodes) * (others / far).max(inside / f64::from(local) / near);
-    let relayed = others / far + routed * inside / f64::from(local) / near;
-    let pays = local > 1 && local.is_multiple_of(sharing) && relayed < RELAY_SHARE * direct;
-    if pays { ranks.factor(local).0 } else { Span::ONE }
-}
 
 impl Prices<'_> {
     pub fn reach(&self, group: &Group) -> Reach {
@@ -119,25 +66,5 @@ impl Prices<'_> {
         self.gpu.collective_start()
             + hop
             + (bytes as f64 / rate).max(self.through(Lane::Pipeline, bytes as f64))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// Each axis as (members in a node, nodes).
-    fn check(mesh: Mesh, expected: [(u32, u32); 3]) {
-        let axes = [mesh.tensor(), mesh.data(), mesh.pipeline()];
-        let found = axes.map(|axis| reach(&axis.into(), mesh.ranks(), 8));
-        assert_eq!(found.map(|reach| (reach.local, reach.nodes)), expected);
-    }
-
-    #[test]
-    fn an_axis_is_inside_a_node_only_if_all_its_groups_are() {
-        check(Mesh { tp: 2, dp: 16, pp: 4, ..Mesh::SINGLE }, [(2, 1), (4, 4), (1, 4)]);
-        check(Mesh { tp: 16, dp: 2, ..Mesh::SINGLE }, [(8, 2), (1, 2), (1, 1)]);
-        check(Mesh { tp: 3, pp: 2, ..Mesh::SINGLE }, [(3, 1), (1, 1), (2, 1)]);
-        check(Mesh { tp: 3, dp: 8, ..Mesh::SINGLE }, [(1, 3), (1, 8), (1, 1)]);
     }
 }

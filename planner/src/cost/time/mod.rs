@@ -9,7 +9,6 @@ mod step;
 
 use shardwright_plan::{Batch, Body, Lane, Mesh, Op, Phase, Routine, forks, overlaps};
 
-pub use self::links::{Reach, expert_nodes, reach};
 pub use self::program::{OVERLAP_SLOWDOWN, Spent};
 pub use self::step::{Event, StageTimes, StepTime, Timeline, Timer};
 use crate::cost::traffic;

@@ -186,11 +186,13 @@ pub struct Timeline {
     pub stages: Vec<Vec<Event>>,
 }
 
+/// Chunks, the kind of schedule, stages and micro-batches.
+type ScheduleKey = (u32, [bool; 2], u32, u32);
+
 /// Keeps the schedule's lists from one step to the next.
 #[derive(Default)]
 pub struct Timer {
-    /// By chunks, the kind of schedule, stages and micro-batches.
-    actions: BTreeMap<(u32, [bool; 2], u32, u32), Vec<Vec<Action>>>,
+    actions: BTreeMap<ScheduleKey, Vec<Vec<Action>>>,
 }
 
 /// The most rounds that are played, where a round has a micro-batch for each stage. By then the pipeline is full, and

@@ -5,14 +5,14 @@ use shardwright_plan::op::{Collective, CollectiveKind, Experts};
 use shardwright_plan::{Op, Span};
 
 use super::Pass;
-use crate::cost::time::{Prices, expert_nodes};
 use crate::ir::{Home, Purpose, ValueId};
+use crate::target::nodes::expert_nodes;
 
 impl Pass<'_> {
     pub(super) fn add_experts(&mut self, label: &str, mut op: Experts<ValueId>) {
         let (size, sharing) = (self.experts.0.size * self.experts.1.size, self.experts.1.size);
-        let Prices { gpu, mesh, library_kernels, .. } = self.prices;
-        let nodes = if library_kernels {
+        let (gpu, mesh) = (&self.context.gpu, self.context.mesh());
+        let nodes = if self.context.megatron {
             Span::ONE
         } else {
             expert_nodes(gpu, mesh, Span::new(1, size), sharing, op.dispatch.top_k)

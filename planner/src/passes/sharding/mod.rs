@@ -15,7 +15,6 @@ use shardwright_plan::{Access, BaseRole, Group, Op, Share, Span};
 
 use self::factors::{Factor, Role};
 use crate::Context;
-use crate::cost::time::Prices;
 use crate::ir::{Axis, Dim, Graph, Home, OpId, Shape, ValueId, pattern};
 use crate::layout::VOCAB_MULTIPLE;
 use crate::layout::WIDTH_MULTIPLE;
@@ -45,7 +44,7 @@ pub fn shard(context: &Context, kind: &Kind, graph: Graph) -> Result<Graph, Stri
         factors,
         sequence_parallel: context.layout.sp,
         experts: context.expert_ranks().factor(context.layout.etp),
-        prices: context.prices(),
+        context,
         made: BTreeMap::new(),
     };
     pass.new.detached.clone_from(&graph.detached);
@@ -65,7 +64,7 @@ struct Pass<'a> {
     sequence_parallel: bool,
     /// The ranks that split the experts, and those that split each one's width. They are the same ranks as the factors'.
     experts: (Span, Span),
-    prices: Prices<'a>,
+    context: &'a Context<'a>,
     /// For each old value, the layouts in which a rank has it; first the one that it was made in.
     made: BTreeMap<ValueId, Vec<(Layout, ValueId)>>,
 }
