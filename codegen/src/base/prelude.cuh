@@ -28,7 +28,12 @@ DEVICE float2 get_pair(const bf16* p) { return make_float2(low_half(*(const u32*
 DEVICE void put_pair(f32* p, float first, float second) { *(float2*)p = make_float2(first, second); }
 DEVICE void put_pair(bf16* p, float first, float second) { *(u32*)p = pack(first, second); }
 
-DEVICE void prefetch(const void* p) { asm volatile("prefetch.global.L2 [%0];" :: "l"(p)); }
+DEVICE void prefetch(const void* p) {
+// NVRTC 12.8 and 12.9 crash on this hint for sm_120.
+#if __CUDA_ARCH__ < 1200 || __CUDACC_VER_MAJOR__ > 12
+  asm volatile("prefetch.global.L2 [%0];" :: "l"(p));
+#endif
+}
 
 DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
