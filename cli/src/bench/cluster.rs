@@ -77,15 +77,21 @@ fn layouts(ranks: u32, size: u32) -> Result<Vec<(String, Overrides)>> {
 fn model(is_large: bool, has_experts: bool, size: u32) -> String {
     let (vocab, hidden, heads, ffn, seq) =
         if is_large { (32768, 2048, 16, 8192, 4096) } else { (96, 64, 8, 64, 32) };
-    let (mlp, layers) = match has_experts {
-        true => (format!("moe(64, top_k = 4, ffn = {})", (ffn / 16).max(8)), 4),
-        false => (format!("swiglu({ffn})"), if is_large { 16 } else { 2 * size }),
+    let (block, layers) = match has_experts {
+        true => ("sparse", 4),
+        false => ("dense", if is_large { 16 } else { 2 * size }),
     };
-    format!(
-        "model m {{ vocab = {vocab}, hidden = {hidden}, layers = [b * {layers}]
-           block b {{ attention = gqa(heads = {heads}, kv_heads = 8), mlp = {mlp} }} }}
-         train {{ seq = {seq} }}"
-    )
+    let sizes = [
+        ("VOCAB", vocab),
+        ("HIDDEN", hidden),
+        ("HEADS", heads),
+        ("FFN", ffn),
+        ("NARROW", (ffn / 16).max(8)),
+        ("LAYERS", layers),
+        ("SEQ", seq),
+    ];
+    let text = include_str!("cluster.sw.in").replace("BLOCK", block);
+    sizes.into_iter().fold(text, |text, (word, size)| text.replace(word, &size.to_string()))
 }
 
 struct Cluster {
