@@ -77,7 +77,7 @@ fn choose_layout(spec: &Spec, overrides: &Overrides) -> Result<Layout, Error> {
         return search::choose(spec, &space);
     }
     let context = Context { megatron: space.megatron, ..layout::check(spec, &space.base)? };
-    let (layout, draft) = fit::settle(&mut CompileCache::new(&context), &context, &space.automatic)?;
+    let (layout, draft) = fit::settle(&CompileCache::new(&context), &context, &space.automatic)?;
     fit::check_host(&draft, space.host_bytes)?;
     if space.megatron {
         megatron::export(spec, &layout)?;

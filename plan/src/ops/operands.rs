@@ -345,7 +345,7 @@ impl<T> Op<T> {
     }
 
     pub fn operands(&self) -> Vec<(&'static str, Access, &T)> {
-        let mut operands = Vec::new();
+        let mut operands = Vec::with_capacity(16);
         self.map(|name, access, operand| operands.push((name, access, operand)));
         operands
     }

@@ -89,6 +89,20 @@ impl Schedule {
             + u32::from(self.chunks > 1 || (self.paired && stages > 1))
     }
 
+    /// How many of a chunk's forward passes end before the stage starts a backward pass, and how many of its backward
+    /// passes start after the stage's last forward pass has ended. None of those has a partner.
+    pub fn outside(&self, stage: u32, stages: u32, chunk: u32, micro_batches: u64) -> [u64; 2] {
+        let [lead, size, chunks, chunk] =
+            [self.ahead(stage, stages) + u32::from(!self.paired), stages, self.chunks, chunk].map(u64::from);
+        // Of the turns of the chunk that is so far into each group, how many come before `end`.
+        let before = |nth: u64, end: u64| {
+            let (groups, rest) = (end / (size * chunks), end % (size * chunks));
+            micro_batches.min(groups * size + rest.saturating_sub(nth * size).min(size))
+        };
+        let turns = micro_batches.div_ceil(size) * size * (chunks - 1) + micro_batches;
+        [before(chunk, lead), micro_batches - before(chunks - 1 - chunk, turns.saturating_sub(lead))]
+    }
+
     /// A stage's programs alone. Interleaving takes micro-batches `stages` at a time; a short last group leaves gaps.
     fn runs(&self, stage: u32, stages: u32, micro_batches: u32) -> Vec<Action> {
         let turns = u64::from(micro_batches.div_ceil(stages)) * u64::from(stages * self.chunks);
@@ -249,6 +263,27 @@ mod tests {
 
     fn check(schedule: Schedule, stage: usize, stages: u32, micro_batches: u32, expected: &str) {
         assert_eq!(text(&schedule.actions(stages, micro_batches)[stage], false), expected);
+    }
+
+    #[test]
+    fn the_passes_at_a_steps_ends_are_counted() {
+        for at in 0..2 * 3 * 4 * 13 {
+            let (paired, chunks, stages, count) = (at % 2 == 1, 1 + at / 2 % 3, 1 + at / 6 % 4, 1 + at / 24);
+            let schedule = Schedule { chunks, zero_bubble: false, paired };
+            for (stage, chunk) in (0..stages * chunks).map(|part| (part % stages, part / stages)) {
+                let runs = schedule.runs(stage, stages, count);
+                let is_forward = |run: &Action| run.work == Work::Run(Program::Forward);
+                let first = runs.iter().position(|run| run.paired || !is_forward(run)).unwrap();
+                let last = runs.iter().rposition(is_forward).unwrap();
+                let ends = [&runs[..first], &runs[last + 1 + usize::from(runs[last].paired)..]];
+                let expected = ends.map(|runs| runs.iter().filter(|run| run.chunk == chunk).count() as u64);
+                assert_eq!(
+                    schedule.outside(stage, stages, chunk, count.into()),
+                    expected,
+                    "{schedule:?}, {count}"
+                );
+            }
+        }
     }
 
     #[test]

@@ -1,17 +1,21 @@
 //! A plan up to the point where its size is known, and the work that drafts of one model share.
 
-use std::collections::BTreeMap;
-use std::rc::Rc;
+use std::sync::Arc;
+
+use shardwright_plan::{Layout, Recompute};
 
 use crate::assemble::arena::Arena;
 use crate::assemble::{pipeline, stages};
+use crate::base::memo::Memo;
+use crate::ir::Graph;
 use crate::model::units::{self, Chain, Kind};
-use crate::passes::{self, Compiled, Printed};
+use crate::passes::sizes::{Sharing, Sizes, WeightCasts};
+use crate::passes::{self, Checkpoint, Compiled, Placed, Printed};
 use crate::{Context, Error};
 
 pub struct Draft {
     pub chain: Chain,
-    pub kinds: Vec<Rc<Compiled>>,
+    pub kinds: Vec<Arc<Compiled>>,
     pub stages: Vec<(stages::Contents, Arena)>,
 }
 
@@ -21,7 +25,7 @@ impl Draft {
     }
 
     pub fn units(&self) -> Vec<&Compiled> {
-        self.chain.per_unit(&self.kinds).into_iter().map(Rc::as_ref).collect()
+        self.chain.per_unit(&self.kinds).into_iter().map(Arc::as_ref).collect()
     }
 
     /// The most that a rank keeps in host memory.
@@ -36,56 +40,80 @@ impl Draft {
     }
 }
 
+/// A kind of the plain chain at some sizes; then with its recompute, and whether its weight gradients are put off.
+type FusedKey = (usize, Sizes);
+type PlacedKey = (FusedKey, Recompute, bool, WeightCasts);
+type Shared<K, V> = Memo<K, Result<Arc<V>, Error>>;
+
 /// For layouts of one spec that differ only in their parallel sizes, micro-batch and recompute.
 pub struct CompileCache {
     /// In one part, and without recompute.
     pub plain: Chain,
-    /// By all that the passes read of those settings.
-    compiled: BTreeMap<[u64; 10], Vec<(Kind, Rc<Compiled>)>>,
+    fused: Shared<FusedKey, Graph>,
+    placed: Shared<PlacedKey, Placed>,
+    lowered: Shared<(PlacedKey, Sharing), Compiled>,
 }
 
 impl CompileCache {
     pub fn new(context: &Context) -> Self {
-        CompileCache { plain: units::chain(context), compiled: BTreeMap::new() }
+        let (fused, placed, lowered) = Default::default();
+        CompileCache { plain: units::chain(context), fused, placed, lowered }
+    }
+
+    /// Drops what is quickest to make again, and least often shared.
+    pub fn trim(&self) {
+        self.lowered.clear();
+    }
+
+    /// `kind` is the plain chain's of that index, but for recompute and delay.
+    fn kind(
+        &self,
+        context: &Context,
+        plain: usize,
+        (name, kind): &(String, Kind),
+    ) -> Result<Arc<Compiled>, Error> {
+        let (sizes, after) = ((plain, Sizes::of(context, kind)), &mut Checkpoint::new(context, name, None));
+        let key = || (sizes, kind.recompute, kind.delayed, WeightCasts::of(context, kind));
+        self.lowered.get((key(), Sharing::of(context.layout)), || {
+            let placed = self.placed.get(key(), || {
+                let fused = self.fused.get(sizes, || passes::fused(context, kind, after).map(Arc::new))?;
+                passes::placed(context, kind, Graph::clone(&fused), after).map(Arc::new)
+            })?;
+            passes::lowered(context, &placed, after).map(Arc::new)
+        })
     }
 
     fn kinds(
-        &mut self,
+        &self,
         context: &Context,
         chain: &Chain,
         mut log: Option<&mut Vec<Printed>>,
-    ) -> Result<Vec<Rc<Compiled>>, Error> {
-        let l = context.layout;
-        let sizes = [l.tp, l.sp.into(), l.cp, l.dp, l.pp, l.ep, l.etp, l.zero.into(), l.replicas];
-        let key = std::array::from_fn(|at| sizes.get(at).map_or(l.micro_batch, |&size| size.into()));
-        let known = self.compiled.entry(key).or_default();
-        let compile = |(name, kind): &(String, Kind)| {
-            if let Some((_, compiled)) =
-                known.iter().find(|(known, _)| known == kind).filter(|_| log.is_none())
-            {
-                return Ok(Rc::clone(compiled));
+    ) -> Result<Vec<Arc<Compiled>>, Error> {
+        let compile = |(index, named @ (name, kind)): (usize, &(String, Kind))| {
+            if log.is_some() {
+                let after = &mut Checkpoint::new(context, name, log.as_deref_mut());
+                return passes::run(context, kind, after).map(Arc::new);
             }
-            let compiled = Rc::new(passes::run(context, name, kind, log.as_deref_mut())?);
-            known.push((kind.clone(), Rc::clone(&compiled)));
-            Ok(compiled)
+            let unit = chain.units.iter().position(|unit| unit.kind == index).expect("a kind has a unit");
+            self.kind(context, self.plain.units[unit].kind, named)
         };
-        chain.kinds.iter().map(compile).collect()
+        chain.kinds.iter().enumerate().map(compile).collect()
     }
 
-    /// The layout's, or else balanced by cost.
-    pub fn stage_layers(&mut self, context: &Context) -> Result<Vec<u32>, Error> {
+    /// The layout's, or else balanced by cost. That is without ZeRO, as a search's bounds are.
+    pub fn stage_layers(&self, context: &Context) -> Result<Vec<u32>, Error> {
         if !context.layout.stage_layers.is_empty() || context.parts() == 1 {
             return Ok(context.layout.stage_layers.clone());
         }
+        let plain = Layout { zero: 0, replicas: 1, ..context.layout.clone() };
+        let context = &context.with(&plain);
         let (chain, prices) = (self.plain.cut(context, &[]), context.prices());
         let kinds = self.kinds(context, &chain, None)?;
-        let seconds = kinds.iter().map(|kind| pipeline::seconds(&prices, kind));
-        let seconds: Vec<_> =
-            seconds.map(|[forward, input, weights]| pipeline::total([forward, input + weights])).collect();
+        let seconds = Vec::from_iter(kinds.iter().map(|kind| pipeline::seconds(&prices, kind)));
         Ok(pipeline::balance(chain.per_unit(&seconds).into_iter().copied(), context.parts()))
     }
 
-    pub fn draft(&mut self, context: &Context, log: Option<&mut Vec<Printed>>) -> Result<Draft, Error> {
+    pub fn draft(&self, context: &Context, log: Option<&mut Vec<Printed>>) -> Result<Draft, Error> {
         let stage_layers = self.stage_layers(context)?;
         let chain = self.plain.cut(context, &stage_layers);
         let mut draft = Draft { kinds: self.kinds(context, &chain, log)?, chain, stages: Vec::new() };

@@ -13,7 +13,7 @@ use crate::{CompileCache, Context, Draft, Error, layout};
 /// Cuts the stages, and gives each one's `automatic` layers the least recompute with which it fits: selective for one
 /// after another, then full. A stage that cannot fit gets full for all, for `check` to refuse.
 pub fn settle(
-    cache: &mut CompileCache,
+    cache: &CompileCache,
     context: &Context,
     automatic: &[usize],
 ) -> Result<(Layout, Draft), Error> {

@@ -1,22 +1,27 @@
 //! Cuts the layers into the pipeline's parts, so that the costliest part is as cheap as it can be. The embedding and the
 //! head count towards the first and the last, which may have no layer at all.
 
-use crate::cost::time::{Prices, Spent};
+use shardwright_plan::forks;
+
+use crate::cost::time::Prices;
 use crate::passes::Compiled;
 use crate::passes::schedule::Section;
 
-/// Of a kind of unit: forward, its input's gradient, and its weights'. Where passes are paired, the collectives may all be hidden.
-pub fn seconds(prices: &Prices, kind: &Compiled) -> [Spent; 3] {
-    [Section::Forward, Section::InputGradient, Section::WeightGradient].map(|section| {
-        let spent =
-            kind.routines.get(&section).map_or(Spent::default(), |unbound| prices.ops(&unbound.routine.ops));
-        prices.at_least(spent)
-    })
-}
-
-/// The sum that `balance` takes.
-pub fn total([forward, backward]: [Spent; 2]) -> f64 {
-    forward.total() + backward.total()
+/// What a kind of unit counts for: its kernels, and the collectives that nothing can hide.
+pub fn seconds(prices: &Prices, kind: &Compiled) -> f64 {
+    let sections = [Section::Forward, Section::InputGradient, Section::WeightGradient];
+    let of_routine = |ops: &[_]| {
+        let forked = Vec::from_iter(forks(ops).map(|window| window.start));
+        let spent = ops.iter().map(|op| prices.op(op)).enumerate();
+        spent
+            .map(|(at, own)| if prices.paired || forked.contains(&at) { own.compute } else { own.total() })
+            .sum::<f64>()
+    };
+    sections
+        .iter()
+        .filter_map(|section| kind.routines.get(section))
+        .map(|own| of_routine(&own.routine.ops))
+        .sum()
 }
 
 /// The layers of each part, from the seconds of each unit.
@@ -36,16 +41,18 @@ fn cut(costs: &[u128], parts: usize) -> Vec<u32> {
     costs.iter().for_each(|cost| sums.push(sums[sums.len() - 1] + cost));
     let (count, total) = (costs.len(), sums[costs.len()]);
     // Entry `k` is the earliest unit from which `k` parts reach the end.
+    let sums = &sums;
     let starts = |bound: u128| {
-        let before = |&end: &usize| Some(sums.partition_point(|sum| sum + bound < sums[end]));
-        std::iter::successors(Some(count), before).take(parts + 1).collect::<Vec<_>>()
+        let before = move |&end: &usize| Some(sums.partition_point(|sum| sum + bound < sums[end]));
+        std::iter::successors(Some(count), before).take(parts + 1)
     };
-    let (mut low, mut bound) = (0, total);
+    let (largest, even) = (costs.iter().copied().max().unwrap_or(0), total.div_ceil(parts as u128));
+    let (mut low, mut bound) = (largest.max(even), largest + even);
     while low < bound {
         let middle = (low + bound) / 2;
-        if starts(middle)[parts] == 0 { bound = middle } else { low = middle + 1 }
+        if starts(middle).last() == Some(0) { bound = middle } else { low = middle + 1 }
     }
-    let (starts, mut start) = (starts(bound), 0);
+    let (starts, mut start) = (Vec::from_iter(starts(bound)), 0);
     let part = |later: usize| {
         let cost = |end: usize| sums[end] - sums[start];
         let ends = (starts[later].max(start + 1)..=count - later).take_while(|&end| cost(end) <= bound);

@@ -5,7 +5,7 @@ use shardwright_spec::Diagnostics;
 
 use crate::base::bytes::human;
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
     #[error("{what} is not built yet; {instead}")]
     NotBuilt { what: String, instead: &'static str },

@@ -1,4 +1,5 @@
-//! Errors, and arithmetic on sizes.
+//! Errors, arithmetic on sizes, and results that threads share.
 
 pub mod bytes;
 pub mod error;
+pub mod memo;

@@ -1,4 +1,4 @@
-//! The graph of one kind of unit. Ops and values are nodes, and each edge carries its operand's position.
+//! The graph of one kind of unit. Ops and values are nodes, and each operand has an edge.
 //! Every temporary is written once; which of them share memory is decided later, by `memory`.
 
 mod check;
@@ -74,7 +74,7 @@ pub enum Purpose {
 
 #[derive(Clone, Debug)]
 pub struct OpNode {
-    op: Op<()>,
+    op: Op<ValueId>,
     pub label: String,
     pub purpose: Purpose,
     /// Ops run in this order, where their operands allow it.
@@ -84,13 +84,13 @@ pub struct OpNode {
 #[derive(Clone, Debug)]
 enum Node {
     Value(Value),
-    OpNode(OpNode),
+    OpNode(Box<OpNode>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Edge {
     /// From a value to an op that reads it, or from an op to a value that it writes.
-    Operand(usize),
+    Operand,
     /// Column range `i` of a wider value: from the whole if that is written, and to it if the parts are.
     UnitContent(usize),
 }
@@ -138,34 +138,40 @@ impl Graph {
 
     /// Adds an op after all others, and gives its results their shapes.
     pub fn add(&mut self, label: impl Into<String>, purpose: Purpose, op: Op<ValueId>) -> OpId {
-        let step = OpNode { op: op.map(|_, _, _| ()), label: label.into(), purpose, rank: self.next_rank };
         self.next_rank += 1;
-        let id = OpId(self.nodes.add_node(Node::OpNode(step)));
-        self.replace(id, op);
-        id
+        self.insert(OpNode { op, label: label.into(), purpose, rank: self.next_rank - 1 })
     }
 
     /// Adds an op that keeps another's label, purpose and place in the order.
     pub fn add_beside(&mut self, other: OpId, op: Op<ValueId>) -> OpId {
-        let id = OpId(self.nodes.add_node(Node::OpNode(self.step(other).clone())));
-        self.replace(id, op);
-        id
+        let other = self.step(other);
+        self.insert(OpNode { op, label: other.label.clone(), ..*other })
     }
 
     pub fn replace(&mut self, id: OpId, op: Op<ValueId>) {
         self.disconnect(id.0);
-        self.step_mut(id).op = op.map(|_, _, _| ());
-        let mut shapeless = false;
-        for (position, (_, access, value)) in op.operands().into_iter().enumerate() {
-            shapeless |= self.value(*value).shape.is_none();
+        self.step_mut(id).op = op;
+        self.connect(id);
+    }
+
+    fn insert(&mut self, step: OpNode) -> OpId {
+        let id = OpId(self.nodes.add_node(Node::OpNode(Box::new(step))));
+        self.connect(id);
+        id
+    }
+
+    fn connect(&mut self, id: OpId) {
+        let mut operands = Vec::with_capacity(16);
+        self.step(id).op.map(|_, access, &value| operands.push((access, value)));
+        for &(access, value) in &operands {
             let (from, to) = if access == Access::Read { (value.0, id.0) } else { (id.0, value.0) };
-            self.nodes.add_edge(from, to, Edge::Operand(position));
+            self.nodes.add_edge(from, to, Edge::Operand);
         }
-        if !shapeless {
+        if operands.iter().all(|&(_, value)| self.value(value).shape.is_some()) {
             return;
         }
         // Operands that do not fit the signature are reported by `check`, which follows every pass.
-        for (value, shape) in signature::infer(self, &op).unwrap_or_default() {
+        for (value, shape) in signature::infer(self, &self.step(id).op).unwrap_or_default() {
             self.value_mut(value).shape = Some(shape);
         }
     }
@@ -182,7 +188,7 @@ impl Graph {
     }
 
     pub fn substitute(&mut self, id: OpId, old: ValueId, new: ValueId) {
-        self.replace(id, self.op(id).map(|_, _, &value| if value == old { new } else { value }));
+        self.replace(id, self.step(id).op.map(|_, _, &value| if value == old { new } else { value }));
     }
 
     /// Makes `parts` the column ranges of `whole`, which an op writes.
@@ -248,20 +254,12 @@ impl Graph {
     }
 
     pub fn op(&self, id: OpId) -> Op<ValueId> {
-        let mut operands = Vec::with_capacity(16);
-        for (edge, node) in self.edges(id.0) {
-            if let Edge::Operand(position) = edge {
-                operands.resize(operands.len().max(position + 1), None);
-                operands[position] = Some(node);
-            }
-        }
-        let mut operands = operands.into_iter();
-        self.step(id).op.map(|_, _, _| ValueId(operands.next().flatten().expect("each operand has its edge")))
+        self.step(id).op.clone()
     }
 
     /// The op over dense tensors of its operands' sizes and types.
     pub fn shaped(&self, id: OpId) -> Op {
-        self.op(id).map(|_, _, &value| {
+        self.step(id).op.map(|_, _, &value| {
             let shape = self.shape(value);
             Tensor::dense(BaseId(0), 0, self.dtype(value), shape.row_count(), shape.col_count())
         })
@@ -344,7 +342,7 @@ impl Graph {
     /// Whether an op needs a value to be dense, so that it cannot be a part.
     pub fn must_be_dense(&self, value: ValueId) -> bool {
         self.writers(value).into_iter().chain(self.readers(value)).any(|id| match &self.step(id).op {
-            Op::AttentionGrad(_) => matches!(self.op(id), Op::AttentionGrad(op) if op.dq == value),
+            Op::AttentionGrad(op) => op.dq == value,
             // Each head then counts as a row.
             Op::Columns { .. } if self.shape(value).cols.len() > 1 => true,
             Op::Columns { spread: true, .. } => self.writers(value).contains(&id),
@@ -355,7 +353,7 @@ impl Graph {
     fn part_edges(&self, value: ValueId) -> impl Iterator<Item = (usize, ValueId)> {
         let part = |(edge, node)| match edge {
             Edge::UnitContent(index) => Some((index, ValueId(node))),
-            Edge::Operand(_) => None,
+            Edge::Operand => None,
         };
         self.edges(value.0).filter_map(part)
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use shardwright_plan::{Batch, Layout, Mesh, Schedule, Span};
 use shardwright_spec::{Head, Mtp, Role, Spec};
 
-use crate::target::gpu;
+use crate::target::{gpu, nodes};
 
 /// A spec and a layout that are known to suit each other.
 #[derive(Clone)]
@@ -47,6 +47,14 @@ impl Context<'_> {
     /// Experts refactor a stage's ranks: the fastest split an expert's width, the next the experts, and the rest are copies.
     pub fn expert_ranks(&self) -> Span {
         Span::new(1, self.layout.etp * self.layout.ep)
+    }
+
+    /// The nodes among those that get each token once, as `nodes::expert_nodes` decides. Megatron-LM sends each choice by itself.
+    pub fn expert_nodes(&self, top_k: u64) -> Span {
+        match self.megatron {
+            true => Span::ONE,
+            false => nodes::expert_nodes(&self.gpu, self.mesh(), self.expert_ranks(), self.layout.etp, top_k),
+        }
     }
 
     pub fn role(&self) -> &Role {

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use shardwright_plan::{Codec, Layout, Recompute, Slice, Span};
 use shardwright_spec::{
@@ -91,7 +91,7 @@ pub struct Unit {
     /// An index into `Chain::kinds`.
     pub kind: usize,
     pub layer: Option<usize>,
-    pub parameters: Rc<[(Parameter, Treatment)]>,
+    pub parameters: Arc<[(Parameter, Treatment)]>,
 }
 
 pub struct Chain {

@@ -91,24 +91,26 @@ pub fn place(graph: &Graph, timeline: &Timeline, chunks: TokenChunks, delayed: b
     buffers.sort_by_key(|(life, buffer)| (role(*life) != BaseRole::Saved, std::cmp::Reverse(buffer.bytes)));
     // A cast cannot work in place, so in FP8 the backward pass takes over the saved values' room as they die.
     let casts = timeline.0.iter().any(|&(_, id)| matches!(graph.op(id), Op::Fp8(_)));
-    let mut taken: Vec<(BaseRole, Life, Range<u64>)> = Vec::new();
+    let mut taken = BTreeMap::<BaseRole, Vec<(Life, Range<u64>)>>::new();
     let (mut views, mut ends) = (BTreeMap::new(), BTreeMap::<_, u64>::new());
     for (life, buffer) in buffers {
         let gap = |role| {
             let mut start = 0u64;
-            for (_, _, range) in taken.iter().filter(|other| other.0 == role && other.1.meets(life)) {
-                if range.start < start.saturating_add(buffer.bytes) {
-                    start = start.max(align(range.end));
+            for (_, range) in taken.get(&role).into_iter().flatten().filter(|other| other.0.meets(life)) {
+                if range.start >= start.saturating_add(buffer.bytes) {
+                    break;
                 }
+                start = start.max(align(range.end));
             }
             (role, start, start.saturating_add(buffer.bytes))
         };
-        let saved = taken.iter().filter(|other| other.0 == BaseRole::Saved).map(|other| other.2.end).max();
+        let saved = ends.get(&BaseRole::Saved).copied();
         let reused = (casts && sections(life).0 >= Section::InputGradient).then(|| gap(BaseRole::Saved));
         let (role, start, end) = reused.filter(|gap| Some(gap.2) <= saved).unwrap_or_else(|| gap(role(life)));
         ends.entry(role).and_modify(|last| *last = end.max(*last)).or_insert(end);
         let stride = buffer.cols;
-        taken.insert(taken.partition_point(|other| other.2.start < start), (role, life, start..end));
+        let taken = taken.entry(role).or_default();
+        taken.insert(taken.partition_point(|other| other.1.start < start), (life, start..end));
         let view = |(value, column)| (value, View { role, start, end, column, stride });
         views.extend(buffer.values.into_iter().map(view));
     }

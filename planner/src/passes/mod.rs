@@ -17,6 +17,7 @@ pub mod recompute;
 pub mod recurrent;
 pub mod schedule;
 pub mod sharding;
+pub mod sizes;
 pub mod storage;
 pub mod token_chunks;
 
@@ -27,8 +28,9 @@ use shardwright_plan::DType;
 use crate::ir::Graph;
 use crate::model::units::{Kind, UnitContent};
 use crate::passes::lower::{Key, Lowering, Unbound};
+use crate::passes::memory::Memory;
 use crate::passes::precision::Policy;
-use crate::passes::schedule::Section;
+use crate::passes::schedule::{Section, Timeline};
 use crate::passes::storage::Storage;
 use crate::passes::token_chunks::TokenChunks;
 use crate::{Context, Error};
@@ -65,16 +67,27 @@ impl Compiled {
     }
 }
 
-pub fn run(
-    context: &Context,
-    name: &str,
-    kind: &Kind,
-    log: Option<&mut Vec<Printed>>,
-) -> Result<Compiled, Error> {
-    let mut after = Checkpoint { kind: name, checks: !context.drafting, log };
-    let policy = Policy::of(context.layout);
-    let mut graph = fused(context, kind, &mut after)?;
+/// A graph with its order and its memory. Only where its weights lie is still open.
+pub struct Placed {
+    graph: Graph,
+    timeline: Timeline,
+    memory: Memory,
+    delayed: Vec<(usize, fp8::TensorRole)>,
+}
 
+/// In three steps, each of which reads more of a layout than the last. `sizes` says what.
+pub fn run(context: &Context, kind: &Kind, after: &mut Checkpoint) -> Result<Compiled, Error> {
+    let graph = fused(context, kind, after)?;
+    lowered(context, &placed(context, kind, graph, after)?, after)
+}
+
+pub fn placed(
+    context: &Context,
+    kind: &Kind,
+    mut graph: Graph,
+    after: &mut Checkpoint,
+) -> Result<Placed, Error> {
+    let name = after.kind;
     // The head's backward pass follows its forward at once, so what it gathered is not held for long.
     recompute::recompute(&mut graph, kind.recompute, kind.part != UnitContent::Head);
     after.graph("recompute", &graph)?;
@@ -99,27 +112,31 @@ pub fn run(
     after.pass("schedule", || timeline.check(&graph), || timeline.print(plain))?;
 
     let chunks = TokenChunks::of(&graph, &timeline, context.layout.chunk_tokens);
-    let (memory, storage) =
-        (memory::place(&graph, &timeline, chunks, kind.delayed), Storage::of(context, &graph, policy));
+    let memory = memory::place(&graph, &timeline, chunks, kind.delayed);
     after.pass(
         "memory",
         || memory.check(&graph, &timeline),
         || timeline.print(|id| memory.line(&graph, id)),
     )?;
+    Ok(Placed { graph, timeline, memory, delayed })
+}
 
-    let lowering = Lowering { graph: &graph, memory: &memory, storage: &storage };
-    let routines = lowering.routines(name, &timeline);
+pub fn lowered(context: &Context, placed: &Placed, after: &mut Checkpoint) -> Result<Compiled, Error> {
+    let Placed { graph, timeline, memory, delayed } = placed;
+    let storage = Storage::of(context, graph, Policy::of(context.layout));
+    let routines = Lowering { graph, memory, storage: &storage }.routines(after.kind, timeline);
     // The plan's own verifier checks the routines, once their bases are bound.
     after.pass(
         "lowering",
         || Ok(()),
         || routines.values().map(|unbound| unbound.routine.to_string()).collect(),
     )?;
-    Ok(Compiled { routines, delayed, storage })
+    Ok(Compiled { routines, delayed: delayed.clone(), storage })
 }
 
-/// The passes that a sampler's graph goes through too, so that it joins the same weights.
-fn fused(context: &Context, kind: &Kind, after: &mut Checkpoint) -> Result<Graph, Error> {
+/// The passes that a sampler's graph goes through too, so that it joins the same weights. They do not
+/// depend on recompute, nor on whether weight gradients are put off.
+pub fn fused(context: &Context, kind: &Kind, after: &mut Checkpoint) -> Result<Graph, Error> {
     let policy = Policy::of(context.layout);
     let graph = forward::build(context, kind);
     after.graph("graph", &graph)?;
@@ -141,13 +158,18 @@ fn fused(context: &Context, kind: &Kind, after: &mut Checkpoint) -> Result<Graph
     Ok(graph)
 }
 
-struct Checkpoint<'a> {
+/// Checks and logs what each pass makes of one kind of unit.
+pub struct Checkpoint<'a> {
     kind: &'a str,
     checks: bool,
     log: Option<&'a mut Vec<Printed>>,
 }
 
-impl Checkpoint<'_> {
+impl<'a> Checkpoint<'a> {
+    pub fn new(context: &Context, kind: &'a str, log: Option<&'a mut Vec<Printed>>) -> Self {
+        Checkpoint { kind, checks: !context.drafting, log }
+    }
+
     fn fault(&self, pass: &'static str, why: &str) -> Error {
         Error::Internal { pass, why: format!("{}: {why}", self.kind) }
     }

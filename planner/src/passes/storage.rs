@@ -119,6 +119,11 @@ pub fn fp8_shards(context: &Context, slot: &Slot) -> Option<Span> {
     (context.spec.precision.fp8_gather && slot.fp8.is_some() && zero > 0).then_some(shards)
 }
 
+/// Whether a rank has its weights whole all through a step.
+pub fn weights_stay(Context { layout, .. }: &Context) -> bool {
+    layout.zero < 3 || layout.cp * layout.dp == layout.replicas
+}
+
 fn round_up(count: u64, multiple: u64) -> u64 {
     count.checked_next_multiple_of(multiple).unwrap_or(u64::MAX)
 }

@@ -1,33 +1,30 @@
-//! Best-first search. Each step refines the entry with the least bound on its time: a shape into schedules and shardings,
+//! Best-first search. Each step refines the entries with the least bounds on their times: a shape into schedules and shardings,
 //! their rough bounds into tight ones, those into compiled stages, and those into a played step. So a played step that comes
 //! first is the fastest left.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
-use std::rc::Rc;
+use std::sync::Arc;
 
-use shardwright_plan::Layout;
+use rayon::prelude::*;
 use shardwright_spec::Spec;
 
-use super::bounds::{Bounds, Least, Sorts};
-use super::figures::Table;
+use super::bounds::Least;
+use super::refine::{Bounder, Compiled, Fitting, Known, Player, Refined, shape};
+use super::sorts::Sorts;
 use super::space::{Point, Space};
+use super::table::Table;
 use crate::assemble::draft::CompileCache;
-use crate::assemble::{fit, link};
-use crate::cost::time::{StageTimes, StepTime, Timer};
-use crate::report::micro_batches;
-use crate::{Context, Error, layout, megatron};
+use crate::cost::time::{StepTime, Timer};
+use crate::{Error, layout};
 
-/// A layout that fits, with its stages cut and its recompute chosen.
-pub struct Fitting {
-    pub layout: Layout,
-    pub peak_bytes: u64,
-    pub host_bytes: u64,
-    stages: Vec<StageTimes>,
-}
+/// The most entries that are refined side by side. It does not depend on the threads, and so neither does any answer.
+const BATCH: usize = 128;
+/// How far above the least bound theirs may be. Some of that work turns out to be needless.
+const REACH: f64 = 1.02;
 
 /// The fastest of each mesh, in order.
-pub type Best = Vec<(Rc<Fitting>, StepTime)>;
+pub type Best = Vec<(Arc<Fitting>, StepTime)>;
 
 #[derive(Default)]
 pub struct Found {
@@ -38,14 +35,8 @@ pub struct Found {
     pub refusal: Option<Error>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Known {
-    Shape,
-    Rough,
-    Tight,
-    Stages,
-    StepTime,
-}
+/// Times are positive, so their bits are in their order.
+type Entry = (u64, Known, Point);
 
 /// What searches of one spec share.
 pub struct Searcher<'a> {
@@ -54,19 +45,13 @@ pub struct Searcher<'a> {
     cache: Option<CompileCache>,
     table: Table,
     timer: Timer,
-    /// An error holds the bytes that the layout needs.
-    compiled: BTreeMap<Point, Result<Rc<Fitting>, u64>>,
+    compiled: Compiled,
 }
 
 impl<'a> Searcher<'a> {
     pub fn new(spec: &'a Spec) -> Self {
-        Searcher {
-            spec,
-            cache: None,
-            table: Table::default(),
-            timer: Timer::default(),
-            compiled: BTreeMap::new(),
-        }
+        let (cache, table, timer, compiled) = Default::default();
+        Searcher { spec, cache, table, timer, compiled }
     }
 
     /// The `top` fastest meshes; the wide space is searched only if nothing else fits.
@@ -76,152 +61,113 @@ impl<'a> Searcher<'a> {
     }
 
     pub fn run(&mut self, space: &Space, top: usize) -> Result<Found, Error> {
-        self.within(space, top, f64::INFINITY)
+        self.against(space, top, Vec::new())
     }
 
-    /// Of those that take at most so long.
-    pub fn within(&mut self, space: &Space, top: usize, seconds: f64) -> Result<Found, Error> {
-        let (mut found, mut settled, mut steps) = (Found::default(), BTreeSet::new(), BTreeMap::new());
-        // Times are positive, so their bits are in their order.
-        let mut open = BinaryHeap::new();
+    /// With the best of another space among the candidates.
+    pub fn against(&mut self, space: &Space, top: usize, others: Best) -> Result<Found, Error> {
+        let (mut found, mut shapes) = (Found::default(), space.shapes().into_iter().peekable());
+        while let Some(&point) = shapes.peek().filter(|_| self.cache.is_none()) {
+            let layout = shape(space, point);
+            match found.keep(layout::check(self.spec, &layout))? {
+                Some(context) => self.cache = Some(CompileCache::new(&context)),
+                None => _ = shapes.next(),
+            }
+        }
+        let Some(cache) = &self.cache else { return Ok(found) };
+        let (spec, sorts) = (self.spec, Sorts::of(space, &cache.plain));
+        let bounder = Bounder { spec, space, plain: &cache.plain, sorts };
+        let player = Player { spec, space, cache, timer: &self.timer, compiled: &self.compiled };
+        let (table, room) = (&mut self.table, space.memory_bytes as f64);
+
+        let (mut open, mut hopeless) = (BinaryHeap::<Reverse<Entry>>::new(), Vec::new());
         let entry = |seconds: f64, known, point| Reverse((seconds.to_bits(), known, point));
-        let (mut sorts, mut hopeless) = (None, Vec::new());
-        for point in space.shapes() {
-            let Some(all) = found.keep(self.bound(space, &mut sorts, point, Known::Shape))? else { continue };
+        let shapes = Vec::from_iter(shapes.map(|point| (point, Known::Shape)));
+        for (&(point, _), all) in shapes.iter().zip(bounder.all(table, &shapes)) {
+            let Some(all) = found.keep(all)? else { continue };
             let least = |of: fn(&Least) -> f64, room| {
                 all.iter().filter(|one| one.bytes <= room).map(of).min_by(f64::total_cmp)
             };
-            match least(|one| one.seconds, space.memory_bytes as f64) {
+            match least(|one| one.seconds, room) {
                 Some(seconds) => open.push(entry(seconds, Known::Shape, point)),
                 None => hopeless.extend(least(|one| one.bytes, f64::INFINITY).map(|bytes| (bytes, point))),
             }
         }
-        while let Some(Reverse((bound, known, point))) = open.pop().filter(|_| found.best.len() < top) {
-            let bound = f64::from_bits(bound);
-            match known {
-                _ if bound > seconds => return Ok(found),
-                _ if settled.contains(&point.mesh()) => {}
-                Known::Shape | Known::Rough => {
-                    let next = if known == Known::Shape { Known::Rough } else { Known::Tight };
-                    for least in found.keep(self.bound(space, &mut sorts, point, next))?.into_iter().flatten()
-                    {
-                        match least.bytes <= space.memory_bytes as f64 {
-                            true => open.push(entry(least.seconds.max(bound), next, least.point)),
-                            false => found.too_large(least.bytes, least.point),
+        let (mut settled, mut steps) = (BTreeSet::new(), BTreeMap::new());
+        for (fitting, step) in others {
+            let point = Point::of(&fitting.layout);
+            open.push(entry(step.seconds, Known::StepTime, point));
+            steps.insert((step.seconds.to_bits(), point), (fitting, step));
+        }
+        while let Some(&Reverse((least, known, point))) = open.peek().filter(|_| found.best.len() < top) {
+            if known == Known::StepTime {
+                open.pop();
+                found.best.extend(steps.remove(&(least, point)).filter(|_| settled.insert(point.mesh())));
+                continue;
+            }
+            let (most, mut batch) = ((REACH * f64::from_bits(least)).to_bits(), Vec::new());
+            while let Some(&Reverse(next @ (bound, known, point))) = open.peek()
+                && (batch.len() < BATCH && bound <= most && known != Known::StepTime)
+            {
+                open.pop();
+                batch.extend((!settled.contains(&point.mesh())).then_some(next));
+            }
+            let (rough, tight): (Vec<_>, Vec<_>) =
+                batch.into_iter().partition(|entry| entry.1 < Known::Tight);
+            let questions = Vec::from_iter(rough.iter().map(|&(_, known, point)| (point, known.next())));
+            let (bounded, played): (_, Vec<_>) = rayon::join(
+                || bounder.all(table, &questions),
+                || {
+                    tight
+                        .par_iter()
+                        .with_max_len(1)
+                        .map(|&(_, known, point)| player.refine(known, point))
+                        .collect()
+                },
+            );
+            cache.trim();
+            let refined = bounded.into_iter().map(|all| all.map(Refined::Bounds)).chain(played);
+            for ((bound, known, point), refined) in rough.into_iter().chain(tight).zip(refined) {
+                let (bound, next) = (f64::from_bits(bound), known.next());
+                match found.keep(refined)? {
+                    Some(Refined::Bounds(all)) => {
+                        for least in all {
+                            match least.bytes <= room {
+                                true => open.push(entry(least.seconds.max(bound), next, least.point)),
+                                false => found.too_large(least.bytes, least.point),
+                            }
                         }
                     }
-                }
-                Known::Tight => match found.keep(self.compile(space, point))? {
-                    Some(Ok(fitting)) => {
-                        let (schedule, count) = timing(&fitting.layout);
-                        open.push(entry(
-                            Timer::least(schedule, &fitting.stages, count),
-                            Known::Stages,
-                            point,
-                        ));
+                    Some(Refined::TooLarge(bytes)) => found.too_large(bytes as f64, point),
+                    Some(Refined::Stages(seconds)) => open.push(entry(seconds.max(bound), next, point)),
+                    Some(Refined::Step(fitting, step)) => {
+                        debug_assert!(
+                            bound <= step.seconds * (1.0 + 1e-9),
+                            "{point:?}: {bound} s is no bound on {step:?}"
+                        );
+                        open.push(entry(step.seconds, next, point));
+                        steps.entry((step.seconds.to_bits(), point)).or_insert((fitting, step));
                     }
-                    Some(Err(bytes)) => found.too_large(bytes as f64, point),
                     None => {}
-                },
-                Known::Stages => {
-                    let fitting = self.compile(space, point)?.expect("it was found to fit");
-                    let (schedule, count) = timing(&fitting.layout);
-                    let step = self.timer.step(schedule, &fitting.stages, count);
-                    open.push(entry(step.seconds, Known::StepTime, point));
-                    steps.insert(point, (fitting, step));
-                }
-                Known::StepTime => {
-                    settled.insert(point.mesh());
-                    found.best.extend(steps.remove(&point));
                 }
             }
         }
         // With nothing to show, the leanest layout is wanted.
         hopeless.sort_by(|a, b| a.0.total_cmp(&b.0));
-        for (bytes, point) in hopeless {
-            if !found.best.is_empty() || found.leanest.is_some_and(|(least, _)| least <= bytes) {
-                break;
+        for some in hopeless.chunks(BATCH) {
+            let is_wanted =
+                |bytes| found.best.is_empty() && found.leanest.is_none_or(|(least, _)| bytes < least);
+            let wanted = some.iter().filter(|one| is_wanted(one.0)).map(|one| (one.1, Known::Rough));
+            for all in bounder.all(table, &Vec::from_iter(wanted)) {
+                found
+                    .keep(all)?
+                    .into_iter()
+                    .flatten()
+                    .for_each(|least| found.too_large(least.bytes, least.point));
             }
-            let all = found.keep(self.bound(space, &mut sorts, point, Known::Rough))?;
-            all.into_iter().flatten().for_each(|least| found.too_large(least.bytes, least.point));
         }
         Ok(found)
     }
-
-    /// The bounds of a shape's shardings, of all its layouts, or of one layout.
-    fn bound(
-        &mut self,
-        space: &Space,
-        sorts: &mut Option<Sorts>,
-        point: Point,
-        wanted: Known,
-    ) -> Result<Vec<Least>, Error> {
-        let (spec, tight) = (self.spec, wanted == Known::Tight);
-        let shape = Point { vpp: 1, zero_bubble: false, zero: 0, replicas: 1, ..point };
-        let layout = Layout { stage_layers: Vec::new(), ..space.layout(shape) };
-        if self.cache.is_none() {
-            self.cache = Some(CompileCache::new(&layout::check(spec, &layout)?));
-        }
-        let plain = &self.cache.as_ref().expect("it was just made").plain;
-        let known = (&mut self.table, plain, &*sorts.get_or_insert_with(|| Sorts::of(space, plain)));
-        let context =
-            Context { megatron: space.megatron, drafting: true, ..layout::check_sizes(spec, &layout)? };
-        let shardings = if tight { vec![point] } else { space.shardings(point) };
-        let mut bounds = Bounds::new(known, &context, &shardings, tight)?;
-        let any = bounds.of_any_schedule(&context)?;
-        if wanted == Known::Shape {
-            return Ok(any);
-        }
-        // What cannot fit matters only if nothing does.
-        let leanest = any.iter().map(|one| one.bytes).fold(f64::INFINITY, f64::min);
-        let most = leanest.max(space.memory_bytes as f64);
-        bounds.retain(|point| any.iter().any(|one| one.point == point && one.bytes <= most));
-        let (mut all, mut refusal) = (Vec::new(), None);
-        for point in if tight { vec![point] } else { space.schedules(point) } {
-            let layout = space.layout(Point { zero: 0, replicas: 1, ..point });
-            match layout::check_sizes(spec, &layout) {
-                Ok(_) => all.extend(bounds.of_schedule(&context.with(&layout))?),
-                Err(why) => _ = refusal.get_or_insert(why),
-            }
-        }
-        refusal.filter(|_| all.is_empty()).map_or(Ok(all), Err)
-    }
-
-    fn compile(&mut self, space: &Space, point: Point) -> Result<Result<Rc<Fitting>, u64>, Error> {
-        if let Some(known) = self.compiled.get(&point) {
-            return Ok(known.clone());
-        }
-        let asked = space.layout(point);
-        let context =
-            Context { megatron: space.megatron, drafting: true, ..layout::check(self.spec, &asked)? };
-        if space.megatron {
-            megatron::check_sizes(self.spec, &asked)?;
-        }
-        let cache = self.cache.as_mut().expect("a shape was bounded");
-        let (layout, draft) = fit::settle(cache, &context, &space.automatic)?;
-        let (context, peak_bytes) = (context.with(&layout), draft.fullest().1.bytes());
-        let needed = peak_bytes.saturating_add(crate::cost::reserve::reserve_bytes(self.spec, &layout));
-        let mut outcome = Err(needed);
-        if needed <= context.gpu.memory_bytes {
-            fit::check_host(&draft, space.host_bytes)?;
-            if space.megatron {
-                megatron::check_layout(self.spec, &layout)?;
-            }
-            let ((routines, stages), prices) = (link::stages(&context, &draft), context.prices());
-            let alone: Vec<_> = routines.iter().map(|routine| prices.routine(routine)).collect();
-            let counts = draft.kinds.iter().any(|kind| kind.needs_step_load());
-            let stages = StageTimes::all(&prices, &stages, (&routines, &alone), counts);
-            let host_bytes = draft.host_bytes();
-            outcome = Ok(Rc::new(Fitting { stages, layout: layout.clone(), peak_bytes, host_bytes }));
-        }
-        Ok(self.compiled.entry(point).or_insert(outcome).clone())
-    }
-}
-
-fn timing(layout: &Layout) -> (shardwright_plan::Schedule, u64) {
-    let &Layout { seq, micro_batch, global_batch, vpp, zero_bubble, overlap, dp, .. } = layout;
-    let batch = shardwright_plan::Batch { seq, micro_batch, global_batch, vocab: 0 };
-    (shardwright_plan::Schedule { chunks: vpp, zero_bubble, paired: overlap }, micro_batches(&batch, dp))
 }
 
 impl Found {

@@ -1,32 +1,48 @@
-//! What the bounds need to know of a kind of unit. Its ops depend on few of a layout's settings, so one compilation serves
-//! many layouts; and its routed experts depend on other ones than the rest of it, so two serve more still.
+//! What the bounds need to know of a compiled kind of unit.
 
 use std::collections::BTreeMap;
+use std::iter::Sum;
+use std::ops::{Add, Mul};
 
-use shardwright_plan::{BaseRole, Layout, Op, Recompute};
+use shardwright_plan::{BaseRole, Op, Routine, Tensor, forks};
 
-use crate::assemble::{offload, pipeline};
-use crate::cost::time::Spent;
-use crate::model::units::{Chain, Kind, UnitContent};
+use crate::Context;
+use crate::assemble::offload;
+use crate::cost::time::{Prices, Spent};
+use crate::model::units::UnitContent;
+use crate::passes::Compiled;
 use crate::passes::lower::Key;
 use crate::passes::schedule::Section;
-use crate::passes::{self, Compiled};
-use crate::{Context, Error};
 
 const PASSES: [&[Section]; 2] = [&[Section::Forward], &[Section::InputGradient, Section::WeightGradient]];
 
-/// Without ZeRO. The first three are times, and the rest bytes.
+/// The seconds of a forward or a backward pass.
+#[derive(Clone, Copy, Default)]
+pub struct Pass {
+    pub spent: Spent,
+    /// Of that, in the collectives of its first routine.
+    pub opening: f64,
+    /// And in the kernels of its other routine.
+    pub trailing: f64,
+    /// In the collectives at which it gives way to a partner. They hide under kernels, but not under each other.
+    pub sending: f64,
+    /// In the collectives that its own kernels wait for.
+    pub blocking: f64,
+}
+
+/// Without ZeRO. The first two are times, and the rest bytes.
 #[derive(Clone, Copy, Default)]
 pub struct Figures {
     /// Forward and backward.
-    pub seconds: [Spent; 2],
-    /// In the collectives of each pass's first routine.
-    pub opening: [f64; 2],
-    /// In the collectives of both passes, if those are paired. They hide under kernels, but not under each other.
-    pub sending: f64,
+    pub passes: [Pass; 2],
+    /// As `pipeline::seconds`, once `at_least` has been applied.
+    pub weight: f64,
     /// In a slot.
     pub held: f64,
-    pub scratch: f64,
+    /// Its input, and the gradient of that.
+    pub passing: [f64; 2],
+    /// Of each pass.
+    pub scratch: [f64; 2],
     /// The weights' FP8 copies.
     pub quantized: f64,
     pub dense: Buckets,
@@ -47,100 +63,42 @@ pub struct Buckets {
     pub read: [f64; 2],
 }
 
-/// A kind of the plain chain, and how it is compiled.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Variant {
-    pub kind: usize,
-    pub recompute: Recompute,
-    pub delayed: bool,
-}
-
-/// `tp`, `sp`, `cp` and the micro-batch.
-type Tokens = (u32, bool, u32, u64);
-/// The tokens that a rank routes, `ep` and `etp`.
-type Routed = (u64, u32, u32);
-
-/// Every context that it is given has no ZeRO.
-#[derive(Default)]
-pub struct Table {
-    whole: BTreeMap<(Tokens, Option<Routed>, Variant), Figures>,
-    without_experts: BTreeMap<(Tokens, Variant), Figures>,
-    /// Selective recompute leaves them alone.
-    experts: BTreeMap<(Routed, Variant), Figures>,
-}
-
-impl Table {
-    pub fn exact(&mut self, context: &Context, plain: &Chain, variant: Variant) -> Result<Figures, Error> {
-        let (tokens, routed) = keys(context.layout, &plain.kinds[variant.kind].1);
-        if let Some(&figures) = self.whole.get(&(tokens, routed, variant)) {
-            return Ok(figures);
-        }
-        let ((name, kind), Variant { recompute, delayed, .. }) = (&plain.kinds[variant.kind], variant);
-        let compiled = passes::run(context, name, &Kind { recompute, delayed, ..kind.clone() }, None)?;
-        let whole = Figures::of(context, kind.part, &compiled);
-        if let Some(routed) = routed.filter(|_| !delayed) {
-            let experts = Figures { experts: whole.experts, ..Figures::of_experts(context, &compiled) };
-            let Figures { dense, borrowed, counts, .. } = whole;
-            let rest = Figures { dense, borrowed, counts, ..Figures::default() };
-            // What a way through nodes saves is not the experts' ops', and other layouts lack it.
-            let ops = || compiled.routines.values().flat_map(|one| &one.routine.ops);
-            if !ops().any(|op| matches!(op, Op::Experts(op) if !op.dispatch.nodes.is_one())) {
-                self.without_experts
-                    .entry((tokens, variant))
-                    .or_insert(rest.with(&whole, 1.0).with(&experts, -1.0));
-            }
-            self.experts.entry((routed, of_experts(variant))).or_insert(experts);
-        }
-        Ok(*self.whole.entry((tokens, routed, variant)).or_insert(whole))
-    }
-
-    /// No more than `exact` gives, with or without a delay: putting weight gradients off only keeps more, and hides less.
-    pub fn rough(&mut self, context: &Context, plain: &Chain, variant: Variant) -> Result<Figures, Error> {
-        let variant = Variant { delayed: false, ..variant };
-        let (tokens, routed) = keys(context.layout, &plain.kinds[variant.kind].1);
-        let experts = routed.and_then(|routed| self.experts.get(&(routed, of_experts(variant))));
-        match self.without_experts.get(&(tokens, variant)).zip(experts) {
-            Some((rest, experts)) => Ok(Figures { experts: experts.experts, ..rest.with(experts, 1.0) }),
-            None => self.exact(context, plain, variant),
-        }
-    }
-}
-
-fn keys(layout: &Layout, kind: &Kind) -> (Tokens, Option<Routed>) {
-    let &Layout { tp, sp, cp, ep, etp, micro_batch, seq, .. } = layout;
-    let routed = (micro_batch * seq / u64::from(tp * cp), ep, etp);
-    ((tp, sp, cp, micro_batch), kind.slots.iter().any(|slot| slot.is_expert).then_some(routed))
-}
-
-fn of_experts(variant: Variant) -> Variant {
-    let recompute = if variant.recompute == Recompute::Full { Recompute::Full } else { Recompute::None };
-    Variant { recompute, ..variant }
-}
-
 impl Figures {
-    fn of(context: &Context, part: UnitContent, compiled: &Compiled) -> Self {
+    /// Those of all of it, of its routed experts, and of the rest.
+    pub fn of(context: &Context, part: UnitContent, compiled: &Compiled) -> [Self; 3] {
         let own = |sections: &[Section], role| compiled.bytes(sections, &Key::Own(role)) as f64;
-        let scratch = PASSES.map(|pass| own(pass, BaseRole::Scratch) + own(pass, BaseRole::Deferred));
-        let [forward, input, weights] = pipeline::seconds(&context.prices(), compiled);
-        let mut figures = Figures {
-            seconds: [forward, input + weights],
-            opening: [forward.communication, input.communication],
-            held: own(PASSES[1], BaseRole::Saved) + own(PASSES[1], BaseRole::Input),
-            scratch: scratch[0].max(scratch[1]),
+        let on_device = f64::from(!context.layout.offload.activations);
+        let mut whole = Figures {
+            held: on_device * (own(PASSES[1], BaseRole::Saved) + own(PASSES[1], BaseRole::Input)),
+            passing: [own(PASSES[0], BaseRole::Input), own(PASSES[1], BaseRole::InputGradient)],
+            scratch: PASSES.map(|pass| own(pass, BaseRole::Scratch) + own(pass, BaseRole::Deferred)),
             quantized: own(&[Section::Prepare], BaseRole::Quantized),
             counts: compiled.needs_step_load(),
             ..Figures::default()
         };
-        let routines = PASSES.into_iter().flatten().filter_map(|section| compiled.routines.get(section));
-        figures.sending =
-            routines.flat_map(|one| &one.routine.ops).map(|op| context.prices().sending(op)).sum();
+        whole.add_buckets(context, part, compiled);
+        let mut experts = Figures { experts: whole.experts, ..Figures::of_experts(compiled) };
+        experts.held *= on_device;
+        let mut all = [whole, experts, Figures { held: whole.held - experts.held, ..whole }];
+        for (pass, sections) in PASSES.into_iter().enumerate() {
+            for (section, unbound) in compiled.routines.iter().filter(|(one, _)| sections.contains(one)) {
+                for (figures, more) in
+                    all.iter_mut().zip(Pass::of(context, &unbound.routine, *section == sections[0]))
+                {
+                    figures.passes[pass] = figures.passes[pass] + more;
+                }
+            }
+        }
+        all
+    }
+
+    fn add_buckets(&mut self, context: &Context, part: UnitContent, compiled: &Compiled) {
         let (storage, offload) = (&compiled.storage, context.layout.offload);
-        figures.held *= f64::from(!offload.activations);
         for (at, bucket) in storage.buckets.iter().enumerate() {
             let sum = match storage.members(at).any(|(slot, _)| storage.slots[slot].is_expert) {
-                true => &mut figures.experts,
-                false if bucket.tied.is_some() && part != UnitContent::Embedding => &mut figures.borrowed,
-                false => &mut figures.dense,
+                true => &mut self.experts,
+                false if bucket.tied.is_some() && part != UnitContent::Embedding => &mut self.borrowed,
+                false => &mut self.dense,
             };
             // Bounds leave out what is kept in host memory, and so stay below the truth.
             for &role in bucket.types.keys().filter(|&&role| !offload::is_on_host(offload, bucket, role)) {
@@ -156,42 +114,107 @@ impl Figures {
                 *read += weights * f64::from(cast || reads(pass));
             }
         }
-        figures
     }
 
-    /// Of the ops alone.
-    fn of_experts(context: &Context, compiled: &Compiled) -> Self {
-        let (prices, mut figures) = (context.prices(), Figures::default());
+    /// The memory that their ops alone need.
+    fn of_experts(compiled: &Compiled) -> Self {
+        let (mut figures, mut quantized) = (Figures::default(), BTreeMap::new());
         for (pass, sections) in PASSES.into_iter().enumerate() {
-            for (section, unbound) in compiled.routines.iter().filter(|(one, _)| sections.contains(one)) {
+            for unbound in sections.iter().filter_map(|section| compiled.routines.get(section)) {
+                let is = |x: &Tensor, role| unbound.keys[usize::from(x.base.0)] == Key::Own(role);
+                let bytes = |x: &Tensor, role| x.extent_bytes() as f64 * f64::from(is(x, role));
                 for op in &unbound.routine.ops {
                     let Op::Experts(experts) = op else { continue };
-                    let spent = prices.at_least(prices.op(op));
-                    figures.seconds[pass] = figures.seconds[pass] + spent;
-                    figures.sending += prices.sending(op);
-                    figures.opening[pass] += spent.communication * f64::from(*section == sections[0]);
-                    if pass == 0
-                        && !context.layout.offload.activations
-                        && unbound.keys[usize::from(experts.saved.base.0)] == Key::Own(BaseRole::Saved)
-                    {
-                        figures.held += experts.saved.extent_bytes() as f64;
-                    }
+                    figures.held += bytes(&experts.saved, BaseRole::Saved) * f64::from(pass == 0);
+                    figures.scratch[pass] =
+                        figures.scratch[pass].max(bytes(&experts.scratch, BaseRole::Scratch));
+                    let copies = op.operands().into_iter().filter(|(.., x)| is(x, BaseRole::Quantized));
+                    quantized.extend(copies.map(|(.., x)| (x.offset, x.extent_bytes() as f64)));
                 }
             }
         }
-        figures
+        Figures { quantized: quantized.values().sum(), ..figures }
     }
 
-    /// With `times` another's seconds and held bytes.
-    fn with(self, other: &Figures, times: f64) -> Self {
-        let seconds = [0, 1].map(|pass| self.seconds[pass] + other.seconds[pass] * times);
-        let opening = [0, 1].map(|pass| self.opening[pass] + other.opening[pass] * times);
-        Figures {
-            seconds,
-            opening,
-            sending: self.sending + times * other.sending,
-            held: self.held + times * other.held,
-            ..self
+    /// The rest of a unit, with any layout's experts.
+    pub fn with_experts(self, other: &Figures) -> Self {
+        let &Figures { scratch, quantized, experts, .. } = other;
+        let passes = [0, 1].map(|pass| self.passes[pass] + other.passes[pass]);
+        Figures { passes, held: self.held + other.held, scratch, quantized, experts, ..self }
+    }
+
+    /// With the seconds that bounds can count on: a partner may hide any collective, and without one `spent` has them all.
+    pub fn at_least(self, paired: bool) -> Self {
+        let passes = self.passes.map(|pass| match paired {
+            true => Pass { spent: Spent { communication: 0.0, ..pass.spent }, opening: 0.0, ..pass },
+            false => Pass { sending: 0.0, blocking: 0.0, ..pass },
+        });
+        let counted = self.passes.iter().map(|pass| pass.spent.compute + pass.blocking * f64::from(!paired));
+        Figures { passes, weight: counted.sum(), ..self }
+    }
+}
+
+impl Pass {
+    /// Of all a routine's ops, of its experts' with the casts of their weights, and of the rest.
+    fn of(context: &Context, Routine { ops, labels, .. }: &Routine, opens: bool) -> [Self; 3] {
+        let (prices, mut sums) = (Prices { paired: false, ..context.prices() }, [Pass::default(); 3]);
+        let forks = Vec::from_iter(forks(ops));
+        let experts = ops.iter().zip(labels).filter(|(op, _)| matches!(op, Op::Experts(_)));
+        let routed = Vec::from_iter(experts.map(|(_, label)| label));
+        let is_routed =
+            |at: usize| matches!(ops[at], Op::Experts(_) | Op::Fp8(_)) && routed.contains(&&labels[at]);
+        for (at, (op, spent)) in ops.iter().zip(prices.in_routine(ops)).enumerate() {
+            let fork = forks.iter().find(|window| window.start == at);
+            let waits = fork.is_none();
+            let sending = match op {
+                Op::Collective(_) if !waits => prices.op(op).communication,
+                Op::Collective(_) | Op::Experts(_) => spent.communication,
+                _ => 0.0,
+            };
+            let opening = spent.communication * f64::from(opens);
+            let trailing = spent.compute * f64::from(!opens);
+            let pass =
+                Pass { spent, opening, trailing, sending, blocking: spent.communication * f64::from(waits) };
+            sums[0] = sums[0] + pass;
+            if is_routed(at) {
+                sums[1] = sums[1] + pass;
+            } else if !fork.is_some_and(|window| window.clone().any(is_routed)) {
+                sums[2] = sums[2] + pass;
+            } else {
+                // How much of it is hidden depends on both.
+                sums[2].sending += sending;
+            }
         }
+        sums
+    }
+}
+
+impl Add for Pass {
+    type Output = Pass;
+
+    fn add(self, other: Pass) -> Pass {
+        Pass {
+            spent: self.spent + other.spent,
+            opening: self.opening + other.opening,
+            trailing: self.trailing + other.trailing,
+            sending: self.sending + other.sending,
+            blocking: self.blocking + other.blocking,
+        }
+    }
+}
+
+impl Mul<f64> for Pass {
+    type Output = Pass;
+
+    fn mul(self, times: f64) -> Pass {
+        let [opening, trailing, sending, blocking] =
+            [self.opening, self.trailing, self.sending, self.blocking].map(|one| one * times);
+        Pass { spent: self.spent * times, opening, trailing, sending, blocking }
+    }
+}
+
+impl Sum for Pass {
+    fn sum<I: Iterator<Item = Pass>>(parts: I) -> Pass {
+        parts.fold(Pass::default(), Pass::add)
     }
 }

@@ -5,19 +5,23 @@ mod best;
 mod bounds;
 mod figures;
 mod overlap;
+mod pipeline;
 mod reasons;
+mod refine;
 mod remedies;
 mod shards;
+mod sorts;
 mod space;
+mod stage;
+mod table;
 mod text;
-
-use std::collections::BTreeSet;
 
 use serde::Serialize;
 use shardwright_plan::{Layout, Recompute};
 use shardwright_spec::Spec;
 
-use self::best::{Best, Fitting, Found, Searcher};
+use self::best::{Best, Found, Searcher};
+use self::refine::Fitting;
 pub use self::space::Space;
 use crate::cost::time::StepTime;
 use crate::report::{Estimate, basis, token_flops};
@@ -54,8 +58,12 @@ pub struct Rival {
 
 /// Ranks the `top` meshes. All that neither a flag nor the spec names is free.
 pub fn search(spec: &Spec, overrides: &Overrides, top: usize) -> Result<Ranking, Error> {
+    on_all_cores(|| rank(spec, overrides, top))
+}
+
+fn rank(spec: &Spec, overrides: &Overrides, top: usize) -> Result<Ranking, Error> {
     let (space, mut searcher, found) = fastest(spec, &Space::of(spec, overrides, true)?, top.max(1))?;
-    let best = with_paired(spec, &space, found, top.max(1))?;
+    let best = with_paired(&mut searcher, &space, found, top.max(1))?;
     let candidates = best.iter().map(|(fitting, step)| Candidate::of(spec, &space, fitting, step));
     let candidates: Vec<_> = candidates.collect::<Result<_, _>>()?;
     Ok(Ranking {
@@ -66,25 +74,27 @@ pub fn search(spec: &Spec, overrides: &Overrides, top: usize) -> Result<Ranking,
 }
 
 pub fn choose(spec: &Spec, space: &Space) -> Result<Layout, Error> {
-    let (space, _, found) = fastest(spec, space, 1)?;
-    Ok(with_paired(spec, &space, found, 1)?[0].0.layout.clone())
+    on_all_cores(|| {
+        let (space, mut searcher, found) = fastest(spec, space, 1)?;
+        Ok(with_paired(&mut searcher, &space, found, 1)?[0].0.layout.clone())
+    })
+}
+
+/// The threads end with the work. Those of rayon's own pool would be missed by a process that then forks, as Python's do.
+fn on_all_cores<T: Send>(work: impl FnOnce() -> Result<T, Error> + Send) -> Result<T, Error> {
+    let pool = rayon::ThreadPoolBuilder::new().build().map_err(|why| {
+        Error::Invalid(format!("the search cannot start its threads: {why}; set RAYON_NUM_THREADS to fewer"))
+    })?;
+    pool.install(work)
 }
 
 /// Where pairing passes is the search's to choose, the layouts that are faster for it take their places. They are searched
 /// last, since their bounds are loose, and what has been found then rules most of them out.
-fn with_paired(spec: &Spec, space: &Space, Found { mut best, .. }: Found, top: usize) -> Result<Best, Error> {
-    if let Some(space) = space.paired() {
-        let slowest = best.get(top - 1).map_or(f64::INFINITY, |(_, step)| step.seconds);
-        best.extend(Searcher::new(spec).within(&space, top, slowest)?.best);
-        best.sort_by(|a, b| a.1.seconds.total_cmp(&b.1.seconds));
-        let mut meshes = BTreeSet::new();
-        best.retain(|(fitting, _)| {
-            let &Layout { tp, cp, pp, ep, etp, .. } = &fitting.layout;
-            meshes.insert([tp, cp, pp, ep, etp])
-        });
-        best.truncate(top);
-    }
-    Ok(best)
+fn with_paired(searcher: &mut Searcher, space: &Space, found: Found, top: usize) -> Result<Best, Error> {
+    Ok(match space.paired() {
+        Some(space) => searcher.against(&space, top, found.best)?.best,
+        None => found.best,
+    })
 }
 
 /// At least one, with the space that it is of. Chunks and host memory are used only where nothing fits without them.

@@ -2,7 +2,7 @@
 
 use shardwright_plan::Lane;
 
-use super::figures::Figures;
+use super::figures::{Figures, Pass};
 use super::shards::Sharded;
 use crate::cost::time::{OVERLAP_SLOWDOWN, Prices, Spent};
 
@@ -17,10 +17,28 @@ fn beside(work: f64, exchanges: f64) -> f64 {
 /// A unit in a pass, and whether it may be recomputed.
 pub type Turn<'a> = (&'a Figures, &'a Sharded, bool);
 
+/// Of a chunk's pass.
+pub struct Seconds {
+    pub alone: f64,
+    /// Its share of each thing that a pair lasts at least as long as: the kernels, their collectives, ZeRO's exchanges, the
+    /// forward pass and the backward pass. Where nothing is paired, each is all of it.
+    pub shares: [f64; 5],
+}
+
+impl Seconds {
+    /// The place of the forward pass among the shares.
+    pub const CHAINS: usize = 3;
+
+    fn unpaired(alone: f64) -> Self {
+        Seconds { alone, shares: [alone; 5] }
+    }
+}
+
 pub struct Overlap {
     /// What kernels lose by the room that they leave: by themselves, and beside an exchange.
     narrowing: [f64; 2],
     keeps_order: bool,
+    paired: bool,
 }
 
 impl Overlap {
@@ -28,7 +46,7 @@ impl Overlap {
         let pipeline = Lane::Pipeline.spared(prices.mesh.pp > 1) + Lane::Side.spared(prices.paired);
         let narrowing =
             [false, true].map(|runs| prices.narrowing(pipeline + Lane::Communication.spared(runs)));
-        Overlap { narrowing, keeps_order: prices.keeps_order() }
+        Overlap { narrowing, keeps_order: prices.keeps_order(), paired: prices.paired }
     }
 
     /// In any order.
@@ -38,16 +56,18 @@ impl Overlap {
 
     /// Of `turns` in the order in which they run, with `repeated` for recompute. Nothing hides the first gather or the
     /// last gradients. A pass that is not `whole` has its weight gradients and their exchanges in a program of their own.
-    pub fn of_turns(&self, pass: usize, turns: &[Turn], repeated: Spent, whole: bool) -> f64 {
+    pub fn of_turns(&self, pass: usize, turns: &[Turn], repeated: Pass, whole: bool) -> Seconds {
         let scatter = |at: usize| if pass == 1 { turns[at].1.scatter } else { 0.0 };
         let ends = turns[0].1.gathers[pass] + scatter(turns.len() - 1);
-        let work = turns.iter().map(|turn| turn.0.seconds[pass]).sum::<Spent>() + repeated;
+        let Pass { spent: work, sending, blocking, .. } =
+            turns.iter().map(|turn| turn.0.passes[pass]).sum::<Pass>() + repeated;
         let exchanges: f64 = turns.iter().map(|turn| turn.1.exchanges(pass)).sum();
-        let loose = self.of_sums(work, exchanges - ends);
+        let loose = ends + self.of_sums(work, exchanges - ends);
         if !whole {
-            return ends + loose;
+            return Seconds::unpaired(loose);
         }
-        let talks = |at: usize| self.keeps_order && turns[at].0.opening[pass] > LEAST_COLLECTIVE_SECONDS;
+        let talks =
+            |at: usize| self.keeps_order && turns[at].0.passes[pass].opening > LEAST_COLLECTIVE_SECONDS;
         let (mut seconds, mut of_repeated) = (work.total(), self.narrowing[1]);
         for (at, (figures, _, may_repeat)) in turns.iter().enumerate() {
             // The next unit's weights and then the last one's gradients are called just before this one.
@@ -55,13 +75,18 @@ impl Overlap {
                 turns.get(at + 1).map_or((0.0, 0.0), |next| (next.1.gathers[pass], next.1.longest[pass]));
             let leaving = at.checked_sub(1).map_or(0.0, scatter);
             let narrowing = self.narrowing[usize::from(next.0 + leaving > 0.0)];
-            seconds += figures.seconds[pass].compute * narrowing;
+            seconds += figures.passes[pass].spent.compute * narrowing;
             of_repeated = if *may_repeat { of_repeated.min(narrowing) } else { of_repeated };
-            // Between the collectives of two units, only the last of those calls runs beside anything.
+            // Between the collectives of two units, only the last of those calls runs beside anything but weight gradients.
             if talks(at) && (at == 0 || talks(at - 1)) {
-                seconds += next.0 + leaving - if leaving > 0.0 { turns[at - 1].1.longest[2] } else { next.1 };
+                let last = if leaving > 0.0 { turns[at - 1].1.longest[2] } else { next.1 };
+                let trailing = at.checked_sub(1).map_or(0.0, |at| turns[at].0.passes[pass].trailing);
+                seconds += (next.0 + leaving - last - trailing * (1.0 + self.narrowing[1])).max(0.0);
             }
         }
-        ends + loose.max(seconds + repeated.compute * of_repeated)
+        let kernels = ends + seconds + repeated.spent.compute * of_repeated;
+        let (alone, mut shares) = (loose.max(kernels + blocking), [kernels, sending, exchanges, 0.0, 0.0]);
+        shares[Seconds::CHAINS + pass] = kernels + blocking;
+        if self.paired { Seconds { alone, shares } } else { Seconds::unpaired(alone) }
     }
 }

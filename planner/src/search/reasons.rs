@@ -142,5 +142,5 @@ pub fn nothing_fits(
 fn leanest(spec: &Spec, space: &Space, point: Point) -> Result<(Layout, Draft), Error> {
     let layout = space.layout(point);
     let context = Context { megatron: space.megatron, ..layout::check(spec, &layout)? };
-    fit::settle(&mut CompileCache::new(&context), &context, &space.automatic)
+    fit::settle(&CompileCache::new(&context), &context, &space.automatic)
 }

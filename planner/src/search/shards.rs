@@ -12,7 +12,7 @@ use crate::Context;
 pub struct Sharded {
     pub state: f64,
     /// For whole copies of its weights and gradients.
-    pub buffers: f64,
+    pub buffers: [f64; 2],
     /// Forward and backward.
     pub gathers: [f64; 2],
     /// In each backward pass.
@@ -52,7 +52,8 @@ impl Sharded {
             for (stage, bytes) in [1, 2, if exchanged { 3 } else { 1 }].into_iter().zip(buckets.stored) {
                 all.state += if stage <= zero { bytes / f64::from(count) } else { bytes };
             }
-            all.buffers += gradients * f64::from(zero >= 2) + weights * f64::from(exchanged && zero == 3);
+            all.buffers[0] += weights * f64::from(exchanged && zero == 3);
+            all.buffers[1] += gradients * f64::from(zero >= 2);
             let [forward, backward] = buckets.read.map(|bytes| ring(exchanged && zero == 3, bytes));
             let calls = [forward, backward, ring(zero >= 2, gradients)];
             all.gathers = [0, 1].map(|pass| all.gathers[pass] + calls[pass]);

@@ -70,6 +70,12 @@ pub struct Point {
 }
 
 impl Point {
+    pub fn of(layout: &Layout) -> Self {
+        let &Layout { tp, cp, pp, ep, etp, dp, sp, micro_batch, vpp, zero_bubble, zero, replicas, .. } =
+            layout;
+        Point { tp, cp, pp, ep, etp, dp, sp, micro_batch, vpp, zero_bubble, zero, replicas }
+    }
+
     pub fn mesh(&self) -> [u32; 5] {
         [self.tp, self.cp, self.pp, self.ep, self.etp]
     }

@@ -23,7 +23,7 @@ fn cluster(memory_mib: u64) -> Overrides {
 const SPARSE: &str = "model m { vocab = 8192, hidden = 1024, layers = [a, b * 2]
   block a { attention = gqa(heads = 8, kv_heads = 2), mlp = swiglu(2048) }
   block b : a { mlp = moe(experts = 4, top_k = 2, ffn = 2048, balance = aux(0.01, per = batch)) } }
-  precision { default = fp8(tensorwise), layers[2] = bf16, mlp.experts = bf16 }
+  precision { default = fp8(tensorwise), layers[2] = bf16 }
   train { seq = 2048, global_batch = 4, head_scratch = 64 MiB }";
 
 /// `tp`, `cp`, `pp`, `ep` and `etp`.
@@ -105,6 +105,23 @@ fn the_answer_is_that_of_compiling_every_layout() {
 #[test]
 fn so_it_is_with_experts_and_fp8() {
     check_against_every_layout(SPARSE, cluster(4_200), true);
+}
+
+/// Their backward pass casts their weights, which takes longest where a rank has many experts and few tokens.
+#[test]
+fn the_casts_of_many_fp8_experts_hide_no_layout() {
+    let spec = parse(
+        "model m { vocab = 8192, hidden = 2048, layers = [b * 4]
+           block b { attention = gqa(heads = 16, kv_heads = 4), mlp = moe(experts = 128, top_k = 2, ffn = 1024) } }
+         precision { default = fp8(blockwise) }
+         train { seq = 512, global_batch = 64 }",
+    );
+    let found = search(&spec, &flags!(gpus = 16), 3).unwrap().candidates;
+    for ep in [1, 2, 4, 8, 16] {
+        let best = &search(&spec, &flags!(gpus = 16, ep = ep), 1).unwrap().candidates[0];
+        let is_slower = best.estimate.step_seconds > found[2].estimate.step_seconds;
+        assert!(is_slower || found.iter().any(|one| one.layout == best.layout), "{:?}", best.layout);
+    }
 }
 
 #[test]

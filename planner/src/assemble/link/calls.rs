@@ -88,8 +88,9 @@ impl<'a> Calls<'a> {
     ) {
         let Routines { all, known } = &mut *self.routines;
         let key = (self.site.chain.units[unit].kind, section, bucket.0, bucket.1);
-        let (routine, keys) = known.entry(key).or_insert_with(|| intern(all, make())).clone();
-        self.push(unit, section, routine, keys.into_iter().map(|key| (unit, key)).collect(), stream);
+        let (routine, keys) = known.entry(key).or_insert_with(|| intern(all, make()));
+        let (routine, keys) = (*routine, keys.iter().map(|key| (unit, key.clone())).collect());
+        self.push(unit, section, routine, keys, stream);
     }
 
     pub fn round(&mut self, round: &Round) {

@@ -55,16 +55,6 @@ impl<'a> Prices<'a> {
         self.in_routine(ops).into_iter().sum()
     }
 
-    /// What no other pass can hide.
-    pub fn at_least(&self, spent: Spent) -> Spent {
-        Spent { communication: if self.paired { 0.0 } else { spent.communication }, ..spent }
-    }
-
-    /// The least that an op holds up the collectives of another pass.
-    pub fn sending(&self, op: &Op) -> f64 {
-        if self.paired && op.pauses() > 0 { self.op(op).communication } else { 0.0 }
-    }
-
     /// On the stream that its phase gives it.
     pub fn routine(&self, Routine { phase, ops, .. }: &Routine) -> Spent {
         match phase {

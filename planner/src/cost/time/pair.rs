@@ -125,12 +125,15 @@ impl Prices<'_> {
         let (mut pass, mut open) = (Pass::default(), 0.0);
         let computes = |call: &Call| call.stream == Stream::Compute;
         let (first, last) = (calls.iter().position(computes), calls.iter().rposition(computes));
+        // The calls that clear gradients come first, and wait for no weights.
+        let awaited =
+            calls.iter().filter(|call| computes(call)).find_map(|call| call.after.map(|at| at as usize));
         for (index, (call, spared)) in calls.iter().zip(spared_by_calls(&self.mesh, calls)).enumerate() {
             let turns = &routines[call.routine.0 as usize];
             if !computes(call) {
                 let seconds: f64 =
                     turns.iter().map(|(work, collective)| work.total() + collective.unwrap_or(0.0)).sum();
-                let is_awaited = first.is_some_and(|first| calls[first].after >= Some(index as u32));
+                let is_awaited = Some(index) <= awaited && awaited < first;
                 pass.exchanges[0] += seconds;
                 pass.exchanges[1] += seconds * f64::from(is_awaited || Some(index) > last);
                 continue;
@@ -156,13 +159,11 @@ impl Prices<'_> {
         // For each count of forward turns and then of backward turns: the clock, and whose turn was last.
         let mut rows = Vec::<Vec<(Clock, usize)>>::new();
         for done in 0..=forward.len() {
-            let mut row = Vec::<(Clock, usize)>::new();
+            let mut row = Vec::<(Clock, usize)>::with_capacity(span(done).count());
+            let above = done.checked_sub(1).map(|done| (&rows[done], *span(done).start(), forward[done]));
             for other in span(done) {
-                let earlier = done
-                    .checked_sub(1)
-                    .and_then(|done| Some((rows[done].get(other - span(done).start())?.0, done)));
                 let ways = [
-                    earlier.map(|(clock, done)| (clock.after(0, forward[done]), 0)),
+                    above.and_then(|(row, start, turn)| Some((row.get(other - start)?.0.after(0, turn), 0))),
                     row.last().map(|(clock, _)| (clock.after(1, backward[other - 1]), 1)),
                 ];
                 row.push(

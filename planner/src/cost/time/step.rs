@@ -3,13 +3,15 @@
 //! A transfer starts once both its ends are ready. The update starts once every stage has ended, since it needs the norm
 //! of all gradients. Where a balancing loss needs the whole step's load, a pass of forwards alone comes first.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
+use std::sync::Arc;
 
 use shardwright_plan::{
     Action, Call, Flow, Listing, Paging, Pair, Program, Routine, Schedule, Stage, Stream, Work,
 };
 
 use super::{OVERLAP_SLOWDOWN, Prices, Spent};
+use crate::base::memo::Memo;
 
 /// The share of their time that sums cost the kernels which leave them no room, and so run in two waves.
 const SECOND_WAVE: f64 = 0.5;
@@ -192,7 +194,7 @@ type ScheduleKey = (u32, [bool; 2], u32, u32);
 /// Keeps the schedule's lists from one step to the next.
 #[derive(Default)]
 pub struct Timer {
-    actions: BTreeMap<ScheduleKey, Vec<Vec<Action>>>,
+    actions: Memo<ScheduleKey, Arc<[Vec<Action>]>>,
 }
 
 /// The most rounds that are played, where a round has a micro-batch for each stage. By then the pipeline is full, and
@@ -200,7 +202,7 @@ pub struct Timer {
 const ROUNDS: u64 = 4;
 
 impl Timer {
-    pub fn step(&mut self, schedule: Schedule, stages: &[StageTimes], micro_batches: u64) -> StepTime {
+    pub fn step(&self, schedule: Schedule, stages: &[StageTimes], micro_batches: u64) -> StepTime {
         let mut step = self.pass(schedule, stages, micro_batches);
         if let Some(first) = counting(stages).map(|stages| self.pass(schedule, &stages, micro_batches)) {
             step.seconds += first.seconds;
@@ -209,7 +211,7 @@ impl Timer {
         step
     }
 
-    fn pass(&mut self, schedule: Schedule, stages: &[StageTimes], micro_batches: u64) -> StepTime {
+    fn pass(&self, schedule: Schedule, stages: &[StageTimes], micro_batches: u64) -> StepTime {
         let (round, played) = (stages.len() as u64, shortened(stages, micro_batches));
         let (mut seconds, mut waits) = self.play(schedule, stages, played, |_, _| ());
         if played < micro_batches {
@@ -259,7 +261,7 @@ impl Timer {
     }
 
     /// Plays up to `most` micro-batches, or as many as fill the pipeline.
-    pub fn timeline(&mut self, schedule: Schedule, stages: &[StageTimes], asked: u64, most: u64) -> Timeline {
+    pub fn timeline(&self, schedule: Schedule, stages: &[StageTimes], asked: u64, most: u64) -> Timeline {
         let micro_batches = if asked <= most { asked } else { shortened(stages, asked) };
         let (mut events, mut seconds) = (vec![Vec::new(); stages.len()], 0.0);
         for pass in counting(stages).as_deref().into_iter().chain([stages]) {
@@ -273,7 +275,7 @@ impl Timer {
 
     /// The step's seconds, and how long each stage waits for its sums at the end, less what its pairs save.
     fn play(
-        &mut self,
+        &self,
         schedule: Schedule,
         stages: &[StageTimes],
         micro_batches: u64,
@@ -281,7 +283,7 @@ impl Timer {
     ) -> (f64, Vec<f64>) {
         let (count, micro_batches) = (stages.len() as u32, micro_batches as u32);
         let key = (schedule.chunks, [schedule.zero_bubble, schedule.paired], count, micro_batches);
-        let actions = self.actions.entry(key).or_insert_with(|| schedule.actions(count, micro_batches));
+        let actions = self.actions.get(key, || schedule.actions(count, micro_batches).into());
         let once = |stage: &StageTimes, program, start: f64| Event {
             action: Action { work: Work::Run(program), chunk: 0, micro_batch: 0, slot: 0, paired: false },
             start,

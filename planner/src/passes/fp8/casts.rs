@@ -9,7 +9,7 @@ use shardwright_spec::{self as spec, Fp8Format, Recipe};
 use super::gather::Gathered;
 use super::{TensorRole, producers};
 use crate::ir::{Axis, Graph, Home, OpId, Purpose, Shape, Value, ValueId};
-use crate::passes::storage::fp8_shards;
+use crate::passes::storage::{fp8_shards, weights_stay};
 use crate::{Context, Error};
 
 /// An operand of one of a module's GEMMs.
@@ -62,9 +62,8 @@ pub struct Casts<'a> {
 
 impl<'a> Casts<'a> {
     pub fn new(context: &'a Context, graph: &'a mut Graph, gemms: Vec<OpId>) -> Self {
-        let (layout, (made, amaxes, delayed, gathered)) = (context.layout, Default::default());
-        let weights_stay = layout.zero < 3 || layout.cp * layout.dp == layout.replicas;
-        Casts { graph, gemms, weights_stay, context, gathered, made, amaxes, delayed }
+        let (made, amaxes, delayed, gathered) = Default::default();
+        Casts { graph, gemms, weights_stay: weights_stay(context), context, gathered, made, amaxes, delayed }
     }
 
     /// Forward GEMMs must come first.

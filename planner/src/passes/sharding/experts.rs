@@ -6,17 +6,11 @@ use shardwright_plan::{Op, Span};
 
 use super::Pass;
 use crate::ir::{Home, Purpose, ValueId};
-use crate::target::nodes::expert_nodes;
 
 impl Pass<'_> {
     pub(super) fn add_experts(&mut self, label: &str, mut op: Experts<ValueId>) {
         let (size, sharing) = (self.experts.0.size * self.experts.1.size, self.experts.1.size);
-        let (gpu, mesh) = (&self.context.gpu, self.context.mesh());
-        let nodes = if self.context.megatron {
-            Span::ONE
-        } else {
-            expert_nodes(gpu, mesh, Span::new(1, size), sharing, op.dispatch.top_k)
-        };
+        let nodes = self.context.expert_nodes(op.dispatch.top_k);
         let dispatch = &mut op.dispatch;
         (dispatch.ranks, dispatch.sharing, dispatch.nodes) =
             (Span::new(1, size / nodes.size), sharing, nodes);

@@ -1,0 +1,130 @@
+//! Lower bounds on one stage's memory and passes.
+
+use std::ops::Range;
+
+use shardwright_plan::Recompute;
+
+use super::figures::{Figures, Pass};
+use super::overlap::Overlap;
+use super::pipeline::Load;
+use super::shards::Sharded;
+use super::sorts::{Loaded, Sorts};
+use super::table::Stop;
+use crate::Context;
+use crate::assemble::arena::buffer_turn;
+use crate::report::micro_batches;
+
+/// One stage of a layout.
+pub struct Stage<'a> {
+    pub index: u32,
+    pub chunks: Vec<Range<usize>>,
+    pub delayed: bool,
+    pub slots: f64,
+    /// By sort.
+    pub sharded: &'a [Sharded],
+}
+
+impl Stage<'_> {
+    pub fn units(&self) -> impl Iterator<Item = usize> + '_ {
+        self.chunks.iter().cloned().flatten()
+    }
+
+    /// What a chunk has in a slot, with its ports.
+    fn held(sorts: &Sorts, figures: &[Figures], units: &Range<usize>) -> f64 {
+        let passing =
+            |unit: usize, at: usize| sorts.of_units.get(unit).map_or(0.0, |&sort| figures[sort].passing[at]);
+        let own: f64 = sorts.of_units[units.clone()].iter().map(|&sort| figures[sort].held).sum();
+        own + passing(units.start, 1) + passing(units.end, 0)
+    }
+
+    /// The bytes of its arena with the first level of recompute that fits `room`, or else with the leanest; and the most
+    /// that a slot can then have. As in `fit`, a part of a level fits only if all of it does.
+    pub fn memory(&self, known: &mut Loaded, context: &Context, room: f64) -> Result<(f64, f64), Stop> {
+        let (sorts, mut state, mut buffers) = (known.sorts, 0.0, [[0.0f64; 2]; 2]);
+        for unit in self.units() {
+            let (own, turn) = (&self.sharded[sorts.of_units[unit]], &mut buffers[buffer_turn(unit)]);
+            (state, *turn) = (state + own.state, [0, 1].map(|role| turn[role].max(own.buffers[role])));
+        }
+        let paired = context.layout.overlap;
+        let copies = 1.0 + f64::from(paired);
+        let fixed =
+            state + buffers.iter().map(|[weights, gradients]| copies * weights + gradients).sum::<f64>();
+        let of_stage = || self.units().map(|unit| sorts.of_units[unit]);
+        // Rough figures know nothing of a delay, which moves some of the backward pass's scratch into the slots.
+        let trusted = f64::from(known.exact || !self.delayed);
+        let scratch =
+            |[forward, backward]: [f64; 2]| forward.max(trusted * backward) + forward * f64::from(paired);
+        let (mut least, mut least_scratch) = (f64::INFINITY, 0.0f64);
+        for level in [Recompute::None, Recompute::Selective, Recompute::Full] {
+            let figures = known.load(self.delayed, level)?;
+            let most = scratch(
+                [0, 1].map(|pass| of_stage().map(|sort| figures[sort].scratch[pass]).fold(0.0, f64::max)),
+            );
+            let held = self.chunks.iter().map(|units| Self::held(sorts, figures, units)).fold(0.0, f64::max);
+            // Any one layer may be the only one that has this level.
+            let free =
+                of_stage().filter(|&sort| sorts.each[sort].1).map(|sort| scratch(figures[sort].scratch));
+            let of_one = free.reduce(f64::min);
+            least_scratch =
+                if level == Recompute::None { most } else { least_scratch.max(of_one.unwrap_or(0.0)) };
+            least = least.min(fixed + most + self.slots * held);
+            if least <= room || of_one.is_none() {
+                if context.megatron && level == Recompute::Selective {
+                    known.load(self.delayed, Recompute::Full)?;
+                }
+                break;
+            }
+        }
+        Ok((least, (room - fixed - least_scratch) / self.slots))
+    }
+
+    /// With the recompute that a `slot` of so many bytes needs.
+    pub fn load(&self, known: &Loaded, context: &Context, overlap: &Overlap, slot: f64) -> Load {
+        let (sorts, given, layout) = (known.sorts, known.at(self.delayed, Recompute::None), context.layout);
+        let (mut load, count) = (Load::default(), micro_batches(&context.batch(), layout.dp));
+        for (chunk, units) in (0..).zip(&self.chunks) {
+            let turn = |&sort: &usize| (&given[sort], &self.sharded[sort], sorts.each[sort].1);
+            let mut turns = Vec::from_iter(sorts.of_units[units.clone()].iter().map(turn));
+            let forward = overlap.of_turns(0, &turns, Pass::default(), true);
+            turns.reverse();
+            let repeated = self.recompute(known, units, slot, context.megatron);
+            let passes = [forward, overlap.of_turns(1, &turns, repeated, !self.delayed)];
+            load.add_chunk(
+                chunk,
+                passes,
+                context.schedule().outside(self.index, layout.pp, chunk, count),
+                count,
+            );
+        }
+        // The first chunk runs last, and its sums cannot start before it does.
+        let sums = || sorts.of_units[self.chunks[0].clone()].iter().map(|&sort| self.sharded[sort].sums);
+        load.late = (sums().sum::<f64>() - load.first[1]).max(sums().next().unwrap_or(0.0));
+        load
+    }
+
+    /// The least that it takes to bring a chunk down to `slot` bytes as `fit` would. `memory` has loaded the levels.
+    fn recompute(&self, known: &Loaded, units: &Range<usize>, slot: f64, megatron: bool) -> Pass {
+        let sorts = known.sorts;
+        let excess = Self::held(sorts, known.at(self.delayed, Recompute::None), units) - slot;
+        let layers = sorts.of_units[units.clone()].iter().copied().filter(|&sort| sorts.each[sort].1);
+        let climb = |(mut freed, mut seconds): (f64, Pass), from, to| {
+            let (before, after) = (known.at(self.delayed, from), known.at(self.delayed, to));
+            for (before, after) in layers.clone().filter_map(|sort| before.get(sort).zip(after.get(sort))) {
+                if freed >= excess {
+                    break;
+                }
+                freed += before.held - after.held;
+                seconds = seconds + after.passes[1] + before.passes[1] * -1.0;
+            }
+            (freed, seconds)
+        };
+        let selective = climb(Default::default(), Recompute::None, Recompute::Selective);
+        if !megatron {
+            return climb(selective, Recompute::Selective, Recompute::Full).1;
+        }
+        // Megatron-LM's full recompute takes the place of its selective.
+        let full = climb(Default::default(), Recompute::None, Recompute::Full);
+        let is_cheaper = selective.0 >= excess && selective.1.spent.total() < full.1.spent.total();
+        if is_cheaper { selective.1 } else { full.1 }
+    }
+}
