@@ -5,6 +5,7 @@ mod attention;
 mod cards;
 mod dropout;
 mod elementwise;
+mod emulated;
 mod formulas;
 mod fp8;
 mod fp8_attention;
@@ -201,6 +202,7 @@ fn main() {
         vec![Trial::test("runs::past_two_billion_elements", large::norm).with_ignored_flag(no_gpu)];
     trials.extend(fp8_step::trials().chain(skip::trials()).map(|trial| trial.with_ignored_flag(no_gpu)));
     trials.extend(sampler::trials(no_nvrtc, no_gpu));
+    trials.extend(emulated::trials(no_nvrtc, no_gpu));
     trials.extend(cards::trials().map(|trial| trial.with_ignored_flag(no_nvrtc)));
     for (name, build) in cases.0 {
         let other = build.clone();

@@ -5,6 +5,7 @@ pub mod choice;
 pub mod cpu;
 pub mod cuda;
 pub mod dlpack;
+pub mod mirror;
 pub mod routed;
 pub mod staged;
 pub mod watch;

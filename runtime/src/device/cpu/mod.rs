@@ -39,7 +39,8 @@ use self::matmul::{Factor, product};
 use self::memory::{Arena, View};
 use crate::base::bytes::floats;
 use crate::device::backend::{Backend, DeviceError, ExternalBuffer, Timing, Transfer, Turn, stage_of};
-use crate::device::routed::Routed;
+use crate::device::mirror::Mirror;
+use crate::device::routed::{Exchange, Routed};
 use crate::device::staged;
 use crate::device::watch::{Site, Watch};
 use crate::job::link::{Bytes, Link};
@@ -47,10 +48,17 @@ use crate::job::link::{Bytes, Link};
 /// Why an op refused the contents of its operands.
 type Checked<T = ()> = Result<T, String>;
 
+#[derive(Clone)]
+enum Peers {
+    None,
+    Staged(Link),
+    Mirrored,
+}
+
 pub struct CpuBackend {
     body: Arc<Body>,
     rank: u32,
-    link: Option<Link>,
+    peers: Peers,
     arena: Arena,
     fetched: Vec<Vec<u8>>,
     profile: Option<Vec<Timing>>,
@@ -66,7 +74,7 @@ impl CpuBackend {
         Ok(CpuBackend {
             body,
             rank,
-            link: None,
+            peers: Peers::None,
             arena,
             fetched: Vec::new(),
             profile: None,
@@ -77,7 +85,20 @@ impl CpuBackend {
 
     pub fn linked(body: Arc<Body>, link: Link) -> Result<Self, DeviceError> {
         let alone = Self::new(body, link.rank())?;
-        Ok(CpuBackend { link: Some(link), ..alone })
+        Ok(CpuBackend { peers: Peers::Staged(link), ..alone })
+    }
+
+    /// Rank 0, with a `Mirror` for each collective.
+    pub fn mirrored(body: Arc<Body>) -> Result<Self, DeviceError> {
+        Ok(CpuBackend { peers: Peers::Mirrored, ..Self::new(body, 0)? })
+    }
+
+    fn collective(&mut self, op: Exchange, offset: impl Fn(&Tensor) -> u64) -> Result<(), DeviceError> {
+        match self.peers.clone() {
+            Peers::None => Err(DeviceError::alone()),
+            Peers::Staged(link) => staged::collective(&link, self, op, offset),
+            Peers::Mirrored => Mirror::of(op, self.rank, offset).through_host(self),
+        }
     }
 
     fn calls(&mut self, calls: &[Call], turn: Turn) -> Result<(), DeviceError> {
@@ -105,13 +126,12 @@ impl CpuBackend {
         let (start, rank) = (Instant::now(), self.rank);
         let base = |base: BaseId| call.bindings[usize::from(base.0)].at(turn.slot, rank);
         if let Op::Collective(op) = op {
-            let link = self.link.clone().ok_or_else(DeviceError::alone)?;
-            staged::collective(&link, self, (op, None), |tensor: &Tensor| base(tensor.base) + tensor.offset)?;
+            self.collective((op, None), |tensor: &Tensor| base(tensor.base) + tensor.offset)?;
         } else if let Op::Experts(op) = op {
             self.experts(op, call, base)?;
         } else {
             let bound = self.arena.bind(op, base);
-            bound.and_then(|op| execute(&op, &turn.targets, rank, self.link.as_ref())).map_err(|cause| {
+            bound.and_then(|op| execute(&op, &turn.targets, rank, &self.peers)).map_err(|cause| {
                 DeviceError::Failed(format!("{}, op {index} ({}): {cause}", call.unit, op.name()))
             })?;
         }
@@ -137,8 +157,7 @@ impl CpuBackend {
                 RoundStep::Collective(one) => {
                     let queued = one.kind.is_routed().then(|| queued(this)).transpose()?;
                     let parts = queued.map(|queued| queued.parts(one, this.rank, round));
-                    let link = this.link.clone().ok_or_else(DeviceError::alone)?;
-                    staged::collective(&link, this, (one, parts.as_ref()), offset)
+                    this.collective((one, parts.as_ref()), offset)
                 }
                 step => {
                     experts::step(step, op, this.rank, round as usize, this.arena.viewer(&base));
@@ -169,20 +188,24 @@ fn waits(op: &Op) -> bool {
 }
 
 /// An all-gather in place.
-fn gather(link: Option<&Link>, group: &Group, values: &mut [f32]) -> Checked {
+fn gather(peers: &Peers, (group, rank): (&Group, u32), values: &mut [f32]) -> Checked {
     if group.size() == 1 {
         return Ok(());
     }
-    let link = link.ok_or_else(|| DeviceError::alone().to_string())?;
     let piece = values.len() / group.size() as usize;
-    let own = &values[group.index(link.rank()) as usize * piece..][..piece];
-    let own = Bytes::new(bytemuck::cast_slice(own).to_vec());
-    let parts = staged::exchange(link, group, "head", |_| own.clone()).map_err(|error| error.to_string())?;
+    let own =
+        Bytes::new(bytemuck::cast_slice(&values[group.index(rank) as usize * piece..][..piece]).to_vec());
+    let parts = match peers {
+        Peers::None => Err(DeviceError::alone()),
+        Peers::Staged(link) => staged::exchange(link, group, "head", |_| own.clone()),
+        Peers::Mirrored => Ok(vec![own; group.size() as usize]),
+    };
+    let parts = parts.map_err(|error| error.to_string())?;
     values.iter_mut().zip(parts.iter().flat_map(|part| floats(part))).for_each(|(to, from)| *to = from);
     Ok(())
 }
 
-fn execute(op: &Op<View>, targets: &[u32], rank: u32, link: Option<&Link>) -> Checked {
+fn execute(op: &Op<View>, targets: &[u32], rank: u32, peers: &Peers) -> Checked {
     match *op {
         Op::Zero { out } => out.zero(),
         Op::Dequantize { codec, x, out } => elementwise::dequantize(codec, x, out),
@@ -211,7 +234,7 @@ fn execute(op: &Op<View>, targets: &[u32], rank: u32, link: Option<&Link>) -> Ch
             formula::plain(formula, &[gate, up, out], &[dgate, dup, out]);
         }
         Op::Head(ref op) => head::head(op, targets[op.depth as usize] as usize, rank, &mut |values| {
-            gather(link, &op.ranks.into(), values)
+            gather(peers, (&op.ranks.into(), rank), values)
         })?,
         Op::SumSquares { copies, x, partials } => optimizer::sum_squares(copies, x, partials),
         Op::ClipScale { partials, max_norm, out } => optimizer::clip_scale(partials, max_norm, out),
@@ -300,7 +323,8 @@ impl Backend for CpuBackend {
     }
 
     fn transfer(&mut self, transfer: Transfer) -> Result<(), DeviceError> {
-        staged::transfer(&self.link.clone().ok_or_else(DeviceError::alone)?, self, transfer)
+        let Peers::Staged(link) = self.peers.clone() else { return Err(DeviceError::alone()) };
+        staged::transfer(&link, self, transfer)
     }
 
     fn read(&mut self, offset: u64, bytes: u64) -> Result<Vec<u8>, DeviceError> {

@@ -1,4 +1,4 @@
-//! A rank among processes: its NCCL communicators, its communication, side and pipeline streams, and the events that order
+//! A rank among others: its communication, side and pipeline streams, and the events that order
 //! those against the compute stream. The host issues all in the plan's order, which can end even if everything blocks,
 //! and NCCL starts the kernels of all communicators in that order.
 
@@ -6,21 +6,24 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaEvent, CudaStream};
 use shardwright_plan::op::Collective;
-use shardwright_plan::{Body, Channel, Group, Lane, Mesh, Stage, Stream, Work};
+use shardwright_plan::{Body, Lane, Stage, Stream};
 
-use super::communicators::Communicators;
+use super::channels::Channels;
 use super::launch::{Frame, Launcher};
-use super::libraries;
+use super::stand_in::StandIn;
 use crate::device::backend::{DeviceError, Transfer, Turn, stage_of};
 use crate::device::routed::Exchange;
-use crate::device::staged;
 use crate::job::link::Link;
 
+/// What carries the collectives.
+pub enum Wire {
+    Nccl(Channels),
+    Emulated(StandIn),
+}
+
 pub struct Cluster {
-    pub link: Link,
-    channels: Vec<Channel>,
-    communicators: Arc<Communicators>,
-    mesh: Mesh,
+    wire: Wire,
+    rank: u32,
     compute: Arc<CudaStream>,
     communication: Arc<CudaStream>,
     /// For the collectives of the compute stream's routines that overlap.
@@ -36,15 +39,12 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    pub fn connect(body: &Body, launcher: &Launcher, link: Link) -> Result<Self, DeviceError> {
-        let (api, rank, compute) = (libraries::nccl_api()?, link.rank(), launcher.gpu.stream.clone());
+    pub fn connect(body: &Body, launcher: &Launcher, wire: Wire) -> Result<Self, DeviceError> {
+        let (rank, compute) = (launcher.rank, launcher.gpu.stream.clone());
         let (stage, context) = (stage_of(body, rank)?, compute.context().clone());
         let events =
             |count: usize| (0..count).map(|_| context.new_event(None)).collect::<Result<Vec<_>, _>>();
         let mut cluster = Cluster {
-            channels: Vec::new(),
-            communicators: Communicators::of_job(api, &link)?,
-            mesh: body.mesh,
             // A higher priority lets their few blocks in between those of a long kernel.
             communication: context.new_stream_with_priority(-1)?,
             side: context.new_stream_with_priority(-1)?,
@@ -54,7 +54,8 @@ impl Cluster {
             paused: events(2)?,
             fence: context.new_event(None)?,
             compute,
-            link,
+            wire,
+            rank,
         };
         // The arena's zeros must be there before another stream writes to it.
         cluster.compute.synchronize()?;
@@ -63,26 +64,25 @@ impl Cluster {
 
     /// Makes the events and the communicators that a body needs, and that it lacks so far.
     pub fn serve(&mut self, body: &Body) -> Result<(), DeviceError> {
-        let (api, link, rank) = (libraries::nccl_api()?, &self.link, self.link.rank());
-        let stage = stage_of(body, rank)?;
+        let stage = stage_of(body, self.rank)?;
         while stage.programs.iter().any(|listing| Self::event(0, listing.calls.len()) > self.calls.len()) {
             self.calls.push(self.compute.context().new_event(None)?);
         }
-        let mut lacking = body.channels(stage);
-        lacking.retain(|channel| !self.channels.contains(channel));
-        for (group, lane) in lacking {
-            let (members, what) = (group.members(rank), format!("connect {group} {lane:?}"));
-            if members[0] == rank {
-                let id = Arc::new(api.unique_id()?);
-                members.iter().for_each(|&to| link.send(to, &what, id.clone()));
-            }
-            let id = link.receive(members[0], &what)?;
-            let _waiting = link.waiting_for_gpu();
-            let added = self.communicators.add(&id, group.size(), group.index(rank), lane.blocks());
-            link.check().and(added)?;
-            self.channels.push((group, lane));
+        match &mut self.wire {
+            Wire::Nccl(channels) => channels.serve(body),
+            Wire::Emulated(_) => Ok(()),
         }
-        Ok(())
+    }
+
+    fn channels(&self) -> Option<&Channels> {
+        match &self.wire {
+            Wire::Nccl(channels) => Some(channels),
+            Wire::Emulated(_) => None,
+        }
+    }
+
+    pub fn link(&self) -> Option<&Link> {
+        self.channels().map(|channels| &channels.link)
     }
 
     pub fn stream(&self, stream: Stream) -> &CudaStream {
@@ -143,13 +143,6 @@ impl Cluster {
         self.order(&self.compute, &self.pipeline)
     }
 
-    fn number(&self, group: &Group, lane: Lane) -> Result<usize, DeviceError> {
-        self.channels
-            .iter()
-            .position(|own| (&own.0, own.1) == (group, lane))
-            .ok_or_else(|| DeviceError::Failed(format!("no communicator serves {group} on {lane:?}")))
-    }
-
     pub fn collective(&self, launcher: &Launcher, op: Exchange, frame: Frame) -> Result<(), DeviceError> {
         match frame.call.stream {
             Stream::Compute => self.issue(launcher, op, frame, (Lane::Compute, &self.compute)),
@@ -189,39 +182,21 @@ impl Cluster {
     fn issue(
         &self,
         launcher: &Launcher,
-        (op, parts): Exchange,
+        op: Exchange,
         frame: Frame,
-        (lane, on): (Lane, &CudaStream),
+        on: (Lane, &CudaStream),
     ) -> Result<(), DeviceError> {
-        let rank = launcher.rank;
-        let number = self.number(&op.group, lane)?;
-        let [(from, sent), (to, received)] = staged::sides(op, rank, |tensor| frame.offset(tensor, rank));
-        let buffers =
-            [(launcher.arena.range(from, sent)?, sent), (launcher.arena.range(to, received)?, received)];
-        // SAFETY: both lie in the arena, and the verifier checked their sizes and how they overlap.
-        unsafe {
-            self.communicators.collective(
-                (number, op.group.size()),
-                (op.kind, parts),
-                op.out.dtype,
-                buffers,
-                on,
-            )
+        match &self.wire {
+            Wire::Nccl(channels) => channels.issue(launcher, op, frame, on),
+            Wire::Emulated(stand_in) => stand_in.issue(launcher, op, frame, on),
         }
     }
 
     pub fn transfer(&self, launcher: &Launcher, transfer: Transfer) -> Result<(), DeviceError> {
-        let Transfer { work, peer, slot, offset, bytes } = transfer;
-        let (number, buffer) = (
-            self.number(&self.mesh.pipeline().into(), Lane::Pipeline)?,
-            (launcher.arena.range(offset, bytes)?, bytes),
-        );
-        let (slot, sends) = (&self.slots[slot as usize], matches!(work, Work::Send(_)));
+        let (channels, slot) =
+            (self.channels().ok_or_else(DeviceError::alone)?, &self.slots[transfer.slot as usize]);
         self.pipeline.wait(slot)?;
-        // SAFETY: the buffer lies in the arena.
-        unsafe {
-            self.communicators.transfer(number, sends, peer / self.mesh.stage_ranks(), buffer, &self.pipeline)
-        }?;
+        channels.transfer(launcher, transfer, &self.pipeline)?;
         Ok(slot.record(&self.pipeline)?)
     }
 }
@@ -229,7 +204,7 @@ impl Cluster {
 /// Between a trainer's calls nothing is in flight, so aborting loses nothing.
 impl Drop for Cluster {
     fn drop(&mut self) {
-        self.communicators.abort();
+        self.channels().into_iter().for_each(Channels::abort);
         let _ = [&self.communication, &self.side, &self.pipeline].map(|stream| stream.synchronize());
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use shardwright_plan::cuda::{Launch, Lowering};
 use shardwright_plan::op::{Collective, Experts};
-use shardwright_plan::{Op, Stream};
+use shardwright_plan::{Lane, Op, Stream};
 
 use super::cluster::Cluster;
 use super::launch::{Chunk, Frame};
@@ -136,7 +136,10 @@ impl CudaBackend {
         let rank = self.launcher.rank;
         match &self.peers {
             Peers::None => Err(DeviceError::alone()),
-            Peers::Nccl(cluster) => cluster.collective(&self.launcher, op, frame),
+            Peers::Streams(cluster) => cluster.collective(&self.launcher, op, frame),
+            Peers::Mirrored(stand_in) => {
+                stand_in.issue(&self.launcher, op, frame, (Lane::Compute, &self.launcher.gpu.stream))
+            }
             Peers::Staged(link) => {
                 staged::collective(&link.clone(), self, op, |tensor| frame.offset(tensor, rank))
             }

@@ -158,9 +158,14 @@ impl Function {
 
     /// # Safety
     /// `args` must point at values of the kernel's parameter types, naming memory that it may use.
-    pub unsafe fn launch(&self, gpu: &Gpu, blocks: u32, args: &mut [*mut c_void]) -> Result<(), DeviceError> {
+    pub unsafe fn launch(
+        &self,
+        on: &CudaStream,
+        blocks: u32,
+        args: &mut [*mut c_void],
+    ) -> Result<(), DeviceError> {
         let Function { function, threads, shared_bytes, .. } = *self;
-        let stream = gpu.stream.cu_stream();
+        let stream = on.cu_stream();
         // SAFETY: the caller's promise.
         let status = unsafe {
             sys::cuLaunchKernel(

@@ -123,7 +123,7 @@ impl Launcher {
                     Blocks::Persistent => usable(self.gpu.multiprocessors, frame.spared),
                 };
                 // SAFETY: a plan is trusted like a program. Its arguments were made with the kernel's source.
-                unsafe { self.functions[kernel.0 as usize].launch(&self.gpu, blocks, &mut pointers) }
+                unsafe { self.functions[kernel.0 as usize].launch(&self.gpu.stream, blocks, &mut pointers) }
             }
         }
     }

@@ -3,6 +3,7 @@
 mod arena;
 mod blas;
 pub mod card;
+mod channels;
 mod cluster;
 mod communicators;
 pub mod compile;
@@ -14,6 +15,7 @@ mod nccl;
 mod pager;
 mod pair;
 mod pin;
+pub mod stand_in;
 mod steps;
 mod transfer;
 mod tune;
@@ -28,11 +30,13 @@ use shardwright_plan::{Body, Category, Op, Paging, Program, Target};
 
 use self::arena::Arena;
 use self::blas::Blas;
-use self::cluster::Cluster;
+use self::channels::Channels;
+use self::cluster::{Cluster, Wire};
 pub(crate) use self::driver::download;
 use self::driver::{Function, Gpu};
 use self::launch::Launcher;
 use self::pager::Pager;
+use self::stand_in::{Price, StandIn};
 use self::steps::{Calls, Script, ScriptStep, Work};
 use self::transfer::Transfers;
 use crate::base::cache::Cache;
@@ -76,7 +80,9 @@ enum Peers {
     None,
     /// By copies to and from the host, all on the one stream.
     Staged(Link),
-    Nccl(Cluster),
+    /// Not at all: a stand-in takes their place, on the one stream.
+    Mirrored(StandIn),
+    Streams(Cluster),
 }
 
 pub struct CudaBackend {
@@ -122,14 +128,32 @@ impl CudaBackend {
 
     pub(crate) fn connect(&mut self, link: Link) -> Result<(), DeviceError> {
         self.launcher.gpu.bind()?;
-        self.peers = Peers::Nccl(Cluster::connect(&self.body, &self.launcher, link)?);
+        let wire = Wire::Nccl(Channels::new(self.body.mesh, link)?);
+        self.peers = Peers::Streams(Cluster::connect(&self.body, &self.launcher, wire)?);
         Ok(())
+    }
+
+    /// Rank 0 as it runs in a job, with a stand-in for each collective. Without a price they take no longer than their copies,
+    /// and nothing runs beside them, so the kernels have all of the GPU and can be profiled.
+    pub fn emulated(body: Arc<Body>, price: Option<Price>) -> Result<Self, DeviceError> {
+        let mut backend = Self::load(body, 0, 0, price.is_some())?;
+        let (loading, launcher) = (turn(), &backend.launcher);
+        let peers = match price {
+            Some(price) => StandIn::load(launcher, price)
+                .and_then(|stand_in| Cluster::connect(&backend.body, launcher, Wire::Emulated(stand_in)))
+                .map(Peers::Streams),
+            None => StandIn::load(launcher, Box::new(|_, _| 0.0)).map(Peers::Mirrored),
+        };
+        // Closing takes a turn too.
+        drop(loading);
+        backend.peers = peers?;
+        Ok(backend)
     }
 
     fn cluster(&self) -> Option<&Cluster> {
         match &self.peers {
-            Peers::Nccl(cluster) => Some(cluster),
-            Peers::None | Peers::Staged(_) => None,
+            Peers::Streams(cluster) => Some(cluster),
+            Peers::None | Peers::Staged(_) | Peers::Mirrored(_) => None,
         }
     }
 
@@ -140,9 +164,9 @@ impl CudaBackend {
         work: impl FnOnce(&mut Self) -> Result<T, DeviceError>,
     ) -> Result<T, DeviceError> {
         self.launcher.gpu.bind()?;
-        let _waiting = self.cluster().map(|cluster| cluster.link.waiting_for_gpu());
+        let _waiting = self.cluster().and_then(Cluster::link).map(Link::waiting_for_gpu);
         let outcome = work(self);
-        self.cluster().map_or(Ok(()), |cluster| cluster.link.check()).and(outcome)
+        self.cluster().and_then(Cluster::link).map_or(Ok(()), Link::check).and(outcome)
     }
 
     fn step(
@@ -320,7 +344,7 @@ impl Backend for CudaBackend {
             steps.insert((listing.program, listing.chunk, 0), script);
         }
         drop(loading);
-        if let Peers::Nccl(cluster) = &mut self.peers {
+        if let Peers::Streams(cluster) = &mut self.peers {
             cluster.serve(&body)?;
         }
         self.body = body;
@@ -329,9 +353,9 @@ impl Backend for CudaBackend {
 
     fn transfer(&mut self, transfer: Transfer) -> Result<(), DeviceError> {
         self.request(|this| match &this.peers {
-            Peers::None => Err(DeviceError::alone()),
+            Peers::None | Peers::Mirrored(_) => Err(DeviceError::alone()),
             Peers::Staged(link) => staged::transfer(&link.clone(), this, transfer),
-            Peers::Nccl(cluster) => cluster.transfer(&this.launcher, transfer),
+            Peers::Streams(cluster) => cluster.transfer(&this.launcher, transfer),
         })
     }
 

@@ -1,0 +1,72 @@
+//! What an emulated rank has in NCCL's place: a kernel that holds as many multiprocessors, moves a `Mirror`'s bytes through
+//! memory, and lasts as long as the link would need.
+
+use std::ffi::c_void;
+
+use cudarc::driver::CudaStream;
+use shardwright_plan::cuda::{Kernel, Table};
+use shardwright_plan::op::Collective;
+use shardwright_plan::{Lane, Tensor};
+
+use super::compile::compile_all;
+use super::driver::Function;
+use super::launch::{Frame, Launcher};
+use crate::base::cache::Cache;
+use crate::device::backend::DeviceError;
+use crate::device::mirror::Mirror;
+use crate::device::routed::Exchange;
+
+/// The seconds of a collective on a lane. Its tensors have the rows that are really sent.
+pub type Price = Box<dyn Fn(&Collective, Lane) -> f64 + Send>;
+
+/// As many as NCCL takes where nothing bounds it.
+const FREE_BLOCKS: u32 = 32;
+
+/// Its shared memory keeps a GEMM's block off its multiprocessors, as NCCL's does.
+pub fn table(capability: u32) -> Table {
+    let source = include_str!("stand_in.cu").into();
+    let kernel = Kernel { entry: "stand_in".into(), source, threads: 512, shared_bytes: 96 << 10 };
+    Table { capability, kernels: vec![kernel], ..Table::default() }
+}
+
+pub struct StandIn {
+    function: Function,
+    price: Price,
+}
+
+impl StandIn {
+    pub(super) fn load(launcher: &Launcher, price: Price) -> Result<Self, DeviceError> {
+        let table = table(launcher.gpu.capability);
+        let cubins = compile_all(&table, &Cache::open()?)?;
+        Ok(StandIn { function: Function::load(&table.kernels[0], &cubins[0])?, price })
+    }
+
+    pub(super) fn issue(
+        &self,
+        launcher: &Launcher,
+        (op, parts): Exchange,
+        frame: Frame,
+        (lane, on): (Lane, &CudaStream),
+    ) -> Result<(), DeviceError> {
+        let (rank, arena) = (launcher.rank, &launcher.arena);
+        let Mirror { from, to, stride, read: (reads, read), source: (source, valid), pieces, filled } =
+            Mirror::of((op, parts), rank, |tensor| frame.offset(tensor, rank));
+        let busier = parts.map(|parts| {
+            let total = |side: usize| parts.iter().map(|part| part[side]).sum::<u64>();
+            total(0).max(total(1)) / (op.out.cols * op.out.dtype.bytes())
+        });
+        let cut = |whole: Tensor| Tensor { rows: busier.unwrap_or(whole.rows), ..whole };
+        let seconds = (self.price)(&Collective { x: op.x.map(cut), out: cut(op.out), ..op.clone() }, lane);
+        let (reads, pieces) = (u64::from(reads), u64::from(pieces));
+        let (from, source, to) = (
+            arena.range(from, reads * stride)?,
+            arena.range(source, stride)?,
+            arena.range(to, pieces * stride)?,
+        );
+        let mut values =
+            [from, source, to, stride, reads, read, valid, pieces, filled, (seconds * 1e9) as u64];
+        let mut args = values.each_mut().map(|value| std::ptr::from_mut(value).cast::<c_void>());
+        // SAFETY: all ten parameters have 64 bits, and the kernel stays within the pieces, which lie in the arena.
+        unsafe { self.function.launch(on, lane.blocks().unwrap_or(FREE_BLOCKS), &mut args) }
+    }
+}

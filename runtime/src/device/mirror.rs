@@ -1,0 +1,96 @@
+//! Collectives for one rank that runs by itself, as if every other member had sent what it does. The results are wrong, but of
+//! the usual size and routed as evenly as its own tokens, so its kernels do the work that they would in a job.
+
+use shardwright_plan::Tensor;
+use shardwright_plan::op::CollectiveKind;
+
+use crate::device::backend::{Backend, DeviceError};
+use crate::device::routed::Exchange;
+use crate::device::staged::sides;
+
+/// An offset in the arena, and so many bytes from there.
+type Bytes = (u64, u64);
+
+/// Each of `pieces` of the result gets `filled` bytes: those of `source`, over and over, or zeros if it has none.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Mirror {
+    /// Of the rank's first piece to send, and of the first that it gets.
+    pub from: u64,
+    pub to: u64,
+    /// From one piece to the next, on both sides.
+    pub stride: u64,
+    /// The pieces that a real collective would read, and how much of each.
+    pub read: (u32, u64),
+    pub source: Bytes,
+    pub pieces: u32,
+    pub filled: u64,
+}
+
+impl Mirror {
+    pub fn of((op, parts): Exchange, rank: u32, offset: impl Fn(&Tensor) -> u64) -> Self {
+        let ([(from, sent), (to, received)], members) = (sides(op, rank, offset), op.group.size());
+        let (sending, pieces) = match op.kind {
+            CollectiveKind::AllReduce => (1, 1),
+            CollectiveKind::AllGather => (1, members),
+            CollectiveKind::ReduceScatter => (members, 1),
+            CollectiveKind::AllToAll | CollectiveKind::Dispatch | CollectiveKind::Combine => {
+                (members, members)
+            }
+        };
+        let (stride, own) =
+            (sent.min(received) / u64::from(sending.min(pieces)), op.group.index(rank) % sending);
+        let mean = |side: usize| {
+            parts.map(|parts| parts.iter().map(|part| part[side]).sum::<u64>() / u64::from(members))
+        };
+        Mirror {
+            from,
+            to,
+            stride,
+            read: (sending, mean(0).unwrap_or(stride)),
+            source: (from + u64::from(own) * stride, parts.map_or(stride, |parts| parts[own as usize][0])),
+            pieces,
+            filled: parts.and_then(|parts| parts.iter().map(|part| part[1]).max()).unwrap_or(stride),
+        }
+    }
+
+    pub fn through_host(self, device: &mut dyn Backend) -> Result<(), DeviceError> {
+        let source = device.read(self.source.0, self.source.1)?;
+        let repeated = source.into_iter().cycle().chain(std::iter::repeat(0));
+        let piece = Vec::from_iter(repeated.take(self.filled as usize));
+        (0..self.pieces).try_for_each(|at| device.write(self.to + u64::from(at) * self.stride, &piece))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use shardwright_plan::op::Collective;
+    use shardwright_plan::{BaseId, DType, Span};
+
+    use super::*;
+
+    /// Rank 1 of 4, from `x` rows at 0 to `out` rows at 1,000, of 8 bytes each.
+    fn mirror(kind: CollectiveKind, x: Option<u64>, out: u64, parts: Option<&Vec<[u64; 2]>>) -> Mirror {
+        let rows = |offset, rows| Tensor::dense(BaseId(0), offset, DType::F32, rows, 2);
+        let op = Collective {
+            kind,
+            group: Span::new(1, 4).into(),
+            x: x.map(|x| rows(0, x)),
+            out: rows(1000, out),
+        };
+        Mirror::of((&op, parts), 1, |tensor| tensor.offset)
+    }
+
+    #[test]
+    fn every_member_sends_what_this_one_does() {
+        use CollectiveKind::*;
+        let brief = |one: Mirror| (one.source, one.to, one.pieces, one.filled, one.read);
+        assert_eq!(brief(mirror(AllGather, Some(3), 12, None)), ((0, 24), 1000, 4, 24, (1, 24)));
+        assert_eq!(brief(mirror(AllGather, None, 12, None)), ((1024, 24), 1000, 4, 24, (1, 24)));
+        assert_eq!(brief(mirror(ReduceScatter, Some(12), 3, None)), ((24, 24), 1000, 1, 24, (4, 24)));
+        assert_eq!(brief(mirror(ReduceScatter, None, 12, None)), ((1024, 24), 1024, 1, 24, (4, 24)));
+        assert_eq!(brief(mirror(AllReduce, Some(3), 3, None)), ((0, 24), 1000, 1, 24, (1, 24)));
+        assert_eq!(brief(mirror(AllToAll, Some(12), 12, None)), ((24, 24), 1000, 4, 24, (4, 24)));
+        let parts = vec![[8, 0], [8, 8], [8, 24], [8, 16]];
+        assert_eq!(brief(mirror(Combine, Some(12), 12, Some(&parts))), ((24, 8), 1000, 4, 24, (4, 8)));
+    }
+}
