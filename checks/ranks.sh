@@ -4,7 +4,8 @@
 #
 #     checks/ranks.sh [cuda|cpu] ["--tp 2 --pp 2" ...]      # layouts in place of the usual ones
 #
-# A layout with `--ep` runs a model with experts, latent attention and an MTP head.
+# A layout with `--ep` runs a model with experts, latent attention and an MTP head, and one with `--seq` a model with
+# a window and convolutions.
 # With fewer than four GPUs the ranks share them, and NCCL goes over loopback. SHARDWRIGHT names the binary, and GPU the
 # `--gpu` to compile for.
 set -euo pipefail
@@ -22,6 +23,7 @@ layouts=(
   "--tp 4" "--tp 4 --sp" "--cp 4" "--pp 4" "--pp 4 --zero-bubble"
   "--tp 2 --sp --pp 2 --vpp 2" "--tp 2 --cp 2" "--cp 2 --dp 2 --zero 2" "--pp 2 --dp 2 --zero 3 --zero-bubble"
   "--dp 4 --ep 4" "--cp 4 --ep 2 --etp 2" "--tp 2 --sp --ep 2 --pp 2"
+  "--tp 2 --sp --dp 2 --overlap" "--dp 4 --ep 4 --overlap" "--cp 4 --seq 96" "--tp 2 --cp 2 --seq 96 --overlap"
 )
 if (($# > 1)); then layouts=("${@:2}"); fi
 
@@ -44,6 +46,16 @@ model small {
   head mtp { depth = 1 }
 }
 train { seq = 128, micro_batch = 4, global_batch = 8, optimizer = adamw(lr = 1e-3) }
+SPEC
+cat > near.sw <<'SPEC'
+model small {
+  vocab = 1000
+  hidden = 256
+  block window { attention = gqa(heads = 2, kv_heads = 2, head_dim = 64, window = 9), mlp = swiglu(512) }
+  block delta : window { attention = gated_delta(key_heads = 2, value_heads = 2) }
+  layers = [window, delta]
+}
+train { seq = 96, micro_batch = 2, global_batch = 8, optimizer = adamw(lr = 1e-3) }
 SPEC
 python3 - > d.jsonl <<'PYTHON'
 import json, random
@@ -78,7 +90,7 @@ launch() { torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 4 --no-
 statuses() { for rank in "$@"; do cat "rank$rank.status"; done | tr -d '\n'; }
 
 train=(--data d.jsonl --device "$device")
-for model in dense sparse; do
+for model in dense sparse near; do
   compile -o one.plan --precision fp32
   "$binary" train one.plan "${train[@]}" --steps 4 --log $model.jsonl --out one-$model 2> one.out || fail "one device"
 done
@@ -86,7 +98,7 @@ done
 for layout in "${layouts[@]}"; do
   rm -rf run rank?.* job.jsonl
   read -ra flags <<< "$layout"
-  if [[ $layout == *--ep* ]]; then model=sparse; else model=dense; fi
+  case $layout in *--ep*) model=sparse ;; *--seq*) model=near ;; *) model=dense ;; esac
   for precision in fp32 bf16; do compile -o $precision.plan --precision $precision "${flags[@]}"; done
   # Gradients in both precisions; then four steps in FP32, with a checkpoint after the second.
   fp32="train fp32.plan ${train[*]} --log job.jsonl --out run"

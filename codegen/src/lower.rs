@@ -72,6 +72,15 @@ pub fn lower(op: &Op, setting: Setting, kernels: &mut Kernels) -> Result<Lowerin
         Op::Piece { ranks, spread, x, out } => {
             generated(elementwise::piece(*ranks, *spread, x, out, kernels))
         }
+        Op::Splice(op) => {
+            let copy = |(x, out): (Option<_>, _)| {
+                x.map_or(Ok(Launch::Zero(out)), |x| elementwise::map(&Op::Copy { x, out }, kernels))
+            };
+            Ok(lowering(
+                "generated kernel, once a run",
+                op.copies().into_iter().map(copy).collect::<Result<_, _>>()?,
+            ))
+        }
         Op::Collective(op) => Ok(lowering("NCCL", vec![Launch::Collective(op.clone())])),
         Op::Shuffle { how, parts, x, out } => {
             let copy = |(x, out)| elementwise::map(&Op::Copy { x, out }, kernels);

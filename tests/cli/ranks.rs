@@ -208,3 +208,28 @@ fn kernels_leave_room_for_what_can_run_beside_them() {
     assert_eq!(spared("--pp 2", Program::Forward), [4]);
     assert_eq!(spared("--tp 2 --pp 2 --dp 2 --zero 3", Program::Backward), [4, 20, 36]);
 }
+
+#[test]
+fn a_window_and_a_convolution_send_only_their_halos() {
+    let sent = |mixer: &str, cp| {
+        let source = format!(
+            "model m {{ vocab = 512, hidden = 256, layers = [b], block b {{ attention = {mixer}, mlp = gelu(64) }} }}
+             train {{ seq = 8192 }}"
+        );
+        let flags = shardwright_planner::Overrides { cp: Some(cp), ..Default::default() };
+        let plan =
+            shardwright_driver::compile(&shardwright_spec::parse("m.sw", &source).unwrap(), &flags).unwrap();
+        let forward = plan.body.routines.iter().filter(|routine| routine.name == "b.forward");
+        let collectives = forward.flat_map(|routine| &routine.ops).filter_map(|op| match op {
+            shardwright_plan::Op::Collective(op) => Some((op.kind.name(), op.out.rows)),
+            _ => None,
+        });
+        Vec::from_iter(collectives)
+    };
+    let window = |size| format!("gqa(heads = 4, kv_heads = 4, window = {size})");
+    assert_eq!(sent(&window(500), 4), [("shift", 512); 2]);
+    // A fold has two runs.
+    assert_eq!(sent("gqa(heads = 1, kv_heads = 1, window = 100)", 8), [("shift", 2 * 128); 2]);
+    assert_eq!(sent("short_conv(4)", 4), [("shift", 3)]);
+    assert_eq!(sent(&window(2000), 4), [("all_to_all", 8192); 4]);
+}

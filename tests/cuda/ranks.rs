@@ -2,7 +2,7 @@
 
 use shardwright_plan::DType::{Bf16, F32};
 use shardwright_plan::op::{
-    AdamW, AttentionShape, Collective, CollectiveKind, Muon, SQUARE_PARTIALS, ShardedSlice, Shuffle,
+    AdamW, AttentionShape, Collective, CollectiveKind, Muon, SQUARE_PARTIALS, ShardedSlice, Shuffle, Splice,
 };
 use shardwright_plan::{Codec, Extent, HYPER_WIDTH, Op, Slice, Span, Tensor};
 
@@ -56,6 +56,23 @@ pub fn add(cases: &mut Cases) {
             shuffle(Shuffle::Unstack, sent, back),
             shuffle(Shuffle::Fold, x, folded),
             shuffle(Shuffle::Unfold, back, unfolded),
+        ];
+        Case { tolerance: 0.0, ..Case::new(Bf16, ops) }
+    });
+
+    cases.add_ranks("ranks::halos", 3, move |probe, rank| {
+        let noise = probe.noise(1.0).skip(rank as usize);
+        let x = probe.floats(Bf16, 12, 64, noise).columns(8, 48);
+        let [edge, halo, back] = [(); 3].map(|()| probe.blank(Bf16, 6, 48));
+        let ([whole, padded], own) = ([(); 2].map(|()| probe.blank(Bf16, 18, 48)), probe.blank(Bf16, 12, 48));
+        let splice = |splits, head, tail, whole| Op::Splice(Splice { runs: 2, splits, head, tail, whole });
+        let kind = CollectiveKind::Shift { folded: 3, back: false };
+        let ops = [
+            splice(true, None, edge, x),
+            Op::Collective(Collective { kind, group: ranks.into(), x: Some(edge), out: halo }),
+            splice(false, Some(halo), x, whole),
+            splice(false, None, x, padded),
+            splice(true, Some(back), own, whole),
         ];
         Case { tolerance: 0.0, ..Case::new(Bf16, ops) }
     });

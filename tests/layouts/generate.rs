@@ -17,6 +17,8 @@ pub struct Random {
     pub is_smooth: bool,
     /// Whether it has the mixers and experts of today's families.
     is_hybrid: bool,
+    /// Context parallelism, with rows so long that windows and convolutions take a halo.
+    has_halos: bool,
     /// Whether its experts' widths may be padded, which needs an activation that keeps zeros.
     pads_experts: bool,
 }
@@ -49,6 +51,7 @@ impl Random {
             has_layers: false,
             is_smooth: false,
             is_hybrid: false,
+            has_halos: false,
             pads_experts: false,
         }
     }
@@ -59,6 +62,10 @@ impl Random {
 
     pub fn hybrid(seed: u64) -> Self {
         Random { key: Key::new(seed, "hybrids"), is_hybrid: true, ..Random::new(seed) }
+    }
+
+    pub fn with_halos(seed: u64) -> Self {
+        Random { key: Key::new(seed, "halos"), has_halos: true, ..Random::hybrid(seed) }
     }
 
     pub fn smooth(seed: u64) -> Self {
@@ -89,7 +96,10 @@ impl Random {
 
     pub fn case(&mut self) -> Case {
         let [tp, cp, pp, dp] = loop {
-            let sizes = [(); 4].map(|()| self.pick(&[1, 1, 2, 2, 3, 4]));
+            let mut sizes = [(); 4].map(|()| self.pick(&[1, 1, 2, 2, 3, 4]));
+            if self.has_halos {
+                sizes[1] = self.pick(&[2, 3, 4, 6, 8]);
+            }
             if (2..=MAX_RANKS).contains(&sizes.iter().product()) {
                 break sizes;
             }
@@ -105,7 +115,7 @@ impl Random {
         });
         self.pads_experts = experts.is_some_and(|[_, etp]| etp > 1);
         let unit = 2 * cp * if sp || experts.is_some() { tp } else { 1 };
-        let seq = unit * (6 + self.below(12)).div_ceil(unit);
+        let seq = unit * (if self.has_halos { 10 * cp } else { 6 } + self.below(12)).div_ceil(unit);
         let vocab = self.pick(&[16, 67, 128, 301]);
         let single =
             Overrides { seq: Some(seq.into()), precision: Some(ComputeChoice::Fp32), ..Overrides::default() };
@@ -142,7 +152,7 @@ impl Random {
         ];
         let steps = rows.map(|rows| self.examples(rows, seq, vocab)).into();
         let mut source = self.spec(vocab, layers, tp, experts.map(|[ep, _]| ep), seq);
-        if self.flag() {
+        if self.flag() && (!self.has_halos || self.flag()) {
             let rates = "dropout { embedding = 0.1, attention = 0.2, residual = 0.1, value = 0.1 }";
             source = source.replace("head value {}", &format!("head value {{}}\n {rates}"));
             source = source.replace("alpha = 5", "alpha = 5, dropout = 0.2");
@@ -206,7 +216,7 @@ impl Random {
         let (value_dim, taps, flag) = (self.pick(&[8, 16]), self.pick(&[2, 4]), self.flag());
         let (sizes, window) = (
             format!("{heads}, kv_heads = {kv_heads}, head_dim = {}", self.pick(&[8, 8, 6, 12])),
-            self.pick(&["none", "5"]),
+            if self.has_halos { self.pick(&["1", "2", "5"]) } else { self.pick(&["none", "5"]) },
         );
         match self.below(11) {
             0..3 => format!(

@@ -312,6 +312,10 @@ fn main() {
             Trial::test(format!("{prefix}_{seed:04}"), move || muon::follows_its_definition(seed, device))
         };
         trials.extend([on("muon", Device::Cpu), on("cuda::muon", Device::Cuda).with_ignored_flag(no_gpu)]);
+        trials.extend([
+            trial("halos", Random::with_halos, seed, Device::Cpu),
+            trial("cuda::halos", Random::with_halos, seed, Device::Cuda).with_ignored_flag(no_gpu),
+        ]);
     }
     let beyond = |seeds: &'static [u64]| seeds.iter().copied().filter(|&seed| seed >= count);
     trials.extend(beyond(&CANCELLING).map(|seed| trial("seed", Random::new, seed, Device::Cpu)));

@@ -225,7 +225,7 @@ mod tests {
         let sixteen = Overrides { gpus: Some(16), ..Overrides::default() };
         for flags in [
             Overrides { tp: Some(2), sp: Some(true), ep: Some(16), overlap: Some(true), ..sixteen.clone() },
-            Overrides { tp: Some(4), cp: Some(2), ep: Some(4), zero: Some(3), ..sixteen },
+            Overrides { tp: Some(4), cp: Some(2), ep: Some(4), zero: Some(1), ..sixteen },
         ] {
             let plan = Plan::from_compiled(shardwright_driver::compile(&spec, &flags).unwrap()).unwrap();
             let backend = shardwright_runtime::cpu::CpuBackend::mirrored(plan.body().clone()).unwrap();

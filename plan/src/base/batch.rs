@@ -99,6 +99,14 @@ pub struct Share {
     pub depth: u32,
     #[serde(default, skip_serializing_if = "Counting::is_plain")]
     pub counting: Counting,
+    /// Each of the rank's `runs` starts so many places early, at the micro-batch's end if need be, and its documents are cut to
+    /// it. Only `Position` and `Remaining` can have one.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub halo: u64,
+}
+
+fn is_zero(count: &u64) -> bool {
+    *count == 0
 }
 
 /// What `Position` and `Remaining` count within.
@@ -118,6 +126,11 @@ impl Counting {
         *self == Counting::Documents
     }
 
+    /// The most places that count as one document, if that is not up to the data.
+    pub fn longest(self) -> Option<u64> {
+        if let Counting::Chunks(size) = self { Some(size) } else { None }
+    }
+
     /// `Position` and `Remaining`, from those within the document.
     pub fn apply(self, position: u32, remaining: u32, seq: u64) -> (u32, u32) {
         match self {
@@ -135,15 +148,31 @@ impl Counting {
 
 impl Share {
     pub const ALL: Share =
-        Share { folded: Span::ONE, parts: Span::ONE, depth: 0, counting: Counting::Documents };
+        Share { folded: Span::ONE, parts: Span::ONE, depth: 0, counting: Counting::Documents, halo: 0 };
 
     pub fn count(&self, tokens: u64) -> u64 {
+        self.own(tokens).saturating_add(self.halo.saturating_mul(self.run_count().into()))
+    }
+
+    fn own(&self, tokens: u64) -> u64 {
         tokens / u64::from(self.folded.size) / u64::from(self.parts.size)
     }
 
-    /// A rank's places, in its order: two runs, of which one may be empty.
+    /// Under a fold, an odd number of parts leaves one with places of both blocks.
+    pub fn run_count(&self) -> u32 {
+        1 + u32::from(self.folded.size > 1 && self.parts.size % 2 == 1)
+    }
+
+    /// A rank's `places` in equal runs.
+    pub fn runs(&self, tokens: u64, rank: u32) -> impl Iterator<Item = Range<u64>> + use<> {
+        let length = self.own(tokens) / u64::from(self.run_count());
+        let starts = self.places(tokens, rank).into_iter().flatten().step_by(length.max(1) as usize);
+        starts.map(move |start| start..start + length)
+    }
+
+    /// A rank's own places, in its order: two runs, of which one may be empty.
     pub fn places(&self, tokens: u64, rank: u32) -> [Range<u64>; 2] {
-        let (count, fold) = (self.count(tokens), u64::from(self.folded.index(rank)));
+        let (count, fold) = (self.own(tokens), u64::from(self.folded.index(rank)));
         let (start, pair) = (u64::from(self.parts.index(rank)) * count, tokens / u64::from(self.folded.size));
         let (half, end) = (pair / 2, start + count);
         let (low, high) = (fold * half, tokens - fold * half - pair);

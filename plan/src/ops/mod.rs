@@ -8,6 +8,7 @@ pub mod fp8;
 pub mod fp8_attention;
 pub mod fp8_experts;
 pub mod fp8_head;
+pub mod halo;
 pub mod head;
 pub mod latent;
 pub mod map;

@@ -16,6 +16,7 @@ pub use crate::ops::fp8::*;
 pub use crate::ops::fp8_attention::*;
 pub use crate::ops::fp8_experts::*;
 pub use crate::ops::fp8_head::*;
+pub use crate::ops::halo::{Ring, Route, Splice};
 pub use crate::ops::latent::*;
 pub use crate::ops::map::*;
 pub use crate::ops::muon::*;
@@ -151,6 +152,7 @@ pub enum Op<T = Tensor> {
         x: T,
         out: T,
     },
+    Splice(Splice<T>),
     /// Copies `x` to `out`, of the same type, with its blocks in other places.
     Shuffle {
         how: Shuffle,
@@ -186,6 +188,9 @@ pub enum CollectiveKind {
     Dispatch,
     /// As `Dispatch`, on the way back.
     Combine,
+    /// Each of a member's runs of `out` is the run of `x` before it on a `Ring` of so many folds, or with `back` the one after.
+    /// Never in place.
+    Shift { folded: u32, back: bool },
 }
 
 impl CollectiveKind {

@@ -24,6 +24,7 @@ impl CollectiveKind {
             CollectiveKind::AllGather => "all_gather",
             CollectiveKind::ReduceScatter => "reduce_scatter",
             CollectiveKind::AllToAll | CollectiveKind::Dispatch | CollectiveKind::Combine => "all_to_all",
+            CollectiveKind::Shift { .. } => "shift",
         }
     }
 }
@@ -85,6 +86,7 @@ impl<T> Op<T> {
             Op::Collective(op) => op.kind.name(),
             Op::Shuffle { .. } => "shuffle",
             Op::Piece { .. } => "piece",
+            Op::Splice(_) => "splice",
             Op::Scale { .. } => "scale",
             Op::Dropout { .. } => "dropout",
             Op::Columns { .. } => "columns",
@@ -285,6 +287,7 @@ impl<T> Op<T> {
             Op::Routing(op) => Op::Routing(op.map(f)),
             Op::Fp8(op) => Op::Fp8(op.map(f)),
             Op::Experts(op) => Op::Experts(op.map(f)),
+            Op::Splice(op) => Op::Splice(op.map(f)),
             Op::Piece { ranks, spread, x, out } => {
                 Op::Piece { ranks: *ranks, spread: *spread, x: f("x", Read, x), out: f("out", Write, out) }
             }
@@ -373,6 +376,7 @@ impl<T> Op<T> {
             | Op::Decode(_)
             | Op::Experts(_)
             | Op::Piece { .. }
+            | Op::Splice(_)
             | Op::Zero { .. }
             | Op::Copy { .. }
             | Op::ColumnSum { .. }

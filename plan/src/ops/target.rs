@@ -132,6 +132,7 @@ pub fn select(op: &Op, target: Target, deterministic: bool) -> Implementation {
         | Op::Decode(_)
         | Op::Routing(_)
         | Op::Piece { .. }
+        | Op::Splice(_)
         | Op::Shuffle { .. } => Streaming,
     }
 }

@@ -177,13 +177,17 @@ fn check_indices(body: &Body, tables: &Tables, call: &Call, op: &Op) -> Checked 
         ensure!(column(tensor, &[due])?.share == share, "column {due} is that of other places");
         Ok(())
     };
-    let whole = |positions: &Tensor, remaining: Option<&Tensor>| {
-        let Share { depth, counting, .. } = column(positions, &[Position])?.share;
+    // An op that sees only `reach` places, its own included, may have a rank's own with a halo in place of all.
+    let near = |positions: &Tensor, remaining: Option<&Tensor>, reach: Option<u64>| {
+        let own @ Share { depth, counting, halo, .. } = column(positions, &[Position])?.share;
         ensure!(!matches!(counting, Counting::Beyond(_)), "`positions` are those of a RoPE table");
-        let share = Share { depth, counting, ..Share::ALL };
+        let has_halo =
+            reach.is_some_and(|reach| halo >= counting.longest().unwrap_or(u64::MAX).min(reach).max(2) - 1);
+        let share = if has_halo { own } else { Share { depth, counting, ..Share::ALL } };
         shared(positions, Position, share)?;
         remaining.map_or(Ok(()), |remaining| shared(remaining, Remaining, share))
     };
+    let whole = |positions, remaining| near(positions, remaining, None);
     let lookup = |ranks: Span, ids, table: &Tensor| {
         let place = column(ids, &[Token, Position])?;
         ensure!(place.share.counting.is_plain(), "`ids` do not count within documents");
@@ -212,10 +216,12 @@ fn check_indices(body: &Body, tables: &Tables, call: &Call, op: &Op) -> Checked 
         }
         Op::Rope(op) => rope(&op.positions, &op.table),
         Op::RopeGrad(op) => rope(&op.positions, &op.table),
-        Op::Attention(op) => whole(&op.positions, None),
+        Op::Attention(op) => near(&op.positions, None, Some(op.shape.window.unwrap_or(u64::MAX))),
         Op::Fp8(crate::ops::op::Fp8::Attention(op)) => whole(&op.positions, None),
-        Op::AttentionGrad(op) => whole(&op.positions, Some(&op.remaining)),
-        Op::Convolve(op) => whole(&op.positions, None),
+        Op::AttentionGrad(op) => {
+            near(&op.positions, Some(&op.remaining), Some(op.shape.window.unwrap_or(u64::MAX)))
+        }
+        Op::Convolve(op) => near(&op.positions, None, Some(op.weight.cols)),
         Op::Delta(op) => whole(&op.positions, Some(&op.remaining)),
         Op::Head(op) => {
             ensure!(
@@ -250,6 +256,7 @@ fn check_indices(body: &Body, tables: &Tables, call: &Call, op: &Op) -> Checked 
         | Op::Columns { .. }
         | Op::Experts(_)
         | Op::Piece { .. }
+        | Op::Splice(_)
         | Op::Zero { .. }
         | Op::Copy { .. }
         | Op::Add { .. }

@@ -123,6 +123,7 @@ pub fn spans(op: &Op) -> Vec<Span> {
         | Op::Decode(_)
         | Op::Collective(_)
         | Op::Dropout { .. }
+        | Op::Splice(_)
         | Op::Shuffle { .. } => Vec::new(),
     };
     spans.extend(op.mask().into_iter().flat_map(|mask| mask.ranks));

@@ -203,6 +203,7 @@ pub fn check(op: &Op) -> Checked {
                 part.cols,
             ))
         }
+        Op::Splice(op) => splice(op),
         Op::Collective(op) => collective(op),
         Op::Shuffle { how, parts, x, out } => shuffle(*how, (*parts).into(), x, out),
     }
@@ -220,16 +221,35 @@ fn collective(op: &Collective) -> Checked {
         CollectiveKind::AllGather => (count, count / members),
         CollectiveKind::ReduceScatter => (x.map_or(count, Tensor::elements), count.saturating_mul(members)),
         CollectiveKind::AllToAll => (count, count),
+        CollectiveKind::Shift { folded, .. } => {
+            ensure!(members.is_multiple_of(folded.into()), "{folded} folds do not divide {members} members");
+            let runs = Ring { folded, parts: op.group.size() / folded }.runs();
+            ensure!(count.is_multiple_of(runs.into()), "{runs} runs do not divide {count} elements");
+            (members, count)
+        }
         CollectiveKind::Dispatch | CollectiveKind::Combine => return Err("only experts route rows".into()),
     };
     ensure!(whole.is_multiple_of(members), "{members} members do not divide {whole} elements");
     let Some(x) = x else {
-        ensure!(op.kind != CollectiveKind::AllToAll, "it cannot run in place");
+        ensure!(
+            !matches!(op.kind, CollectiveKind::AllToAll | CollectiveKind::Shift { .. }),
+            "it cannot run in place"
+        );
         return Ok(());
     };
     dense("x", x, &[out.dtype], x.rows, x.cols)?;
     ensure!(x.elements() == due, "`x` has {} elements, not {due}", x.elements());
     Ok(())
+}
+
+fn splice(Splice { runs, splits, head, tail, whole }: &Splice) -> Checked {
+    float("whole", whole)?;
+    ensure!((1..=2).contains(runs), "`runs` is {runs}");
+    let divides = [whole, tail].iter().all(|one| one.rows.is_multiple_of((*runs).into()));
+    ensure!(divides && tail.rows < whole.rows, "`tail` is not a part of each of {runs} runs");
+    ensure!(*splits || head.is_some() || whole.is_dense(), "`whole` is not dense");
+    is("tail", tail, &[whole.dtype], tail.rows, whole.cols)?;
+    head.iter().try_for_each(|head| is("head", head, &[whole.dtype], whole.rows - tail.rows, whole.cols))
 }
 
 fn shuffle(how: Shuffle, parts: u64, x: &Tensor, out: &Tensor) -> Checked {

@@ -44,6 +44,8 @@ pub fn check(body: &Body, index: u32, stage: &Stage) -> Checked {
         let name = format!("column {}", place.column);
         ensure!(seen.insert((place.column, place.share)), "{name} has two places");
         check_share(body, place.share).within(&name)?;
+        let counts = matches!(place.column, crate::Column::Position | crate::Column::Remaining);
+        ensure!(counts || place.share.halo == 0, "{name} has a halo");
         ensure!(place.at.piece.is_none(), "{name} is cut into pieces");
         let bytes = place.share.count(tokens) * body.task.width(place.column) * place.column.dtype().bytes();
         taken.push((check_binding(body, stage, place.at, bytes, &[Category::Batch]).within(&name)?, name));
@@ -62,7 +64,7 @@ pub fn check(body: &Body, index: u32, stage: &Stage) -> Checked {
     disjoint(taken)
 }
 
-fn check_share(body: &Body, Share { folded, parts, depth, counting }: Share) -> Checked {
+fn check_share(body: &Body, share @ Share { folded, parts, depth, counting, halo }: Share) -> Checked {
     ensure!(counting != crate::Counting::Chunks(0), "its chunks are empty");
     ensure!((depth as usize) < body.task.heads(), "there is no head of depth {depth}");
     ranks::inside_stage(&body.mesh, folded).and(ranks::inside_stage(&body.mesh, parts))?;
@@ -71,6 +73,11 @@ fn check_share(body: &Body, Share { folded, parts, depth, counting }: Share) -> 
         tokens.is_multiple_of(ranks.into())
             && (folded.is_one() || tokens.is_multiple_of(2 * u64::from(folded.size))),
         "its {ranks} shares do not divide {tokens} tokens"
+    );
+    let runs = u64::from(ranks) * u64::from(share.run_count());
+    ensure!(
+        halo == 0 || tokens.is_multiple_of(runs) && halo <= tokens / runs,
+        "a halo of {halo} is no part of a run"
     );
     Ok(())
 }

@@ -83,6 +83,7 @@ pub fn cost(op: &Op, batch: &Batch) -> Cost {
         | Op::Collective(_)
         | Op::Shuffle { .. }
         | Op::Piece { .. }
+        | Op::Splice(_)
         | Op::Routing(_)
         | Op::Fp8(_)
         | Op::Scale { .. }
@@ -129,6 +130,9 @@ fn share<'a>(part: &ShardedSlice, tensors: impl IntoIterator<Item = &'a Tensor>)
 /// The bytes that each member sends, and receives, in a ring.
 pub fn sent_bytes(op: &Collective) -> u64 {
     let whole = op.x.map_or(0, |x| x.extent_bytes()).max(op.out.extent_bytes());
+    if matches!(op.kind, CollectiveKind::Shift { .. }) {
+        return whole;
+    }
     let (passes, members) =
         (if op.kind == CollectiveKind::AllReduce { 2 } else { 1 }, u64::from(op.group.size()));
     passes * (whole - whole / members)

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 use shardwright_plan::{Channel, Group, Lane, Layout, Mesh, Span};
 use shardwright_spec::Spec;
+use shardwright_spec::layer::{Node, Value};
 
 use crate::ir::Axis;
 use crate::layout::heads::blocks;
@@ -71,6 +72,15 @@ fn channels(
             let through = nodes(Span::new(1, experts), moe.top_k);
             add(&[Span::new(1, experts / through.size)], turns, true);
             add(&[through], &[Compute, Side], false);
+        }
+        let looks_back = |value: &Value| match &value.node {
+            Node::Attention { scores, .. } | Node::LatentAttention { scores, .. } => {
+                scores.window.or(scores.chunk).is_some()
+            }
+            node => matches!(node, Node::Convolve { .. }),
+        };
+        if mesh.cp > 1 && block.layer().values.iter().any(looks_back) {
+            add(&[mesh.context()], &[Compute, Side], false);
         }
         let mut by_heads = Vec::new();
         for factor in factors::of(model, Some(block), mesh) {

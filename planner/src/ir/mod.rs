@@ -343,6 +343,7 @@ impl Graph {
     pub fn must_be_dense(&self, value: ValueId) -> bool {
         self.writers(value).into_iter().chain(self.readers(value)).any(|id| match &self.step(id).op {
             Op::AttentionGrad(op) => op.dq == value,
+            Op::Splice(op) => op.whole == value && !op.splits && op.head.is_none(),
             // Each head then counts as a row.
             Op::Columns { .. } if self.shape(value).cols.len() > 1 => true,
             Op::Columns { spread: true, .. } => self.writers(value).contains(&id),

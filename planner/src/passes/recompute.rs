@@ -72,6 +72,8 @@ impl Pass<'_> {
         self.regather
             && match self.graph.op(id) {
                 Op::Collective(Collective { kind: CollectiveKind::AllGather, out, .. }) => !routes(out),
+                // Attention saves its result with the halo.
+                Op::Splice(op) => op.splits,
                 op => matches!(op, Op::Shuffle { how: Shuffle::Unfold, .. }),
             }
     }
@@ -79,7 +81,7 @@ impl Pass<'_> {
     fn is_cheap(&self, id: OpId) -> bool {
         match self.graph.op(id) {
             Op::Norm(norm) => norm.addend.is_none(),
-            Op::Map(_) | Op::Copy { .. } | Op::Dropout { .. } | Op::Convolve(_) => true,
+            Op::Map(_) | Op::Copy { .. } | Op::Dropout { .. } | Op::Convolve(_) | Op::Splice(_) => true,
             // A plain rotation overwrites its input, which no gradient reads. Repeating it would save nothing.
             Op::Rope(rope) => rope.norm.is_some() || self.repeated_origin(rope.x).is_some(),
             // A sum follows a GEMM and takes the place of its result.

@@ -1,8 +1,8 @@
 //! Collectives for one rank that runs by itself, as if every other member had sent what it does. The results are wrong, but of
 //! the usual size and routed as evenly as its own tokens, so its kernels do the work that they would in a job.
 
-use shardwright_plan::Tensor;
 use shardwright_plan::op::CollectiveKind;
+use shardwright_plan::{Stream, Tensor};
 
 use crate::device::backend::{Backend, DeviceError};
 use crate::device::routed::Exchange;
@@ -24,13 +24,15 @@ pub struct Mirror {
     pub source: Bytes,
     pub pieces: u32,
     pub filled: u64,
+    /// Each piece is its own source instead. So ZeRO's updated weights do not overwrite the other ranks' pieces.
+    pub keeps: bool,
 }
 
 impl Mirror {
-    pub fn of((op, parts): Exchange, rank: u32, offset: impl Fn(&Tensor) -> u64) -> Self {
+    pub fn of((op, parts): Exchange, (rank, stream): (u32, Stream), offset: impl Fn(&Tensor) -> u64) -> Self {
         let ([(from, sent), (to, received)], members) = (sides(op, rank, offset), op.group.size());
         let (sending, pieces) = match op.kind {
-            CollectiveKind::AllReduce => (1, 1),
+            CollectiveKind::AllReduce | CollectiveKind::Shift { .. } => (1, 1),
             CollectiveKind::AllGather => (1, members),
             CollectiveKind::ReduceScatter => (members, 1),
             CollectiveKind::AllToAll | CollectiveKind::Dispatch | CollectiveKind::Combine => {
@@ -49,11 +51,15 @@ impl Mirror {
             read: (sending, mean(0).unwrap_or(stride)),
             source: (from + u64::from(own) * stride, parts.map_or(stride, |parts| parts[own as usize][0])),
             pieces,
+            keeps: stream == Stream::Communication && op.kind == CollectiveKind::AllGather && op.x.is_none(),
             filled: parts.and_then(|parts| parts.iter().map(|part| part[1]).max()).unwrap_or(stride),
         }
     }
 
     pub fn through_host(self, device: &mut dyn Backend) -> Result<(), DeviceError> {
+        if self.keeps {
+            return Ok(());
+        }
         let source = device.read(self.source.0, self.source.1)?;
         let repeated = source.into_iter().cycle().chain(std::iter::repeat(0));
         let piece = Vec::from_iter(repeated.take(self.filled as usize));
@@ -77,7 +83,7 @@ mod tests {
             x: x.map(|x| rows(0, x)),
             out: rows(1000, out),
         };
-        Mirror::of((&op, parts), 1, |tensor| tensor.offset)
+        Mirror::of((&op, parts), (1, Stream::Compute), |tensor| tensor.offset)
     }
 
     #[test]

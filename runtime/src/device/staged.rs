@@ -2,7 +2,7 @@
 //! every member gets the same bits, in every run.
 
 use half::bf16;
-use shardwright_plan::op::{Collective, CollectiveKind};
+use shardwright_plan::op::{Collective, CollectiveKind, Ring, Route};
 use shardwright_plan::{DType, Group, Tensor, Work};
 
 use crate::device::backend::{Backend, DeviceError, Transfer};
@@ -35,6 +35,20 @@ pub(crate) fn collective(
     use CollectiveKind::*;
     let [(from, bytes), (to, _)] = sides(op, link.rank(), offset);
     let x = Bytes::new(device.read(from, bytes)?);
+    if let Some((run, [sends, receives])) = shifted(op, link.rank()) {
+        let (members, what) = (op.group.members(link.rank()), format!("a halo of {run} bytes"));
+        for (peer, at) in sends {
+            link.send(
+                members[peer as usize],
+                &what,
+                x[(u64::from(at) * run) as usize..][..run as usize].to_vec().into(),
+            );
+        }
+        let mut receives = receives.into_iter();
+        return receives.try_for_each(|(peer, at)| {
+            device.write(to + u64::from(at) * run, &link.receive(members[peer as usize], &what)?)
+        });
+    }
     let piece = x.len() / op.group.size() as usize;
     if let Some(parts) = parts {
         let members = op.group.members(link.rank()).into_iter().zip(parts).enumerate();
@@ -52,14 +66,22 @@ pub(crate) fn collective(
     }
     let parts = exchange(link, &op.group, op.kind.name(), |member| match op.kind {
         AllReduce | AllGather => x.clone(),
+        Shift { .. } => unreachable!("it has been sent"),
         ReduceScatter | AllToAll | Dispatch | Combine => x[member * piece..][..piece].to_vec().into(),
     })?;
     match op.kind {
         AllReduce | ReduceScatter => device.write(to, &sum(&parts, op.out.dtype)),
-        AllGather | AllToAll | Dispatch | Combine => (0..)
+        AllGather | AllToAll | Dispatch | Combine | Shift { .. } => (0..)
             .zip(&parts)
             .try_for_each(|(member, part)| device.write(to + member * part.len() as u64, part)),
     }
+}
+
+/// Of a shift: the bytes of a run, and `Ring::routes`.
+pub(crate) fn shifted(op: &Collective, rank: u32) -> Option<(u64, [Vec<Route>; 2])> {
+    let CollectiveKind::Shift { folded, back } = op.kind else { return None };
+    let ring = Ring { folded, parts: op.group.size() / folded };
+    Some((op.out.extent_bytes() / u64::from(ring.runs()), ring.routes(op.group.index(rank), back)))
 }
 
 /// The offset and bytes of what a rank contributes, and of what it gets.

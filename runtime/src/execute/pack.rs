@@ -317,8 +317,19 @@ impl MicroBatch<'_> {
             Some(Target { place: place as u32, ..*target })
         };
         let counted = |(before, after)| share.counting.apply(before, after, self.packing.seq as u64);
-        let (position, remaining) =
-            cut(&self.position).into_iter().zip(cut(&self.remaining)).map(counted).unzip();
+        let tokens = self.token.len() as u64;
+        let with_halo = |run: std::ops::Range<u64>| {
+            let last = (share.halo + run.end - run.start - 1) as u32;
+            (0..=last).map(move |at| {
+                let place = ((run.start + tokens - share.halo + u64::from(at)) % tokens) as usize;
+                let (before, after) = counted((self.position[place], self.remaining[place]));
+                (before.min(at), after.min(last - at))
+            })
+        };
+        let (position, remaining) = match share.halo {
+            0 => cut(&self.position).into_iter().zip(cut(&self.remaining)).map(counted).unzip(),
+            _ => share.runs(tokens, rank).flat_map(with_halo).unzip(),
+        };
         MicroBatch {
             token: cut(&self.token),
             position,

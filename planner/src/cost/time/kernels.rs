@@ -144,6 +144,7 @@ impl Prices<'_> {
             | Op::Delta(_)
             | Op::Decode(_)
             | Op::Piece { .. }
+            | Op::Splice(_)
             | Op::Shuffle { .. } => Shape::Stream { width },
         };
         tag(fp8, "fp8");

@@ -45,6 +45,11 @@ impl Prices<'_> {
             CollectiveKind::AllGather | CollectiveKind::ReduceScatter => {
                 (members - nodes) * near_hop + (nodes - 1.0) * far_hop
             }
+            // All wait for the ranks whose neighbour is in another node.
+            CollectiveKind::Shift { .. } => {
+                let (rate, hop) = if nodes > 1.0 { (far, far_hop) } else { (near, near_hop) };
+                return self.gpu.collective_start() + hop + (sent / rate).max(self.through(lane, sent));
+            }
             CollectiveKind::AllToAll | CollectiveKind::Dispatch | CollectiveKind::Combine => {
                 let each = sent / (members - 1.0).max(1.0);
                 let (inside, outside) = (each * (local - 1.0) / near, each * (members - local) / far);

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use shardwright_plan::op::{
     AttentionGrad, Collective, CollectiveKind, Convolve, Delta, DeltaGradients, ExpertAdapters,
     ExpertGradients, Experts, Head, HeadAdapter, HeadGradients, LatentHeads, Matmul, NormGrad, RopeGrad,
-    Routing,
+    Routing, Splice,
 };
 use shardwright_plan::{Access, BaseRole, Column, Op};
 
@@ -259,6 +259,7 @@ impl Tape<'_> {
                     CollectiveKind::ReduceScatter => CollectiveKind::AllGather,
                     CollectiveKind::Dispatch => CollectiveKind::Combine,
                     CollectiveKind::Combine => CollectiveKind::Dispatch,
+                    CollectiveKind::Shift { folded, back } => CollectiveKind::Shift { folded, back: !back },
                     CollectiveKind::AllReduce | CollectiveKind::AllToAll => kind,
                 };
                 let (dy, dx) = (self.total(out)?, self.term(x));
@@ -325,6 +326,16 @@ impl Tape<'_> {
             Op::Piece { ranks, spread, x, out } => {
                 let (dy, dx) = (self.total(out)?, self.term(x));
                 self.emit(Op::Piece { ranks, spread: !spread, x: dy, out: dx });
+            }
+            Op::Splice(op @ Splice { splits: true, .. }) => {
+                let (head, tail) = (op.head.map(|head| self.total(head)).transpose()?, self.total(op.tail)?);
+                let whole = self.term(op.whole);
+                self.emit(Op::Splice(Splice { splits: false, head, tail, whole, ..op }));
+            }
+            Op::Splice(op) => {
+                let whole = self.total(op.whole)?;
+                let (head, tail) = (op.head.map(|head| self.term(head)), self.term(op.tail));
+                self.emit(Op::Splice(Splice { splits: true, head, tail, whole, ..op }));
             }
             Op::Shuffle { how, parts, x, out } => {
                 let (dy, dx) = (self.total(out)?, self.term(x));

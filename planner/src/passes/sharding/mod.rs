@@ -6,6 +6,7 @@
 
 mod experts;
 pub mod factors;
+mod halo;
 mod moves;
 
 use std::collections::BTreeMap;
@@ -107,11 +108,16 @@ impl Pass<'_> {
 
     fn op(&mut self, id: OpId) -> Result<(), String> {
         let (op, step) = (self.old.op(id), self.old.step(id));
-        let cuts: Vec<_> = self.factors.iter().map(|factor| self.cut(&op, factor)).collect();
+        let halo = self.halo(&op);
+        let cut = |factor: &Factor| match factor.role {
+            Role::Folded | Role::Context(_) if halo.is_some() => Some(Axis::Tokens),
+            _ => self.cut(&op, factor),
+        };
+        let cuts: Vec<_> = self.factors.iter().map(cut).collect();
         let mut operands = Vec::new();
         for (field, access, &value) in op.operands() {
             let (shape, temporary) = (self.old.shape(value), self.is_made_here(value));
-            let keys = pattern(&op, field).is_some_and(|(rows, _)| rows == "U");
+            let keys = halo.is_none() && pattern(&op, field).is_some_and(|(rows, _)| rows == "U");
             let on = |cut: &Option<Axis>| match *cut {
                 Some(Axis::Tokens) if keys => On::Replicated,
                 Some(axis) if shape.has(axis) => On::Split(axis),
@@ -136,9 +142,10 @@ impl Pass<'_> {
         let mut operands = operands.into_iter();
         let mut op = op.map(|_, _, _| operands.next().expect("`map` and `operands` agree"));
         self.localise(&mut op, &cuts);
-        match op {
-            Op::Experts(op) => self.add_experts(&step.label, op),
-            op => _ = self.new.add(step.label.clone(), step.purpose, op),
+        match (op, halo) {
+            (Op::Experts(op), _) => self.add_experts(&step.label, op),
+            (op, Some(halo)) => self.add_with_halo(&step.label, op, halo),
+            (op, None) => _ = self.new.add(step.label.clone(), step.purpose, op),
         }
         Ok(())
     }

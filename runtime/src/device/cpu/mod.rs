@@ -93,11 +93,16 @@ impl CpuBackend {
         Ok(CpuBackend { peers: Peers::Mirrored, ..Self::new(body, 0)? })
     }
 
-    fn collective(&mut self, op: Exchange, offset: impl Fn(&Tensor) -> u64) -> Result<(), DeviceError> {
+    fn collective(
+        &mut self,
+        op: Exchange,
+        call: &Call,
+        offset: impl Fn(&Tensor) -> u64,
+    ) -> Result<(), DeviceError> {
         match self.peers.clone() {
             Peers::None => Err(DeviceError::alone()),
             Peers::Staged(link) => staged::collective(&link, self, op, offset),
-            Peers::Mirrored => Mirror::of(op, self.rank, offset).through_host(self),
+            Peers::Mirrored => Mirror::of(op, (self.rank, call.stream), offset).through_host(self),
         }
     }
 
@@ -126,7 +131,12 @@ impl CpuBackend {
         let (start, rank) = (Instant::now(), self.rank);
         let base = |base: BaseId| call.bindings[usize::from(base.0)].at(turn.slot, rank);
         if let Op::Collective(op) = op {
-            self.collective((op, None), |tensor: &Tensor| base(tensor.base) + tensor.offset)?;
+            self.collective((op, None), call, |tensor: &Tensor| base(tensor.base) + tensor.offset)?;
+        } else if let Op::Splice(op) = op {
+            let view = self.arena.viewer(&base);
+            for (from, to) in op.copies() {
+                from.map_or_else(|| view(&to).zero(), |from| elementwise::copy(view(&from), view(&to)));
+            }
         } else if let Op::Experts(op) = op {
             self.experts(op, call, base)?;
         } else {
@@ -157,7 +167,7 @@ impl CpuBackend {
                 RoundStep::Collective(one) => {
                     let queued = one.kind.is_routed().then(|| queued(this)).transpose()?;
                     let parts = queued.map(|queued| queued.parts(one, this.rank, round));
-                    this.collective((one, parts.as_ref()), offset)
+                    this.collective((one, parts.as_ref()), call, offset)
                 }
                 step => {
                     experts::step(step, op, this.rank, round as usize, this.arena.viewer(&base));
@@ -268,7 +278,9 @@ fn execute(op: &Op<View>, targets: &[u32], rank: u32, peers: &Peers) -> Checked 
                 elementwise::copy(x.row_range(own(out.rows())), out);
             }
         }
-        Op::Collective(_) | Op::Experts(_) => unreachable!("the back end runs what may need the link"),
+        Op::Collective(_) | Op::Experts(_) | Op::Splice(_) => {
+            unreachable!("the back end runs what has steps")
+        }
     }
     Ok(())
 }

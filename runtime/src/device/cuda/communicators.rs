@@ -15,7 +15,6 @@ use shardwright_plan::op::CollectiveKind;
 
 use super::nccl::{Api, Config, IN_PROGRESS, SUCCESS, Status};
 use crate::device::backend::DeviceError;
-use crate::device::routed::Parts;
 use crate::job::link::Link;
 
 /// Queuing takes microseconds. What takes longer than this is connecting, or waiting for the GPU.
@@ -30,6 +29,14 @@ unsafe impl Send for Handle {}
 
 /// A range of device memory: its address and its bytes.
 pub type Buffer = (u64, u64);
+
+/// A part of the buffer that is sent, or of the one that receives.
+pub struct Message {
+    pub sends: bool,
+    pub peer: u32,
+    pub offset: u64,
+    pub bytes: u64,
+}
 
 /// One thread makes the calls, and any may abort.
 pub struct Communicators {
@@ -144,14 +151,14 @@ impl Communicators {
         self.settle(&handles[number], call(handles[number].0))
     }
 
-    /// Queues a collective among `size` members.
+    /// Queues a collective. One that NCCL lacks is made of `messages`.
     ///
     /// # Safety
-    /// The buffers must be device memory of the sizes that `kind` gives them, and overlap only as NCCL's calls in place do.
+    /// The buffers must be device memory of the sizes that `kind` or the messages give them, and overlap only as NCCL's calls in place do.
     pub unsafe fn collective(
         &self,
-        (number, size): (usize, u32),
-        (kind, parts): (CollectiveKind, Option<&Parts>),
+        number: usize,
+        (kind, messages): (CollectiveKind, &[Message]),
         dtype: DType,
         [(from, sent), (to, received)]: [Buffer; 2],
         stream: &CudaStream,
@@ -176,16 +183,15 @@ impl Communicators {
                 CollectiveKind::ReduceScatter => {
                     (api.reduce_scatter)(x, out, count(received), element, sum, comm, stream)
                 }
-                CollectiveKind::AllToAll | CollectiveKind::Dispatch | CollectiveKind::Combine => {
-                    let (piece, mut statuses) = (sent / u64::from(size), vec![(api.group_start)()]);
-                    for peer in 0..size {
-                        let [x, out] =
-                            [from, to].map(|start| (start + u64::from(peer) * piece) as *mut c_void);
-                        let sizes = parts.map_or([piece; 2], |parts| parts[peer as usize]);
-                        for ((call, at), bytes) in [(api.send, x), (api.receive, out)].into_iter().zip(sizes)
-                        {
-                            statuses.push(call(at, count(bytes), element, peer as c_int, comm, stream));
-                        }
+                CollectiveKind::AllToAll
+                | CollectiveKind::Dispatch
+                | CollectiveKind::Combine
+                | CollectiveKind::Shift { .. } => {
+                    let mut statuses = vec![(api.group_start)()];
+                    for &Message { sends, peer, offset, bytes } in messages {
+                        let (call, start) = if sends { (api.send, from) } else { (api.receive, to) };
+                        let at = (start + offset) as *mut c_void;
+                        statuses.push(call(at, count(bytes), element, peer as c_int, comm, stream));
                     }
                     statuses.push((api.group_end)());
                     statuses

@@ -1,5 +1,5 @@
 // Does to a GPU's memory what a collective would, at an even pace over `nanoseconds`. The other arguments are those of
-// `Mirror`, in bytes.
+// `Mirror`, in bytes; `source` moves on by `advance` for each piece.
 
 typedef unsigned long long u64;
 
@@ -16,8 +16,8 @@ __device__ unsigned bits(unsigned char word) { return word; }
 constexpr int DEPTH = 8;
 
 template <class Word>
-__device__ void mirror(const Word* from, const Word* source, Word* to, u64 stride, u64 reads, u64 read, u64 valid, u64 pieces,
-                       u64 filled, u64 nanoseconds) {
+__device__ void mirror(const Word* from, const Word* source, u64 advance, Word* to, u64 stride, u64 reads, u64 read, u64 valid,
+                       u64 pieces, u64 filled, u64 nanoseconds) {
     extern __shared__ unsigned held[];
     const u64 start = now(), threads = u64(gridDim.x) * blockDim.x, own = u64(blockIdx.x) * blockDim.x + threadIdx.x;
     const u64 longest = read > filled ? read : filled, most = reads > pieces ? reads : pieces;
@@ -34,7 +34,7 @@ __device__ void mirror(const Word* from, const Word* source, Word* to, u64 strid
                 sent[step] = received[step] = Word{};
                 // A single piece to send is the source itself.
                 if (reads > 1 && piece < reads && at < read) sent[step] = from[piece * stride + at];
-                if (piece < pieces && at < filled && valid) received[step] = source[at < valid ? at : at % valid];
+                if (piece < pieces && at < filled && valid) received[step] = source[piece * advance + (at < valid ? at : at % valid)];
             }
 #pragma unroll
             for (int step = 0; step < DEPTH; ++step) {
@@ -49,13 +49,13 @@ __device__ void mirror(const Word* from, const Word* source, Word* to, u64 strid
     while (now() - start < nanoseconds) {}
 }
 
-extern "C" __global__ void __launch_bounds__(512) stand_in(u64 from, u64 source, u64 to, u64 stride, u64 reads, u64 read,
-                                                           u64 valid, u64 pieces, u64 filled, u64 nanoseconds) {
+extern "C" __global__ void __launch_bounds__(512) stand_in(u64 from, u64 source, u64 advance, u64 to, u64 stride, u64 reads,
+                                                           u64 read, u64 valid, u64 pieces, u64 filled, u64 nanoseconds) {
     if ((from | source | to | stride | valid | filled) % 16 == 0) {
-        mirror((const uint4*)from, (const uint4*)source, (uint4*)to, stride / 16, reads, read / 16, valid / 16, pieces, filled / 16,
-               nanoseconds);
+        mirror((const uint4*)from, (const uint4*)source, advance / 16, (uint4*)to, stride / 16, reads, read / 16, valid / 16,
+               pieces, filled / 16, nanoseconds);
     } else {
         typedef unsigned char Byte;
-        mirror((const Byte*)from, (const Byte*)source, (Byte*)to, stride, reads, read, valid, pieces, filled, nanoseconds);
+        mirror((const Byte*)from, (const Byte*)source, advance, (Byte*)to, stride, reads, read, valid, pieces, filled, nanoseconds);
     }
 }

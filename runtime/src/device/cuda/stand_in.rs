@@ -49,8 +49,8 @@ impl StandIn {
         (lane, on): (Lane, &CudaStream),
     ) -> Result<(), DeviceError> {
         let (rank, arena) = (launcher.rank, &launcher.arena);
-        let Mirror { from, to, stride, read: (reads, read), source: (source, valid), pieces, filled } =
-            Mirror::of((op, parts), rank, |tensor| frame.offset(tensor, rank));
+        let Mirror { from, to, stride, read: (reads, read), source: (source, valid), pieces, filled, keeps } =
+            Mirror::of((op, parts), (rank, frame.call.stream), |tensor| frame.offset(tensor, rank));
         let busier = parts.map(|parts| {
             let total = |side: usize| parts.iter().map(|part| part[side]).sum::<u64>();
             total(0).max(total(1)) / (op.out.cols * op.out.dtype.bytes())
@@ -63,10 +63,11 @@ impl StandIn {
             arena.range(source, stride)?,
             arena.range(to, pieces * stride)?,
         );
+        let (source, step) = if keeps { (to, stride) } else { (source, 0) };
         let mut values =
-            [from, source, to, stride, reads, read, valid, pieces, filled, (seconds * 1e9) as u64];
+            [from, source, step, to, stride, reads, read, valid, pieces, filled, (seconds * 1e9) as u64];
         let mut args = values.each_mut().map(|value| std::ptr::from_mut(value).cast::<c_void>());
-        // SAFETY: all ten parameters have 64 bits, and the kernel stays within the pieces, which lie in the arena.
+        // SAFETY: all its parameters have 64 bits, and the kernel stays within the pieces, which lie in the arena.
         unsafe { self.function.launch(on, lane.blocks().unwrap_or(FREE_BLOCKS), &mut args) }
     }
 }
