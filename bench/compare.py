@@ -22,6 +22,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
 from functools import cached_property, partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -52,8 +53,16 @@ OWN_MLPS = {
     "dense": (SMALLEST, "swiglu(3072)", "glu(3072, activation = own)"),
     "experts": ("qwen3-30b-a3b-4l", "ffn = 768", "ffn = 768, activation = own"),
 }
+OTHER_CARDS = ["a100-80gb", "rtx-4090"]
+# Qwen3-8B on a card cut to so many GiB: whether it has adapters, and its flags.
+CAPPED = {
+    "full-79": (79, False, "--global-batch 16"),
+    "full-22": (22, False, "--global-batch 16"),
+    "nf4-8": (8, True, "--base nf4"),
+    "long-79": (79, True, "--seq 131072 --global-batch 1"),
+}
 # How the names of the jobs end that time no binary.
-PEER_JOBS = {"compile", "liger", "torchao", "peers", "card", "warm"}
+PEER_JOBS = {"compile", "flash", "liger", "qlora", "torchao", "peers", "card", "warm"}
 
 Row = dict[str, Any]
 Job = Callable[[], list[Row]]
@@ -135,6 +144,38 @@ class Suite:
         words = f"generate --repeats 30 --context {CONTEXT} --batch {','.join(map(str, BATCHES[model]))}"
         return self.ours(words, self.plan(source, BF16_STATE, "--sampler-memory", "40GiB"), model=model)
 
+    def profile(self, like: str, gib: int) -> str:
+        """Of a kind of GPU with that much memory."""
+        path = self.folder / "gpu.json"
+        command = [str(self.binary), "calibrate", "--like", like, "--copy", "-o", str(path), "--force"]
+        subprocess.run(command, check=True, capture_output=True)
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"memory_bytes": gib << 30}))
+        return str(path)
+
+    def on_card(self, model: str, card: str) -> list[Row]:
+        """With that card's kernels, and the memory of the one at hand."""
+        return self.step(model, card, BF16_STATE, "--gpu", self.profile(card, 79))
+
+    def capped(self, gib: int, adapters: bool, options: str) -> list[Row]:
+        source = example(LORA_MODEL).replace("max_positions = 40960", "max_positions = 131072")
+        source = source if adapters else re.sub(r"lora \{.*?\}", "", source)
+        free = [
+            "--gpu",
+            self.profile("h100-80gb", gib),
+            "--auto",
+            "micro-batch,recompute,chunk-tokens,offload",
+        ]
+        plan = self.plan(source, FP32_STATE if adapters else BF16_STATE, *free, *options.split())
+        return self.ours("step --repeats 1", plan, model=LORA_MODEL)
+
+    def muon(self) -> list[Row]:
+        def step(optimizer: str) -> list[Row]:
+            return self.step(
+                SMALLEST, optimizer, BF16_STATE, "--global-batch", "128", "--optimizer", optimizer
+            )
+
+        return in_turn(1, muon=partial(step, "muon"), adamw=partial(step, "adamw"))
+
     def layers_peer(self, command: str) -> list[Row]:
         names = [name for name in LAYERS if f"layers/{name}/compile" in self.chosen]
         return self.peer(f"{command} --examples {' '.join(names or LAYERS)}")
@@ -199,6 +240,17 @@ class Suite:
         yield "lora/ours", partial(self.step, LORA_MODEL, "plain", FP32_STATE)
         for peer in ("compile", "liger"):
             yield f"lora/{peer}", partial(self.peer, f"step {LORA_MODEL} {peer}")
+        for name, setting in CAPPED.items():
+            yield f"memory/{name}/ours", partial(self.capped, *setting)
+        yield "memory/nf4-8/qlora", partial(self.peer, f"step {LORA_MODEL} qlora")
+        yield "muon", self.muon
+        for model in (SMALLEST, "qwen3-30b-a3b-4l"):
+            for card in OTHER_CARDS:
+                yield f"cards/{model}/{card}", partial(self.on_card, model, card)
+            yield f"cards/{model}/flash", partial(self.peer, f"step {model} flash")
+        for shape, card in product(("32x64", "16x128", "16x256"), OTHER_CARDS):
+            words = f"attention {flags(ATTENTIONS[shape]._asdict())} --gpu {card}"
+            yield f"cards/{shape}/{card}", partial(self.ours, words, shape=shape, variant=card)
         for model in ("qwen3.5-0.8b", "qwen3.5-35b-a3b-4l", "gemma3-1b", "gpt-oss-20b-4l"):
             yield f"families/{model}/ours", partial(self.step, model, "plain", BF16_STATE)
             yield f"families/{model}/start", partial(self.start, model)

@@ -26,7 +26,10 @@ def parse() -> argparse.Namespace:
     smoke = "try the code at tiny sizes on the CPU, where its figures mean nothing"
     parser.add_argument("--smoke", action="store_true", help=smoke)
     commands = parser.add_subparsers(dest="what", required=True)
-    step = commands.add_parser("step", help="a whole training step; `torchao` is `compile` in FP8")
+    steps = (
+        "`flash` is `compile` with FlashAttention-2, `torchao` is it in FP8, and `qlora` is `liger` over NF4"
+    )
+    step = commands.add_parser("step", help=f"a whole training step; {steps}")
     step.add_argument("model", choices=cases.MODELS)
     step.add_argument("peer", choices=cases.STEP_PEERS)
     for name, about, shapes, peers in [
@@ -50,6 +53,8 @@ def parse() -> argparse.Namespace:
     args = parser.parse_args()
     if args.smoke and args.what == "recurrent":
         parser.error("fla's kernels do not run on the CPU")
+    if args.what == "step" and args.peer == "qlora" and not cases.MODELS[args.model].lora_rank:
+        parser.error(f"{args.model} has no adapters")
     return args
 
 

@@ -72,7 +72,7 @@ MODELS = {
         experts=Experts(count=32, top_k=4), micro_batch=2,
     ),
 }  # fmt: skip
-STEP_PEERS = ["compile", "liger", "torchao"]
+STEP_PEERS = ["compile", "flash", "liger", "qlora", "torchao"]
 
 # The batches that each model generates for, less any adapters, and the tokens that a sequence has.
 BATCHES, CONTEXT = {"qwen3-0.6b": [1, 256], "qwen3-8b-lora": [1, 64]}, 1024

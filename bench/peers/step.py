@@ -16,8 +16,10 @@ def fastest_attention() -> AbstractContextManager[None]:
     return sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True)
 
 
-def time_step(meter: Meter, model: Model, network: nn.Module, loss_of: Callable[[Tensor], Tensor]) -> Figures:
-    """`loss_of` takes a micro-batch's rows of `seq + 1` tokens."""
+def time_step(
+    meter: Meter, model: Model, network: nn.Module, loss_of: Callable[[Tensor], Tensor], flash: bool = False
+) -> Figures:
+    """`loss_of` takes a micro-batch's rows of `seq + 1` tokens. `flash` takes FlashAttention-2."""
     micro_batches = model.global_batch // model.micro_batch
     ids = torch.randint(model.vocab, (micro_batches, model.micro_batch, model.seq + 1), device=meter.device)
     trained = [weight for weight in network.parameters() if weight.requires_grad]
@@ -35,7 +37,7 @@ def time_step(meter: Meter, model: Model, network: nn.Module, loss_of: Callable[
         adamw.step()
         adamw.zero_grad(set_to_none=True)
 
-    with fastest_attention():
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION) if flash else fastest_attention():
         ms = meter.ms(step, timed=3)
     loss = float(sum(losses))
     if not math.isfinite(loss):

@@ -1,7 +1,7 @@
 """A whole step of a transformers model: every micro-batch forward and backward, clipping and fused AdamW.
 
 Each choice is the fastest that we know for the peer: weights, gradients, moments and adapters in BF16,
-cuDNN's attention, static shapes, and no recompute.
+cuDNN's attention, static shapes, and no recompute. QLoRA is for small cards, and recomputes every layer.
 """
 
 import importlib
@@ -19,6 +19,7 @@ from .step import time_step
 
 # Of the output layer's weight, the hidden states and the targets.
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
+ON_LIGER = ("liger", "qlora")
 
 
 def configuration(model: Model) -> transformers.PretrainedConfig:
@@ -41,9 +42,27 @@ def configuration(model: Model) -> transformers.PretrainedConfig:
     return config
 
 
+def quantise(network: nn.Module) -> None:
+    """Holds the layers' matrices as transformers does under `load_in_4bit`."""
+    bits = importlib.import_module("bitsandbytes.nn")
+    for parent in list(network.base_model.layers.modules()):
+        for name, plain in list(parent.named_children()):
+            if isinstance(plain, nn.Linear):
+                sizes, weight = (plain.in_features, plain.out_features), plain.weight.detach()
+                coded = bits.Linear4bit(
+                    *sizes, bias=False, compute_dtype=weight.dtype, quant_type="nf4", device="meta"
+                )
+                coded.weight = bits.Params4bit(weight, requires_grad=False, quant_type="nf4", module=coded)
+                setattr(parent, name, coded.to(weight.device))
+    network.is_loaded_in_4bit = True
+
+
 def prepare(network: nn.Module, model: Model, peer: str, smoke: bool) -> Loss:
     """Turns `network` into the peer's. Liger patches plain modules, and the compiler must see the last."""
-    if peer == "liger":
+    if peer == "qlora":
+        quantise(network)
+        network.gradient_checkpointing_enable({"use_reentrant": False})
+    if peer in ON_LIGER:
         liger = importlib.import_module("liger_kernel.transformers")
         # Triton's interpreter cannot run these two.
         kernels = {"rms_norm": not smoke, "swiglu": not smoke}
@@ -56,7 +75,7 @@ def prepare(network: nn.Module, model: Model, peer: str, smoke: bool) -> Loss:
 
         lora = peft.LoraConfig(r=model.lora_rank, lora_alpha=2 * model.lora_rank, target_modules="all-linear")
         peft.get_peft_model(network, lora, autocast_adapter_dtype=False)
-    if peer == "liger":
+    if peer in ON_LIGER:
         return liger.LigerFusedLinearCrossEntropyLoss()
     # Layers share one compiled graph, where the whole model would take minutes to compile.
     for block in network.base_model.layers:
@@ -83,7 +102,7 @@ def patch_delta_layers(family: str) -> None:
 def measure(meter: Meter, model: Model, peer: str) -> Figures:
     torch.manual_seed(0)
     # Triton's interpreter has no BF16 arithmetic.
-    dtype = torch.float32 if meter.smoke and peer == "liger" else torch.bfloat16
+    dtype = torch.float32 if meter.smoke and peer in ON_LIGER else torch.bfloat16
     # These are for GPUs alone. cuDNN's attention has neither sinks nor a fast window.
     is_flex = not meter.smoke and model.family in ("gemma3_text", "gpt_oss")
     if not meter.smoke and model.family.startswith("qwen3_5"):
@@ -94,9 +113,10 @@ def measure(meter: Meter, model: Model, peer: str) -> Figures:
             configuration(model), dtype=dtype, attn_implementation="flex_attention" if is_flex else None
         )
     head = prepare(network, model, peer, meter.smoke)
+    meter.forget_peak()
 
     def loss_of(rows: Tensor) -> Tensor:
         states = network.base_model(input_ids=rows[:, :-1]).last_hidden_state.reshape(-1, model.hidden)
         return head(network.lm_head.weight, states, rows[:, 1:].reshape(-1))
 
-    return time_step(meter, model, network, loss_of)
+    return time_step(meter, model, network, loss_of, flash=peer == "flash")

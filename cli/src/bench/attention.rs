@@ -11,7 +11,6 @@ use shardwright_runtime::cuda::CudaBackend;
 
 use super::kernels::{Table, time_probe};
 use super::size;
-use crate::probe::Probe;
 
 #[derive(Args)]
 pub struct AttentionArgs {
@@ -40,6 +39,8 @@ pub struct AttentionArgs {
     /// Use the kernels of a deterministic plan
     #[arg(long)]
     deterministic: bool,
+    #[command(flatten)]
+    kernels: super::Kernels,
 }
 
 pub fn run(args: &AttentionArgs, repeats: u32) -> Result<(Value, Table)> {
@@ -54,11 +55,12 @@ pub fn run(args: &AttentionArgs, repeats: u32) -> Result<(Value, Table)> {
         cap,
         recompute,
         deterministic,
+        ref kernels,
     } = args;
     let value_dim = value_dim.unwrap_or(head_dim);
     let device =
         super::gpu_that_holds(&[rows, seq, heads + 2 * kv_heads, head_dim.max(value_dim), F32.bytes()])?;
-    let mut probe = Probe::default();
+    let mut probe = kernels.probe()?;
     probe.deterministic = deterministic;
     let shape = AttentionShape {
         heads,
@@ -71,7 +73,7 @@ pub fn run(args: &AttentionArgs, repeats: u32) -> Result<(Value, Table)> {
     };
     let mut ops: Vec<Op> =
         probe.attention_with_values(Bf16, shape, value_dim, &vec![seq as u32; rows as usize], 1.0).into();
-    if !recompute && shardwright_runtime::cuda::describe_gpu()?.1 == 90 {
+    if !recompute && kernels.capability()? == 90 {
         probe.add_pairs(&mut ops, seq);
     }
     let body = probe.body(ops.clone(), rows, seq)?;

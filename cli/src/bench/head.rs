@@ -75,6 +75,8 @@ pub struct HeadArgs {
     /// Also give each gradient's relative L2 error against FP32
     #[arg(long)]
     errors: bool,
+    #[command(flatten)]
+    kernels: super::Kernels,
 }
 
 impl HeadArgs {
@@ -166,7 +168,7 @@ fn column(probe: &mut Probe, head: &Head, names: &[String], column: Column) -> T
 /// The same BF16 values, whichever type holds them.
 fn build(args: &HeadArgs, dtype: DType, budget: u64) -> Result<(Probe, Head, u32)> {
     let &HeadArgs { tokens, hidden, vocab, masked, .. } = args;
-    let mut probe = Probe::default();
+    let mut probe = args.kernels.probe()?;
     let [x, weight] = [(tokens, 1.0), (vocab, 2.0 / (hidden as f32).sqrt())].map(|(rows, std)| {
         // Drawing every element would take seconds. The period is prime, so rows still differ.
         let noise = probe.noise(std).take(4_000_037).map(|value| bf16::from_f32(value).to_f32());

@@ -18,6 +18,7 @@ use clap::{Args, Subcommand};
 use serde_json::Value;
 
 use self::kernels::Table;
+use crate::probe::Probe;
 
 #[derive(Args)]
 pub struct BenchArgs {
@@ -49,6 +50,27 @@ enum What {
     Save(save::SaveArgs),
     /// Under a launcher: the links, and each kind of layout against one device and beside its predicted time
     Cluster(cluster::ClusterArgs),
+}
+
+/// Whose kernels a single op takes.
+#[derive(Args)]
+struct Kernels {
+    /// Time the kernels of this kind of GPU, such as a100-80gb, on the card at hand [default: its own]
+    #[arg(long, value_name = "NAME")]
+    gpu: Option<String>,
+}
+
+impl Kernels {
+    fn capability(&self) -> Result<u32> {
+        Ok(match &self.gpu {
+            Some(name) => shardwright_planner::gpu::find(name)?.capability,
+            None => shardwright_runtime::cuda::describe_gpu()?.1,
+        })
+    }
+
+    fn probe(&self) -> Result<Probe> {
+        self.capability().map(Probe::for_capability)
+    }
 }
 
 pub fn run(args: &BenchArgs) -> Result<()> {

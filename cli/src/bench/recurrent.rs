@@ -16,12 +16,14 @@ use super::kernels::{Table, time_probe};
 use super::size;
 use crate::probe::{DeltaShape, Probe, relative_error, values};
 
-#[derive(Args, Clone, Copy)]
+#[derive(Args)]
 struct Batch {
     #[arg(long, default_value_t = 4, value_parser = size())]
     rows: u64,
     #[arg(long, default_value_t = 4096, value_parser = size())]
     seq: u64,
+    #[command(flatten)]
+    kernels: super::Kernels,
 }
 
 #[derive(Args)]
@@ -83,7 +85,8 @@ pub fn delta(args: &DeltaArgs, repeats: u32) -> Result<(Value, Table)> {
 
 /// BF16 on the GPU, or FP32 on the CPU, from the same numbers.
 fn results(args: &DeltaArgs, shape: DeltaShape, dtype: DType) -> Result<[Vec<f32>; 6]> {
-    let (Batch { rows, seq }, mut probe) = (args.batch, Probe::default());
+    let Batch { rows, seq, ref kernels } = args.batch;
+    let mut probe = if dtype == F32 { Probe::default() } else { kernels.probe()? };
     probe.is_coarse = true;
     let ops = probe.delta(dtype, shape, &vec![seq as u32; rows as usize], &[args.decay]);
     let body = probe.body(ops.to_vec(), rows, seq)?;
@@ -112,13 +115,13 @@ pub fn convolve(args: &ConvolveArgs, repeats: u32) -> Result<(Value, Table)> {
 
 /// The product of `widths` bounds a token's operands, in words.
 fn time(
-    &Batch { rows, seq }: &Batch,
+    &Batch { rows, seq, ref kernels }: &Batch,
     widths: [u64; 3],
     repeats: u32,
     ops: impl FnOnce(&mut Probe, &[u32]) -> [Op; 2],
 ) -> Result<(Value, Table)> {
     let device = super::gpu_that_holds(&[[rows, seq, F32.bytes()], widths].concat())?;
-    let mut probe = Probe::default();
+    let mut probe = kernels.probe()?;
     probe.period = Some(1_000_003);
     let ops = ops(&mut probe, &vec![seq as u32; rows as usize]);
     let body = probe.body(ops.to_vec(), rows, seq)?;
