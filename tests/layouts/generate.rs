@@ -216,7 +216,7 @@ impl Random {
         let (value_dim, taps, flag) = (self.pick(&[8, 16]), self.pick(&[2, 4]), self.flag());
         let (sizes, window) = (
             format!("{heads}, kv_heads = {kv_heads}, head_dim = {}", self.pick(&[8, 8, 6, 12])),
-            if self.has_halos { self.pick(&["1", "2", "5"]) } else { self.pick(&["none", "5"]) },
+            if self.has_halos { self.pick(&["2", "3", "5"]) } else { self.pick(&["none", "5"]) },
         );
         match self.below(11) {
             0..3 => format!(

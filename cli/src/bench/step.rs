@@ -95,7 +95,7 @@ fn check_ranks(plan: &Plan, emulate: bool) -> Result<()> {
     );
     ensure!(
         stages == 1,
-        "--emulate times one stage, and the plan has {stages}; compile a stage's layers for {} GPUs with --pp 1",
+        "--emulate times one stage, and the plan has {stages}; compile a stage's layers with --gpus {} --pp 1",
         ranks / stages
     );
     Ok(())
