@@ -135,13 +135,17 @@ impl Table {
             self.without_experts.entry(rest).or_insert(*without);
             self.experts.entry(routed).or_insert(*experts);
         }
-        if let (Some(joined), Ok([whole, ..])) = (self.joined(want), &measured) {
-            let [joined, whole] = [joined, *whole].map(|one| one.at_least(false));
-            debug_assert!(
-                (joined.weight / whole.weight - 1.0).abs() < 1e-6,
-                "a unit is not the sum of its halves"
-            );
-        }
+        let weight = |figures: Figures| figures.at_least(false).weight;
+        debug_assert!(
+            self.joined(want).zip(measured.as_ref().ok()).is_none_or(|(joined, [whole, ..])| (weight(
+                joined
+            ) / weight(
+                *whole
+            ) - 1.0)
+                .abs()
+                < 1e-6),
+            "a unit is not the sum of its halves"
+        );
         self.whole.insert(want.whole(), measured.map(|[whole, ..]| whole));
     }
 }

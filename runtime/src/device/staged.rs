@@ -35,53 +35,69 @@ pub(crate) fn collective(
     use CollectiveKind::*;
     let [(from, bytes), (to, _)] = sides(op, link.rank(), offset);
     let x = Bytes::new(device.read(from, bytes)?);
-    if let Some((run, [sends, receives])) = shifted(op, link.rank()) {
-        let (members, what) = (op.group.members(link.rank()), format!("a halo of {run} bytes"));
-        for (peer, at) in sends {
-            link.send(
-                members[peer as usize],
-                &what,
-                x[(u64::from(at) * run) as usize..][..run as usize].to_vec().into(),
-            );
+    let messages = messages((op, parts), link.rank());
+    if !messages.is_empty() {
+        let members = op.group.members(link.rank());
+        let what = |one: &Message| format!("{} bytes of {}", one.bytes, op.kind.name());
+        for one in messages.iter().filter(|one| one.sends) {
+            let part = &x[one.offset as usize..][..one.bytes as usize];
+            link.send(members[one.peer as usize], &what(one), part.to_vec().into());
         }
-        let mut receives = receives.into_iter();
-        return receives.try_for_each(|(peer, at)| {
-            device.write(to + u64::from(at) * run, &link.receive(members[peer as usize], &what)?)
-        });
-    }
-    let piece = x.len() / op.group.size() as usize;
-    if let Some(parts) = parts {
-        let members = op.group.members(link.rank()).into_iter().zip(parts).enumerate();
-        for (at, (peer, &[sent, _])) in members.clone() {
-            link.send(
-                peer,
-                &format!("{sent} routed bytes"),
-                x[at * piece..][..sent as usize].to_vec().into(),
-            );
-        }
-        for (at, (peer, &[_, due])) in members {
-            device.write(to + (at * piece) as u64, &link.receive(peer, &format!("{due} routed bytes"))?)?;
+        for one in messages.iter().filter(|one| !one.sends) {
+            device.write(to + one.offset, &link.receive(members[one.peer as usize], &what(one))?)?;
         }
         return Ok(());
     }
+    let piece = x.len() / op.group.size() as usize;
     let parts = exchange(link, &op.group, op.kind.name(), |member| match op.kind {
-        AllReduce | AllGather => x.clone(),
-        Shift { .. } => unreachable!("it has been sent"),
-        ReduceScatter | AllToAll | Dispatch | Combine => x[member * piece..][..piece].to_vec().into(),
+        ReduceScatter => x[member * piece..][..piece].to_vec().into(),
+        _ => x.clone(),
     })?;
     match op.kind {
-        AllReduce | ReduceScatter => device.write(to, &sum(&parts, op.out.dtype)),
-        AllGather | AllToAll | Dispatch | Combine | Shift { .. } => (0..)
+        AllGather => (0..)
             .zip(&parts)
             .try_for_each(|(member, part)| device.write(to + member * part.len() as u64, part)),
+        _ => device.write(to, &sum(&parts, op.out.dtype)),
     }
 }
 
-/// Of a shift: the bytes of a run, and `Ring::routes`.
-pub(crate) fn shifted(op: &Collective, rank: u32) -> Option<(u64, [Vec<Route>; 2])> {
-    let CollectiveKind::Shift { folded, back } = op.kind else { return None };
-    let ring = Ring { folded, parts: op.group.size() / folded };
-    Some((op.out.extent_bytes() / u64::from(ring.runs()), ring.routes(op.group.index(rank), back)))
+/// A part of the buffer that is sent, or of the one that receives, and the member at the other end.
+pub(crate) struct Message {
+    pub sends: bool,
+    pub peer: u32,
+    pub offset: u64,
+    pub bytes: u64,
+}
+
+/// What a rank sends and receives in a collective that goes from member to member. A gather or a sum has none.
+pub(crate) fn messages((op, parts): Exchange, rank: u32) -> Vec<Message> {
+    let (members, whole) = (op.group.size(), op.out.extent_bytes());
+    match op.kind {
+        CollectiveKind::AllReduce | CollectiveKind::AllGather | CollectiveKind::ReduceScatter => Vec::new(),
+        CollectiveKind::AllToAll | CollectiveKind::Dispatch | CollectiveKind::Combine => {
+            let piece = whole / u64::from(members);
+            let with_peer = |peer: u32| {
+                let sizes = parts.map_or([piece; 2], |parts| parts[peer as usize]);
+                let message =
+                    move |(sends, bytes)| Message { sends, peer, offset: u64::from(peer) * piece, bytes };
+                [true, false].into_iter().zip(sizes).map(message)
+            };
+            (0..members).flat_map(with_peer).collect()
+        }
+        CollectiveKind::Shift { folded, back } => {
+            let ring = Ring { folded, parts: members / folded };
+            let bytes = whole / u64::from(ring.runs());
+            let one_way = |(sends, routes): (bool, Vec<Route>)| {
+                routes.into_iter().map(move |(peer, run)| Message {
+                    sends,
+                    peer,
+                    offset: u64::from(run) * bytes,
+                    bytes,
+                })
+            };
+            [true, false].into_iter().zip(ring.routes(op.group.index(rank), back)).flat_map(one_way).collect()
+        }
+    }
 }
 
 /// The offset and bytes of what a rank contributes, and of what it gets.

@@ -24,7 +24,7 @@ impl Pass<'_> {
 
     /// The rows of an op's halo. It has none where that would be over half of a run, since its results are work wasted.
     pub(super) fn halo(&self, op: &Op<ValueId>) -> Option<u64> {
-        let (layout, share) = (self.context.layout, self.context_share());
+        let layout = self.context.layout;
         let rows = match op {
             _ if layout.cp == 1 || self.context.megatron => return None,
             Op::Convolve(op) => self.old.shape(op.weight).col_count().max(2) - 1,
@@ -40,13 +40,15 @@ impl Pass<'_> {
             }
             _ => return None,
         };
+        let share = self.context_share();
         let run = share.count(self.context.tokens()) / u64::from(share.run_count());
         (rows <= run.min(layout.seq) / 2).then_some(rows)
     }
 
     /// `op` is over the rank's own tokens.
     pub(super) fn add_with_halo(&mut self, label: &str, op: Op<ValueId>, halo: u64) {
-        let (Share { folded, .. }, runs) = (self.context_share(), self.context_share().run_count());
+        let share = self.context_share();
+        let (folded, runs) = (share.folded, share.run_count());
         let (group, rows) = (self.context.mesh().context(), halo * u64::from(runs));
         let with_rows = |shape: &Shape, rows: u64| Shape::new(&[shape.rows[0].axis.of(rows)], &shape.cols);
         let (graph, mut result) = (&mut self.new, None);

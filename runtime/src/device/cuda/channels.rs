@@ -3,10 +3,9 @@
 use std::sync::Arc;
 
 use cudarc::driver::CudaStream;
-use shardwright_plan::op::CollectiveKind;
 use shardwright_plan::{Body, Channel, Group, Lane, Mesh, Work};
 
-use super::communicators::{Communicators, Message};
+use super::communicators::Communicators;
 use super::launch::{Frame, Launcher};
 use super::libraries;
 use crate::device::backend::{DeviceError, Transfer, stage_of};
@@ -67,21 +66,7 @@ impl Channels {
         let [(from, sent), (to, received)] = staged::sides(op, rank, |tensor| frame.offset(tensor, rank));
         let buffers =
             [(launcher.arena.range(from, sent)?, sent), (launcher.arena.range(to, received)?, received)];
-        let (members, mut messages) = (op.group.size(), Vec::new());
-        if let Some((bytes, routes)) = staged::shifted(op, rank) {
-            for (sends, routes) in [true, false].into_iter().zip(routes) {
-                let message = |(peer, run)| Message { sends, peer, offset: u64::from(run) * bytes, bytes };
-                messages.extend(routes.into_iter().map(message));
-            }
-        } else if op.kind == CollectiveKind::AllToAll || op.kind.is_routed() {
-            let piece = sent / u64::from(members);
-            for peer in 0..members {
-                let (offset, sizes) =
-                    (u64::from(peer) * piece, parts.map_or([piece; 2], |parts| parts[peer as usize]));
-                let sides = [true, false].into_iter().zip(sizes);
-                messages.extend(sides.map(|(sends, bytes)| Message { sends, peer, offset, bytes }));
-            }
-        }
+        let messages = staged::messages((op, parts), rank);
         // SAFETY: both lie in the arena, and the verifier checked their sizes and how they overlap.
         unsafe { self.communicators.collective(number, (op.kind, &messages), op.out.dtype, buffers, on) }
     }

@@ -15,6 +15,7 @@ use shardwright_plan::op::CollectiveKind;
 
 use super::nccl::{Api, Config, IN_PROGRESS, SUCCESS, Status};
 use crate::device::backend::DeviceError;
+use crate::device::staged::Message;
 use crate::job::link::Link;
 
 /// Queuing takes microseconds. What takes longer than this is connecting, or waiting for the GPU.
@@ -29,14 +30,6 @@ unsafe impl Send for Handle {}
 
 /// A range of device memory: its address and its bytes.
 pub type Buffer = (u64, u64);
-
-/// A part of the buffer that is sent, or of the one that receives.
-pub struct Message {
-    pub sends: bool,
-    pub peer: u32,
-    pub offset: u64,
-    pub bytes: u64,
-}
 
 /// One thread makes the calls, and any may abort.
 pub struct Communicators {

@@ -137,16 +137,14 @@ impl CudaBackend {
     /// and nothing runs beside them, so the kernels have all of the GPU and can be profiled.
     pub fn emulated(body: Arc<Body>, price: Option<Price>) -> Result<Self, DeviceError> {
         let mut backend = Self::load(body, 0, 0, price.is_some())?;
-        let (loading, launcher) = (turn(), &backend.launcher);
-        let peers = match price {
-            Some(price) => StandIn::load(launcher, price)
-                .and_then(|stand_in| Cluster::connect(&backend.body, launcher, Wire::Emulated(stand_in)))
-                .map(Peers::Streams),
-            None => StandIn::load(launcher, Box::new(|_, _| 0.0)).map(Peers::Mirrored),
+        let (_turn, launcher) = (turn(), &backend.launcher);
+        backend.peers = match price {
+            Some(price) => {
+                let wire = Wire::Emulated(StandIn::load(launcher, price)?);
+                Peers::Streams(Cluster::connect(&backend.body, launcher, wire)?)
+            }
+            None => Peers::Mirrored(StandIn::load(launcher, Box::new(|_, _| 0.0))?),
         };
-        // Closing takes a turn too.
-        drop(loading);
-        backend.peers = peers?;
         Ok(backend)
     }
 
