@@ -34,6 +34,7 @@ SMALLEST, FP8_MODEL, LORA_MODEL = "qwen3-0.6b", "llama3-8b-8l", "qwen3-8b-lora"
 # Each with its peers. Liger takes minutes over a step of the last.
 MODELS = {name: ["compile", "liger"] for name in [SMALLEST, "llama3.2-1b", FP8_MODEL]}
 MODELS["qwen3-30b-a3b-4l"] = ["compile"]
+FAMILIES = ["qwen3.5-0.8b", "qwen3.5-35b-a3b-4l", "gemma3-1b", "gpt-oss-20b-4l"]
 HEAD_VARIANTS = {
     "whole": "--errors",
     "half-masked": "--masked 50",
@@ -251,7 +252,8 @@ class Suite:
         for shape, card in product(("32x64", "16x128", "16x256"), OTHER_CARDS):
             words = f"attention {flags(ATTENTIONS[shape]._asdict())} --gpu {card}"
             yield f"cards/{shape}/{card}", partial(self.ours, words, shape=shape, variant=card)
-        for model in ("qwen3.5-0.8b", "qwen3.5-35b-a3b-4l", "gemma3-1b", "gpt-oss-20b-4l"):
+        yield "families/warm", partial(self.peer, f"warm --models {' '.join(FAMILIES)}")
+        for model in FAMILIES:
             yield f"families/{model}/ours", partial(self.step, model, "plain", BF16_STATE)
             yield f"families/{model}/start", partial(self.start, model)
             yield f"families/{model}/compile", partial(self.peer, f"step {model} compile")

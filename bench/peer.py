@@ -40,12 +40,13 @@ def parse() -> argparse.Namespace:
         command = commands.add_parser(name, help=about)
         command.add_argument("--shapes", nargs="+", choices=shapes, default=shapes)
         command.add_argument("--peers", nargs="+", choices=peers, default=peers)
-    for name, about in [
-        ("layers", "a step of each model of examples/layers, under torch.compile"),
-        ("warm", "compile those side by side, so that `layers` finds them in the cache"),
-    ]:
-        command = commands.add_parser(name, help=about)
-        command.add_argument("--examples", nargs="+", choices=cases.LAYERS, default=list(cases.LAYERS))
+    layers = commands.add_parser(
+        "layers", help="a step of each model of examples/layers, under torch.compile"
+    )
+    layers.add_argument("--examples", nargs="+", choices=cases.LAYERS, default=list(cases.LAYERS))
+    warm = commands.add_parser("warm", help="compile side by side what `layers` and `step` then find cached")
+    warm.add_argument("--examples", nargs="+", choices=cases.LAYERS, default=[])
+    warm.add_argument("--models", nargs="+", choices=cases.MODELS, default=[])
     generate = commands.add_parser("generate", help="a pass of transformers' generation")
     generate.add_argument("model", choices=cases.BATCHES)
     commands.add_parser("recurrent", help="fla's delta rule, with its errors, and its convolution")
@@ -53,6 +54,8 @@ def parse() -> argparse.Namespace:
     args = parser.parse_args()
     if args.smoke and args.what == "recurrent":
         parser.error("fla's kernels do not run on the CPU")
+    if args.what == "warm" and not args.examples + args.models:
+        parser.error("`warm` needs --examples or --models")
     if args.what == "step" and args.peer == "qlora" and not cases.MODELS[args.model].lora_rank:
         parser.error(f"{args.model} has no adapters")
     return args
@@ -80,9 +83,9 @@ def trials(args: argparse.Namespace) -> Iterator[Trial]:
         for name in args.examples:
             yield {"model": f"layers/{name}", "peer": "compile"}, partial(layers.measure, meter, name)
     elif args.what == "warm":
-        from peers import layers
+        from peers import warm
 
-        yield {"peer": "compile"}, partial(layers.warm, meter, args.examples)
+        yield {"peer": "compile"}, partial(warm.warm, meter, args.examples, args.models)
     elif args.what == "recurrent":
         from peers import recurrent
 

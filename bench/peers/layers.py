@@ -1,16 +1,10 @@
 """A step of each model of examples/layers, with the choices of trainer.py's `compile`."""
 
 import math
-import multiprocessing
-import os
-import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
 from functools import partial
 
 import torch
-import torch._inductor.config
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -18,14 +12,12 @@ from .blocks import BLOCKS, constant, matrix, rms, rope_table
 from .cases import LAYERS, Model
 from .meter import Figures, Meter
 from .output_layer import whole_logits
-from .step import fastest_attention, time_step
+from .step import time_step
 
 CISPO_HIGH = 4
 
 # With `fullgraph`, what does not compile is an error, and never a slower peer.
 compiled = partial(torch.compile, dynamic=False, fullgraph=True)
-# A kernel that was tuned while other processes warmed theirs on the same GPU must not keep that choice.
-torch._inductor.config.autotune_local_cache = False
 
 
 def cross_entropy(weight: Tensor, norm: Tensor, states: Tensor, targets: Tensor, _: Tensor) -> Tensor:
@@ -79,26 +71,3 @@ def measure(meter: Meter, example: str) -> Figures:
     with meter.device:
         network = Network(example, model)
     return time_step(meter, model, network, network)
-
-
-def warm_one(meter: Meter, example: str, layers: int) -> None:
-    """Compiles the block, or with no layer the loss."""
-    model = replace(sizes(meter, example), layers=layers)
-    with meter.device:
-        network = Network(example, model)
-        rows = torch.randint(model.vocab, (model.micro_batch, model.seq + 1))
-    with fastest_attention():
-        result = network.trunk(rows) if layers else network(rows)
-        result.backward(torch.ones_like(result))
-
-
-def warm(meter: Meter, examples: list[str]) -> Figures:
-    """Fills the compiler's cache on disk, with a process for each block and each loss."""
-    began, losses = time.perf_counter(), {loss_of(example): example for example in examples}
-    parts = [(example, 1) for example in examples] + [(example, 0) for example in losses.values()]
-    cores = len(os.sched_getaffinity(0))
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = str(math.ceil(cores / len(parts)))
-    with ProcessPoolExecutor(min(cores, len(parts)), multiprocessing.get_context("spawn")) as pool:
-        for done in [pool.submit(warm_one, meter, *part) for part in parts]:
-            done.result()
-    return {"seconds": time.perf_counter() - began}

@@ -99,7 +99,7 @@ def patch_delta_layers(family: str) -> None:
     source["causal_conv1d_fn"] = torch.compiler.disable(convolve)
 
 
-def measure(meter: Meter, model: Model, peer: str) -> Figures:
+def build(meter: Meter, model: Model, peer: str) -> tuple[nn.Module, Loss]:
     torch.manual_seed(0)
     # Triton's interpreter has no BF16 arithmetic.
     dtype = torch.float32 if meter.smoke and peer in ON_LIGER else torch.bfloat16
@@ -112,7 +112,11 @@ def measure(meter: Meter, model: Model, peer: str) -> Figures:
         network = transformers.AutoModelForCausalLM.from_config(
             configuration(model), dtype=dtype, attn_implementation="flex_attention" if is_flex else None
         )
-    head = prepare(network, model, peer, meter.smoke)
+    return network, prepare(network, model, peer, meter.smoke)
+
+
+def measure(meter: Meter, model: Model, peer: str) -> Figures:
+    network, head = build(meter, model, peer)
     meter.forget_peak()
 
     def loss_of(rows: Tensor) -> Tensor:
