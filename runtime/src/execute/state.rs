@@ -192,8 +192,9 @@ impl Normals {
     const COUNT: usize = 1_000_003;
 
     pub(crate) fn draw(seed: u64) -> Self {
-        let key = Key::new(seed, "normals");
-        Self((0..).flat_map(|pair| key.normal_pair(pair)).take(Self::COUNT).collect())
+        let mut normals = vec![0.0; Self::COUNT];
+        Key::new(seed, "normals").normals(0, 1.0, &mut normals);
+        Self(normals)
     }
 
     pub fn times(self, factor: f32) -> Self {
@@ -223,8 +224,7 @@ pub(crate) fn initial_values(parameter: &Parameter, seed: u64, drawn: Option<&No
             if let Some(drawn) = drawn {
                 return drawn.fill(key.bits(0) as usize % Normals::COUNT + first, std, out);
             }
-            let normals = (first as u64 / 2..).flat_map(|pair| key.normal_pair(pair)).skip(first % 2);
-            out.iter_mut().zip(normals).for_each(|(value, normal)| *value = std * normal);
+            key.normals(first, std, out);
         }
     }
 }

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::ptr::null_mut;
 
 use cudarc::driver::sys;
+use rayon::prelude::*;
 
 use super::arena::Arena;
 use super::driver::{Gpu, copy};
@@ -11,6 +12,8 @@ use crate::base::host_memory::Room;
 use crate::device::backend::DeviceError;
 
 const CAPACITY: usize = 32 << 20;
+/// What one thread copies. By itself it would be slower than the bus.
+const SHARE: usize = 1 << 20;
 
 /// Host memory that the device reads and writes by itself.
 pub struct Pinned {
@@ -89,7 +92,8 @@ impl Transfers {
             // SAFETY: the part is ours until the next drain, and the destination lies in the arena.
             unsafe {
                 let from = self.pinned.start.add(part.start);
-                from.copy_from_nonoverlapping(piece.as_ptr(), piece.len());
+                let staged = std::slice::from_raw_parts_mut(from, piece.len()).par_chunks_mut(SHARE);
+                staged.zip(piece.par_chunks(SHARE)).for_each(|(to, from)| to.copy_from_slice(from));
                 copy(&gpu.stream, from as u64, to, piece.len() as u64)?;
             }
         }

@@ -16,12 +16,21 @@ use crate::device::backend::DeviceError;
 #[derive(Clone, Copy, Debug)]
 struct Effort {
     candidates: usize,
+    /// Rounds before those that count, which load the candidates' code.
+    untimed: usize,
     rounds: usize,
 }
 
-const THOROUGH: Effort = Effort { candidates: usize::MAX, rounds: 3 };
-/// For the many sizes that only masks give a head's chunk, which would otherwise take most of a first start.
-const BRIEF: Effort = Effort { candidates: 4, rounds: 1 };
+const THOROUGH: Effort = Effort { candidates: usize::MAX, untimed: 1, rounds: 3 };
+/// For the many sizes that only masks give a head's chunk, which would otherwise take most of a first start. The larger
+/// sizes before them have loaded nearly all of their code.
+const BRIEF: Effort = Effort { candidates: 4, untimed: 0, rounds: 1 };
+
+/// A chunk that has more sizes than this is so large that two candidates of each take as long.
+const FEW_SIZES: u64 = 16;
+/// A candidate that falls this far behind the best, and by more than a launch's delay, is timed no more.
+const BEHIND: f32 = 1.06;
+const SLACK_MS: f32 = 0.03;
 
 /// Elsewhere the library's first choice stands. A small GEMM takes microseconds either way. FP32 runs without tensor
 /// cores, so timing each size of a head's chunk would take a minute.
@@ -41,8 +50,9 @@ fn gemms<'a>(body: &'a Body, stage: &'a Stage, overlap: bool) -> Vec<(&'a Launch
             found.extend(lowering.launches.iter().map(|launch| (launch, frame, Chunk::default(), THOROUGH)));
             if let Op::Head(head) = op {
                 let unmasked = Chunk::split(head.x.rows as u32, head.chunk_rows as u32);
-                let others = (1..=head.chunk_rows / HEAD_ROW_MULTIPLE)
-                    .map(|tiles| ((tiles * HEAD_ROW_MULTIPLE) as u32, BRIEF));
+                let sizes = head.chunk_rows / HEAD_ROW_MULTIPLE;
+                let brief = if sizes > FEW_SIZES { Effort { candidates: 2, ..BRIEF } } else { BRIEF };
+                let others = (1..=sizes).rev().map(|tiles| ((tiles * HEAD_ROW_MULTIPLE) as u32, brief));
                 for (rows, effort) in unmasked.map(|chunk| (chunk.rows, THOROUGH)).chain(others) {
                     let chunk = Chunk { start: 0, rows };
                     found.extend(lowering.per_chunk.iter().map(|launch| (launch, frame, chunk, effort)));
@@ -74,8 +84,11 @@ pub fn prepare_gemms(
         let gemm = Gemm::new(&launcher.blas, &shape)?;
         let (candidates, key) = (gemm.algorithms.len(), format!("{setting} {shape:?} {effort:?}"));
         launcher.gemms.insert(shape, gemm);
-        let run = |launcher: &mut Launcher, choice| {
+        let choose = |launcher: &mut Launcher, choice| {
             launcher.gemms.entry(shape).and_modify(|gemm| gemm.chosen = choice);
+        };
+        let run = |launcher: &mut Launcher, choice| {
+            choose(launcher, choice);
             launcher.launch(launch, frame, chunk)
         };
         let choice = match cache.get(&key).as_deref() {
@@ -86,9 +99,11 @@ pub fn prepare_gemms(
                 if !std::mem::replace(&mut noisy, true) {
                     fill_with_noise(launcher, transfers)?;
                 }
-                let choice = fastest(launcher, candidates.min(effort.candidates), effort.rounds, run)?;
+                let effort = Effort { candidates: candidates.min(effort.candidates), ..effort };
+                let choice = fastest(launcher, effort, run)?;
+                choose(launcher, choice);
                 cache.put(&key, &[choice as u8])?;
-                choice
+                continue;
             }
         };
         run(launcher, choice)?;
@@ -96,23 +111,29 @@ pub fn prepare_gemms(
     Ok(())
 }
 
-/// Candidates take turns, so that a drifting clock favours none. The first round loads their code.
+/// Candidates take turns, so that a drifting clock favours none.
 fn fastest(
     launcher: &mut Launcher,
-    candidates: usize,
-    rounds: usize,
+    Effort { candidates, untimed, rounds }: Effort,
     run: impl Fn(&mut Launcher, usize) -> Result<(), DeviceError>,
 ) -> Result<usize, DeviceError> {
-    let mut marks = Vec::new();
-    for choice in (0..candidates).cycle().take((1 + rounds) * candidates) {
-        run(launcher, choice)?;
-        marks.push(launcher.gpu.mark()?);
+    let mut totals = Vec::from_iter((0..candidates).map(|choice| (choice, 0f32)));
+    for round in 0..untimed + rounds {
+        let mut marks = vec![launcher.gpu.mark()?];
+        for &(choice, _) in &totals {
+            run(launcher, choice)?;
+            marks.push(launcher.gpu.mark()?);
+        }
+        if round < untimed {
+            continue;
+        }
+        for ((_, total), pair) in totals.iter_mut().zip(marks.windows(2)) {
+            *total += pair[0].elapsed_ms(&pair[1])?;
+        }
+        let least = totals.iter().map(|&(_, total)| total).fold(f32::INFINITY, f32::min);
+        totals.retain(|&(_, total)| total <= BEHIND * least + SLACK_MS);
     }
-    let mut totals = vec![0f32; candidates];
-    for (turn, pair) in marks[candidates - 1..].windows(2).enumerate() {
-        totals[turn % candidates] += pair[0].elapsed_ms(&pair[1])?;
-    }
-    Ok((0..candidates).min_by(|&a, &b| totals[a].total_cmp(&totals[b])).unwrap_or(0))
+    Ok(totals.into_iter().min_by(|a, b| a.1.total_cmp(&b.1)).map_or(0, |(choice, _)| choice))
 }
 
 /// Zeros draw less power than real operands, and so rank algorithms differently. These are small in every float type.
