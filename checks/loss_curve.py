@@ -25,6 +25,8 @@ from text import tokenized_rows
 # Training amplifies rounding, so the first steps are held closely and the rest as means over a window.
 FIRST_STEPS, FIRST_TOLERANCE = 5, 1e-3
 WINDOW, WINDOW_TOLERANCE = 10, 5e-3
+# Of one pass of PyTorch's, which holds all their logits.
+TORCH_TOKENS = 4096
 
 Log = list[dict[str, Any]]
 
@@ -116,7 +118,8 @@ def main() -> None:
         trainer = reference.Trainer(model.to(args.device), recipe, autocast=True)
         theirs: Log = []
         for step in range(args.torch_steps or args.steps):
-            theirs.append(trainer.step([rows[(step * args.rows + i) % len(rows)] for i in range(args.rows)]))
+            batch = [rows[(step * args.rows + i) % len(rows)] for i in range(args.rows)]
+            theirs.append(trainer.step(batch, max(1, TORCH_TOKENS // args.seq)))
             if step % 25 == 0:
                 say(f"step {step + 1}: PyTorch {theirs[-1]['loss']:.4f}, ours {ours[step]['loss']:.4f}")
                 save(ours=ours, pytorch=theirs)

@@ -49,13 +49,15 @@ def summed_loss(model: torch.nn.Module, documents: Sequence[Document]) -> torch.
     return cross_entropy(model.lm_head(hidden[live]).float(), labels[live], reduction="sum")
 
 
-def backward(model: torch.nn.Module, documents: Sequence[Document], autocast: bool = False) -> float:
-    """Adds the gradients of the mean loss, a document at a time, and returns that loss."""
+def backward(
+    model: torch.nn.Module, documents: Sequence[Document], autocast: bool = False, rows: int = 1
+) -> float:
+    """Adds the gradients of the mean loss, `rows` documents at a time, and returns that loss."""
     count = sum(document.targets() for document in documents)
     losses = []
-    for document in documents:
+    for first in range(0, len(documents), rows):
         with torch.autocast(model.device.type, torch.bfloat16, enabled=autocast):
-            loss = summed_loss(model, [document]) / count
+            loss = summed_loss(model, documents[first : first + rows]) / count
         loss.backward()
         losses.append(loss.detach())
     return float(torch.stack(losses).sum())
@@ -99,13 +101,13 @@ class Trainer:
                 )
             )
 
-    def step(self, documents: Sequence[Document]) -> dict[str, float]:
+    def step(self, documents: Sequence[Document], rows: int = 1) -> dict[str, float]:
         self.steps += 1
         lr = self.recipe.lr * min(1.0, self.steps / max(self.recipe.warmup, 1))
         for group in (group for optimizer in self.optimizers for group in optimizer.param_groups):
             group["lr"] = lr
         self.model.zero_grad()
-        loss = backward(self.model, documents, self.autocast)
+        loss = backward(self.model, documents, self.autocast, rows)
         norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.recipe.clip)
         for optimizer in self.optimizers:
             optimizer.step()
