@@ -6,7 +6,7 @@ use cudarc::nvrtc::{result, sys};
 use rayon::prelude::*;
 use shardwright_plan::cuda::{Kernel, Table};
 
-use super::libraries;
+use super::{libraries, stalls};
 use crate::base::cache::Cache;
 use crate::device::backend::DeviceError;
 
@@ -60,11 +60,15 @@ pub fn compile_all(table: &Table, cache: &Cache) -> Result<Vec<Vec<u8>>, DeviceE
     let common = format!("{compiler:?} {:?}\n{}", flags(table.capability), table.prelude);
     let one = |kernel: &Kernel| {
         let key = format!("{common}\n{}", kernel.source);
-        if let Some(cubin) = cache.get(&key) {
-            return Ok(cubin);
-        }
-        let cubin = compile(table, kernel)?.cubin;
-        cache.put(&key, &cubin)?;
+        let mut cubin = match cache.get(&key) {
+            Some(cubin) => cubin,
+            None => {
+                let cubin = compile(table, kernel)?.cubin;
+                cache.put(&key, &cubin)?;
+                cubin
+            }
+        };
+        stalls::mend(&mut cubin);
         Ok(cubin)
     };
     table.kernels.par_iter().with_max_len(1).map(one).collect()

@@ -15,6 +15,7 @@ mod nccl;
 mod pager;
 mod pair;
 mod pin;
+mod stalls;
 pub mod stand_in;
 mod steps;
 mod transfer;
