@@ -33,7 +33,7 @@ pub fn lower(op: &Op, setting: Setting, kernels: &mut Kernels) -> Result<Lowerin
         Op::Matmul(matmul) => Ok(lowering("cuBLASLt", vec![gemm::library(matmul.clone(), None)])),
         Op::Norm(op) => generated(norm::norm(op, kernels)),
         Op::NormGrad(op) => generated(norm::norm_grad(op, kernels)),
-        Op::Rope(op) => generated(norm::rope(op, kernels)),
+        Op::Rope(op) => generated(norm::rope(&[op], kernels)),
         Op::RopeGrad(op) => generated(norm::rope_grad(op, kernels)),
         Op::Attention(op) => attention::forward(op, chosen, setting, kernels),
         Op::AttentionGrad(op) => attention::gradient(op, chosen, setting, kernels),
@@ -68,7 +68,7 @@ pub fn lower(op: &Op, setting: Setting, kernels: &mut Kernels) -> Result<Lowerin
         }
         Op::LatentHeads(op) => generated(attention::latent_heads(op, kernels)),
         Op::Routing(op) => generated(experts::routing(op, kernels)),
-        Op::Experts(op) => experts::experts(op, chosen, kernels),
+        Op::Experts(op) => experts::experts(op, chosen, setting.target, kernels),
         Op::Piece { ranks, spread, x, out } => {
             generated(elementwise::piece(*ranks, *spread, x, out, kernels))
         }

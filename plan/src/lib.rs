@@ -9,6 +9,7 @@ mod program;
 mod verify;
 
 pub use base::batch::{Batch, Column, Counting, Share};
+pub use base::footprint::Footprint;
 pub use base::mesh::{Group, MAX_RANKS, Mesh, Span};
 pub use base::slice::{Extent, Run, Slice};
 pub use base::tensor::{ALIGNMENT, BaseId, DType, Tensor};

@@ -89,13 +89,23 @@ pub fn add(cases: &mut Cases) {
     }
     // The kernels that every card has, in the shared memory of an A100 and of an RTX 4090.
     for (shape @ (name, _, _, _, head_dim, ..), capability) in
-        [(1, 80), (2, 89), (5, 80), (6, 89), (7, 89), (7, 80), (9, 80)].map(|(at, card)| (SHAPES[at], card))
+        [(1, 80), (2, 80), (2, 89), (5, 80), (6, 89), (7, 89), (7, 80), (9, 80)]
+            .map(|(at, card)| (SHAPES[at], card))
     {
         cases.add(format!("attention::sm{capability}_{name}"), move |probe| {
             *probe = Probe::for_capability(capability);
             case(probe, shape, head_dim)
         });
     }
+    cases.add("attention::sm89_deterministic", |probe| {
+        *probe = Probe::for_capability(89);
+        probe.deterministic = true;
+        capped(probe, SHAPES[5], 80, Some(1.5))
+    });
+    cases.add("attention::sm80_latent", |probe| {
+        *probe = Probe::for_capability(80);
+        case(probe, ("", Bf16, 2, 2, 192, None, 1, &[130, 1, 70]), 128)
+    });
     for (shape, value_dim) in [
         (("widest_rows", Bf16, 4, 2, 256, None, 2, &[640, 1, 1, 200, 63, 375][..]), 256),
         (("wide_values", Bf16, 2, 2, 64, None, 1, &[300, 41]), 256),

@@ -39,9 +39,11 @@ fn compiles(block: &str) -> Result<(), Failed> {
     let plan = plan(block)?;
     let mut body = shardwright_driver::compile_sampler(plan.envelope(), plan.body())?.body;
     let mut own = body.cuda.kernels.split_off(plan.body().cuda.kernels.len());
-    // The other sizes of pass differ only in a constant.
+    // The others differ only in their sizes.
     let mut seen = std::collections::BTreeSet::new();
-    own.retain(|kernel| seen.insert((kernel.entry.clone(), kernel.source.contains("float parts"))));
+    own.retain(|kernel| {
+        seen.insert((kernel.entry.clone(), kernel.chained, kernel.source.contains("activated")))
+    });
     body.cuda.kernels = own;
     crate::cards::compiles(&body)
 }

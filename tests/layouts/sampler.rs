@@ -58,7 +58,7 @@ pub fn equals_one_device(seed: u64, device: Device) -> Result<(), Failed> {
         let mut untouched = trainer(&source, &parallel, seed, device)?;
         let [own, expected] =
             [&mut many, &mut untouched].map(|one| take_step(one, &case.steps[0], seed, false));
-        (device == Device::Cuda || own? == expected?)
+        (own? == expected? || device == Device::Cuda)
             .then_some(())
             .ok_or("generation changes the next step".into())
     };

@@ -3,84 +3,76 @@
 
 use serde_json::{Value, json};
 use shardwright_plan::Tensor;
-use shardwright_plan::cuda::{Arg, Launch};
-use shardwright_plan::op::{Attention, AttentionGrad, AttentionShape, Mask};
+use shardwright_plan::cuda::{Arg, Blocks, Launch};
+use shardwright_plan::op::{Attention, AttentionGrad, AttentionShape};
 
-use super::{for_queries, last_arguments, value_dim};
+use super::{for_queries, last_arguments, padded, value_dim};
 use crate::Error;
 use crate::base::kernels::{Kernels, Setting, Source, blocks, pointer, unsupported, view};
 
 pub const SUMMARY: &str = "fused attention on tensor cores (mma)";
 
-/// A block's own rows, its partners' rows at a time, and how many tiles of those it holds; the fastest first.
-const TILINGS: [[u64; 3]; 6] =
-    [[128, 64, 2], [128, 32, 2], [64, 32, 2], [64, 32, 1], [64, 16, 1], [32, 16, 1]];
 /// The most columns of results that a thread has the registers for.
 const SUMMED_COLS: u64 = 256;
 
-/// What all the kernels of an op read.
-struct Shared<'a> {
-    constants: &'a Value,
-    shape: &'a AttentionShape,
-    dropout: &'a Option<Mask>,
-    /// Q, K, V and the output's gradient.
-    inputs: [&'a Tensor; 4],
-    stats: &'a Tensor,
-    deltas: Option<Tensor>,
-    sinks: Option<Tensor>,
-    shares: u64,
-    setting: Setting,
+/// A block's own rows, its partners' rows at a time, and its threads.
+type Tiling = [u64; 3];
+
+/// The bytes of a tile's row.
+fn row_bytes(width: u64) -> u64 {
+    2 * (width.next_multiple_of(16) + 8)
 }
 
-impl Shared<'_> {
-    /// `results` are the sums by the scores' gradients, and by the probabilities.
-    fn launches(
-        &self,
-        role: &str,
-        limits: &Tensor,
-        results: [Option<Tensor>; 2],
-        kernels: &mut Kernels,
-    ) -> Result<Vec<Launch>, Error> {
-        let (shape, [q, k, v, dy]) = (self.shape, self.inputs);
-        let [first, second] =
-            [shape.head_dim, value_dim(shape, v)].map(|width| 2 * (width.next_multiple_of(16) + 8));
-        let own_row = first + if results[0].is_some() { second } else { 0 };
-        let bytes = |[own, other, stages]: [u64; 3]| own * own_row + stages * other * (first + second);
-        let room = u64::from(self.setting.target.shared_bytes);
-        let Some(tiling @ [own, other, stages]) = TILINGS.into_iter().find(|&tiling| bytes(tiling) <= room)
-        else {
-            return unsupported("its heads are too wide for this card's shared memory");
-        };
-        let (rows, heads, seq) = match role {
-            "keys" => (k.rows, shape.kv_heads * self.shares, self.setting.seq),
-            _ => (q.rows, shape.heads, for_queries(shape, q, self.setting.seq)),
-        };
+/// The most partners at a time whose scores a thread has the registers for, beside heads of this width.
+fn partners(width: u64) -> u64 {
+    if width <= 64 { 128 } else { 64 }
+}
+
+/// The first of `choices` that fits the card, and its bytes.
+fn fitting<T: Copy>(choices: &[T], bytes: impl Fn(T) -> u64, setting: Setting) -> Result<(T, u64), Error> {
+    let fits = |&(_, bytes): &(T, u64)| bytes <= setting.target.shared_bytes.into();
+    let found = choices.iter().map(|&choice| (choice, bytes(choice))).find(fits);
+    found.map_or_else(|| unsupported("its heads are too wide for this card's shared memory"), Ok)
+}
+
+/// The rows that blocks own.
+#[derive(Clone, Copy)]
+struct Owners {
+    are_keys: bool,
+    rows: u64,
+    heads: u64,
+    seq: u64,
+    shares: u64,
+}
+
+impl Owners {
+    fn queries(shape: &AttentionShape, q: &Tensor, setting: Setting) -> Self {
+        Owners {
+            are_keys: false,
+            rows: q.rows,
+            heads: shape.heads,
+            seq: for_queries(shape, q, setting.seq),
+            shares: 1,
+        }
+    }
+
+    fn keys(op: &AttentionGrad, Setting { seq, .. }: Setting) -> Self {
+        let shares = op.shares();
+        Owners { are_keys: true, rows: op.k.rows, heads: op.shape.kv_heads * shares, seq, shares }
+    }
+
+    fn tiled(
+        self,
+        source: Source,
+        ([own, other, threads], bytes): (Tiling, u64),
+    ) -> Result<(Source, Blocks), Error> {
+        let Owners { are_keys, rows, heads, seq, shares } = self;
         let segments = if seq.is_multiple_of(own) && rows.is_multiple_of(seq) { rows / seq } else { 1 };
-        let [by_slope, by_probability] = results.map(|result| view(&result.unwrap_or(*q)));
-        let mut args = self.inputs.map(pointer).to_vec();
-        args.extend(results.map(Arg::Pointer));
-        args.extend([pointer(limits), pointer(self.stats), Arg::Pointer(self.deltas)]);
-        args.extend(self.sinks.iter().map(pointer).chain(last_arguments(shape, self.dropout)));
-        let widths = [shape.head_dim, value_dim(shape, v)];
-        let widest =
-            widths.into_iter().zip(results).filter_map(|(width, result)| result.and(Some(width))).max();
-        let launch = |left: u64| {
-            let [slope_cols, probability_cols] =
-                widths.map(|width| width.saturating_sub(left).min(SUMMED_COLS));
-            let source = Source::new("attention_mma", self.constants.clone())
-                .named(&format!("attention_mma_{role}"))
-                .threads(2 * own as u32)
-                .shared_bytes(bytes(tiling) as u32)
-                .with(json!({
-                    "role": role, "own": own, "other": other, "stages": stages, "shared_bytes": bytes(tiling),
-                    "segments": segments, "shares": self.shares, "dy": view(dy),
-                    "by_slopes": results[0].is_some(), "by_slope": by_slope,
-                    "by_probabilities": results[1].is_some(), "by_probability": by_probability,
-                    "left": left, "slope_cols": slope_cols, "probability_cols": probability_cols,
-                }));
-            kernels.launch(source, blocks(rows.div_ceil(own) * heads, 1)?, args.clone())
-        };
-        (0..widest.unwrap_or(0)).step_by(SUMMED_COLS as usize).map(launch).collect()
+        let source = source.threads(threads as u32).shared_bytes(bytes as u32).with(json!({
+            "owns_keys": are_keys, "own": own, "other": other, "threads": threads, "shared_bytes": bytes,
+            "segments": segments, "shares": shares,
+        }));
+        Ok((source, blocks(rows.div_ceil(own) * heads, 1)?))
     }
 }
 
@@ -91,18 +83,27 @@ pub fn forward(
     kernels: &mut Kernels,
 ) -> Result<Vec<Launch>, Error> {
     let Attention { shape, dropout, positions, q, k, v, sinks, out, stats } = op;
-    let shared = Shared {
-        constants,
-        shape,
-        dropout,
-        inputs: [q, k, v, out],
-        stats,
-        deltas: None,
-        sinks: *sinks,
-        shares: 1,
-        setting,
+    let value = value_dim(shape, v);
+    let [key_row, value_row] = [shape.head_dim, value.min(SUMMED_COLS)].map(row_bytes);
+    // A warp that has the registers for 32 queries reads the keys half as often.
+    let warp = if 2 * value <= SUMMED_COLS { 32 } else { 16 };
+    let choices = [[128, partners(shape.head_dim.max(value))], [128, 32], [64, 32], [64, 16], [32, 16]]
+        .map(|[own, other]| [own, other, 32 * own / warp]);
+    let tiling = fitting(&choices, |[own, other, _]| (own + other) * key_row + other * value_row, setting)?;
+    let operands = [q, k, v, out, positions, stats].into_iter().chain(sinks).map(pointer);
+    let args: Vec<_> = operands.chain(last_arguments(shape, dropout)).collect();
+    let launch = |left: u64| {
+        let source = Source::new("attention_mma", constants.clone())
+            .with(json!({ "left": left, "cols": (value - left).min(SUMMED_COLS) }));
+        let (source, grid) = Owners::queries(shape, q, setting).tiled(source, tiling)?;
+        kernels.launch(source, grid, args.clone())
     };
-    shared.launches("forward", positions, [None, Some(*out)], kernels)
+    (0..value).step_by(SUMMED_COLS as usize).map(launch).collect()
+}
+
+/// Whether one kernel makes all three gradients, adding to the queries' in any order.
+pub fn is_at_once(op: &AttentionGrad, setting: Setting) -> bool {
+    !setting.deterministic && op.shape.head_dim.max(value_dim(&op.shape, &op.v)) <= SUMMED_COLS
 }
 
 /// `dk` and `dv` have a head for each share of a key head's queries.
@@ -113,26 +114,69 @@ pub fn gradient(
     setting: Setting,
     kernels: &mut Kernels,
 ) -> Result<Vec<Launch>, Error> {
-    let AttentionGrad { shape, dropout, q, k, v, dy, stats, .. } = op;
-    let (deltas, shares) = (Some(op.scratch), op.shares());
-    let shared = Shared {
-        constants,
-        shape,
-        dropout,
-        inputs: [q, k, v, dy],
-        stats,
-        deltas,
-        sinks: None,
-        shares,
-        setting,
-    };
-    let of_keys = match shape.head_dim + value_dim(shape, v) <= SUMMED_COLS {
-        true => vec![[Some(dk), Some(dv)]],
-        false => vec![[Some(dk), None], [None, Some(dv)]],
-    };
-    let mut launches = shared.launches("queries", &op.positions, [Some(op.dq), None], kernels)?;
-    for results in of_keys {
-        launches.extend(shared.launches("keys", &op.remaining, results, kernels)?);
+    let AttentionGrad { shape, dropout, remaining, q, k, v, dy, dq, stats, scratch, .. } = op;
+    let widths = [shape.head_dim, value_dim(shape, v)];
+    if !is_at_once(op, setting) {
+        let of_keys = match widths[0] + widths[1] <= SUMMED_COLS {
+            true => vec![[Some(dk), Some(dv)]],
+            false => vec![[Some(dk), None], [None, Some(dv)]],
+        };
+        let mut launches = split(op, false, [Some(*dq), None], constants, setting, kernels)?;
+        for results in of_keys {
+            launches.extend(split(op, true, results, constants, setting, kernels)?);
+        }
+        return Ok(launches);
     }
-    Ok(launches)
+    let width = padded(widths[0].max(widths[1]));
+    let own = if 2 * width <= SUMMED_COLS { 128 } else { 64 };
+    let bytes =
+        |[own, other, _]: Tiling| 2 * (own + other) * row_bytes(width) + 8 * other + own * row_bytes(other);
+    let tiling = fitting(&[partners(width), 64, 32, 16].map(|other| [own, other, 256]), bytes, setting)?;
+    let source = Source::new("attention_mma_grad", constants.clone())
+        .with(json!({ "width": width, "dy": view(dy), "dq": view(dq), "dk": view(&dk), "dv": view(&dv) }));
+    let (source, grid) = Owners::keys(op, setting).tiled(source, tiling)?;
+    let operands = [q, k, v, dy, dq, &dk, &dv, remaining, stats, scratch].map(pointer);
+    Ok(vec![kernels.launch(
+        source,
+        grid,
+        operands.into_iter().chain(last_arguments(shape, dropout)).collect(),
+    )?])
+}
+
+/// The keys' side or the queries'. `results` are the sums by the scores' gradients, and by the probabilities.
+fn split(
+    op: &AttentionGrad,
+    of_keys: bool,
+    results: [Option<Tensor>; 2],
+    constants: &Value,
+    setting: Setting,
+    kernels: &mut Kernels,
+) -> Result<Vec<Launch>, Error> {
+    let AttentionGrad { shape, dropout, q, k, v, dy, stats, scratch, .. } = op;
+    let (name, owners, limits) = match of_keys {
+        true => ("attention_mma_keys", Owners::keys(op, setting), &op.remaining),
+        false => ("attention_mma_queries", Owners::queries(shape, q, setting), &op.positions),
+    };
+    let widths = [shape.head_dim, value_dim(shape, v)];
+    let [first, second] = widths.map(row_bytes);
+    let own_row = first + if results[0].is_some() { second } else { 0 };
+    let choices = [[128, 64, 2], [128, 32, 2], [64, 32, 2], [64, 32, 1], [64, 16, 1], [32, 16, 1]];
+    let ([own, other, stages], bytes) =
+        fitting(&choices, |[own, other, stages]| own * own_row + stages * other * (first + second), setting)?;
+    let [by_slope, by_probability] = results.map(|result| view(&result.unwrap_or(*q)));
+    let mut args = [q, k, v, dy].map(pointer).to_vec();
+    args.extend(results.map(Arg::Pointer));
+    args.extend([limits, stats, scratch].map(pointer).into_iter().chain(last_arguments(shape, dropout)));
+    let widest = widths.into_iter().zip(results).filter_map(|(width, result)| result.and(Some(width))).max();
+    let launch = |left: u64| {
+        let [slope_cols, probability_cols] = widths.map(|width| width.saturating_sub(left).min(SUMMED_COLS));
+        let source = Source::new("attention_mma_split", constants.clone()).named(name).with(json!({
+            "stages": stages, "dy": view(dy), "left": left, "slope_cols": slope_cols, "probability_cols": probability_cols,
+            "by_slopes": results[0].is_some(), "by_slope": by_slope,
+            "by_probabilities": results[1].is_some(), "by_probability": by_probability,
+        }));
+        let (source, grid) = owners.tiled(source, ([own, other, 2 * own], bytes))?;
+        kernels.launch(source, grid, args.clone())
+    };
+    (0..widest.unwrap_or(0)).step_by(SUMMED_COLS as usize).map(launch).collect()
 }

@@ -172,11 +172,12 @@ pub fn gradient(
     };
     let (plain, value) = (plain(chosen), value_dim(shape, v));
     let at_once = chosen == Implementation::Tuned;
+    let clears = at_once || chosen == Implementation::Untuned && mma::is_at_once(op, setting);
 
-    let team = (value / 8).next_power_of_two();
+    let team = (value.max(if clears { shape.head_dim } else { 0 }) / 8).next_power_of_two();
     let deltas = kernels.launch(
         source("attention_delta").with(json!({
-            "team": team, "clears": at_once, "sinks": sinks.map(|both| both.each_ref().map(view)),
+            "team": team, "clears": clears, "sinks": sinks.map(|both| both.each_ref().map(view)),
             "in_base_two": at_once || chosen == Implementation::SplitBackward,
         })),
         blocks(stats.elements(), 256 / team)?,

@@ -81,13 +81,17 @@ pub struct Kernels {
     tera: Tera,
     kernels: Vec<Kernel>,
     ids: HashMap<String, KernelId>,
+    /// Whether a template's `follow` makes a chained kernel, as a sampler's on Hopper are.
+    pub chains: bool,
 }
+
+const FOLLOW: &str = "let_next_start(), await_last();";
 
 impl Kernels {
     /// `kernels` keep their ids.
     pub fn after(kernels: Vec<Kernel>) -> Self {
         let ids = (0..).zip(&kernels).map(|(id, kernel)| (kernel.source.clone(), KernelId(id))).collect();
-        Kernels { tera: Tera::default(), kernels, ids }
+        Kernels { tera: Tera::default(), kernels, ids, chains: false }
     }
 
     /// Parses a template and those that it includes. A plan uses few of them all.
@@ -105,11 +109,13 @@ impl Kernels {
         let Source { template, entry, constants, threads, shared_bytes } = source;
         let mut context = Context::from_value(constants)?;
         context.insert("entry", &entry);
+        context.insert("follow", if self.chains { FOLLOW } else { "" });
         let name = format!("{template}.cu.tera");
         self.load(&name)?;
         let source = self.tera.render(&name, &context)?;
         let kernel = *self.ids.entry(source).or_insert_with_key(|source| {
-            self.kernels.push(Kernel { entry, source: source.clone(), threads, shared_bytes });
+            let chained = source.contains("let_next_start()");
+            self.kernels.push(Kernel { entry, source: source.clone(), threads, shared_bytes, chained });
             KernelId(self.kernels.len() as u32 - 1)
         });
         Ok(Launch::Kernel { kernel, blocks, args })
@@ -144,7 +150,7 @@ pub fn view(tensor: &Tensor) -> Value {
 }
 
 /// For a kernel that takes all of an op's operands: each one's view under its name, their declarations as `parameters`,
-/// and the arguments.
+/// and the arguments. `loose_parameters` may alias, and so no read of them moves ahead of a wait.
 pub fn operands(op: &Op) -> (Value, Vec<Arg>) {
     let (mut constants, mut parameters) = (json!({}), Vec::new());
     for (name, access, tensor) in op.operands() {
@@ -153,6 +159,7 @@ pub fn operands(op: &Op) -> (Value, Vec<Arg>) {
         parameters.push(format!("{read}{}* __restrict__ {name}", dtype.as_str().unwrap_or_default()));
     }
     constants["parameters"] = parameters.join(", ").into();
+    constants["loose_parameters"] = parameters.join(", ").replace("__restrict__ ", "").into();
     (constants, op.operands().into_iter().map(|(.., tensor)| pointer(tensor)).collect())
 }
 

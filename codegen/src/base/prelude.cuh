@@ -35,6 +35,10 @@ DEVICE void prefetch(const void* p) {
 #endif
 }
 
+// The two halves of a chained kernel's start, on Hopper and later. Every block must wait before it ends.
+DEVICE void let_next_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+DEVICE void await_last() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
 DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

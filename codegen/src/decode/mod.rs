@@ -1,73 +1,97 @@
 //! A sampler's kernels. Each sums a place's terms in an order that follows from the model's widths and the place's position
 //! alone, so a sample is the same in a pass of any size. A library's GEMM would choose its order by the rows.
 
+mod product;
+
 use serde_json::json;
 use shardwright_plan::cuda::{Launch, Lowering};
-use shardwright_plan::op::{Decode, Matmul, PAGE};
-use shardwright_plan::{DType, Implementation, Op};
+use shardwright_plan::op::{Decode, PAGE, Rope};
+use shardwright_plan::{DType, Footprint, Op, Routine, Target, Tensor};
 
+use self::product::Products;
 use crate::base::formula::function;
 use crate::base::kernels::{
     Kernels, Source, blocks, float, is_vectorised, lowering, operands, require_vectorised,
 };
-use crate::{Error, gemm};
+use crate::{Error, norm};
 
-/// None for an op that has the kernels of training.
-pub fn lower(op: &Op, kernels: &mut Kernels) -> Result<Option<Lowering>, Error> {
-    let launches = match op {
-        Op::Matmul(op) => vec![product(op, kernels)?],
+/// The most blocks of a cluster.
+const CLUSTER: u64 = 8;
+/// With more blocks than this, attention fills the GPU without clusters.
+const FEW_BLOCKS: u64 = 128;
+
+/// Of a routine's op number `at`. None for one that has the kernels of training.
+pub fn lower(
+    routine: &Routine,
+    at: usize,
+    target: Target,
+    kernels: &mut Kernels,
+) -> Result<Option<Lowering>, Error> {
+    let launches = match &routine.ops[at] {
+        Op::Matmul(op) => vec![Products { routine, target }.plain(op, kernels)?],
         Op::GatedMatmul { formula, x, weight, gate_up, out } => {
-            let unfused = gemm::gated(formula, [x, weight, gate_up, out], Implementation::Unfused, kernels)?;
-            let own = |launch| {
-                if let Launch::Gemm { matmul, .. } = launch { product(&matmul, kernels) } else { Ok(launch) }
-            };
-            unfused.launches.into_iter().map(own).collect::<Result<_, _>>()?
+            Products { routine, target }.gated(formula, [x, weight, gate_up, out], kernels)?
         }
-        Op::Decode(op) => decode(op, kernels)?,
+        Op::Decode(op) => decode(op, target, kernels)?,
+        Op::Rope(_) if let Some(both) = rotated_together(routine, at) => vec![norm::rope(&both, kernels)?],
+        Op::Rope(_) if at > 0 && rotated_together(routine, at - 1).is_some() => Vec::new(),
         _ => return Ok(None),
     };
     Ok(Some(lowering("generated kernel", launches)))
 }
 
-fn product(op: &Matmul, kernels: &mut Kernels) -> Result<Launch, Error> {
-    let ((mut constants, args), out) = (operands(&Op::Matmul(op.clone())), &op.out);
-    // The result may lie where the addend does.
-    constants["parameters"] =
-        constants["parameters"].as_str().unwrap_or_default().replace("__restrict__ ", "").into();
-    let uses_mma =
-        op.transpose_b && op.a.dtype == DType::Bf16 && is_vectorised(&op.a) && is_vectorised(&op.b);
-    // Many places share each read of a weight, and few places leave as many blocks as can be.
-    let (cols, rows) = match out.rows {
-        _ if !uses_mma => (8, 4),
-        ..=16 => (16, out.rows.next_multiple_of(8)),
-        17..=64 => (32, 64),
-        _ => (64, 64),
+/// Op `at` and the next, if they are the only rotations in a row, as those of queries and keys are, and one launch can do both.
+fn rotated_together(routine: &Routine, at: usize) -> Option<[&Rope; 2]> {
+    let rope = |at: usize| if let Op::Rope(op) = routine.ops.get(at)? { Some(op) } else { None };
+    let (first, second) = (rope(at)?, rope(at + 1)?);
+    let kind = |op: &Rope| {
+        let norm = op.norm.as_ref().map(|norm| (norm.eps, norm.offset, norm.weight.dtype));
+        let types = [op.x, op.out].map(|own| (own.dtype, is_vectorised(&own)));
+        (op.head_dim, op.interleaved, op.positions, op.table, norm, types)
     };
-    let source = Source::new("decode_product", constants)
-        .with(json!({ "mma": uses_mma, "transposed": op.transpose_b, "cols": cols, "rows": rows }));
-    kernels.launch(source, blocks(out.cols.div_ceil(cols) * out.rows.div_ceil(rows), 1)?, args)
+    let meets =
+        |a: &Tensor, b: &Tensor| a.base == b.base && Footprint::of(0, a).overlaps(&Footprint::of(0, b));
+    let clashes = [(&first.out, &second.x), (&first.out, &second.out), (&second.out, &first.x)];
+    let is_alone = at.checked_sub(1).and_then(rope).is_none();
+    (is_alone && kind(first) == kind(second) && !clashes.iter().any(|(a, b)| meets(a, b)))
+        .then_some([first, second])
 }
 
-fn decode(op: &Decode, kernels: &mut Kernels) -> Result<Vec<Launch>, Error> {
+fn decode(op: &Decode, target: Target, kernels: &mut Kernels) -> Result<Vec<Launch>, Error> {
     let (constants, args) = operands(&Op::Decode(op.clone()));
     let source = |template, more| Source::new(template, constants.clone()).named(op.name()).with(more);
+    let cluster = |wanted: bool| if wanted && target.wgmma { CLUSTER } else { 1 };
+    let of_logits = |template, vocab: u64, temperature: f32, places: u64| {
+        let cluster = cluster(vocab > 2048);
+        let sizes =
+            json!({ "vocab": vocab, "temperature": float(temperature), "blocks": cluster, "mma_widths": [] });
+        (source(template, sizes).threads(1024), places * cluster)
+    };
     let launches = match op {
         Decode::Attention { shape, q, k, v, out, .. } => {
             require_vectorised([q, k, v, out])?;
             let (group, value_dim) = (shape.heads / shape.kv_heads, v.cols / shape.kv_heads);
             let vectors = shape.head_dim.max(value_dim).div_ceil(8);
+            let uses_mma = v.dtype == DType::Bf16 && vectors <= 32;
             // The query heads that share each read of a key.
-            let together =
-                (1..=4 / vectors.div_ceil(32)).rfind(|&count| group.is_multiple_of(count)).unwrap_or(1);
+            let most = if uses_mma { 8 } else { 4 / vectors.div_ceil(32) };
+            let together = (1..=most).rfind(|&count| group.is_multiple_of(count)).unwrap_or(1);
+            let grid = v.rows * shape.heads / together;
+            let cluster = cluster(grid <= FEW_BLOCKS);
             let sizes = json!({
                 "page": PAGE, "heads": shape.heads, "kv_heads": shape.kv_heads, "together": together,
                 "team": vectors.next_power_of_two().min(32), "window": shape.window.unwrap_or(1 << 30).min(1 << 30),
-                "scale": float(shape.scale), "cap": shape.cap.map(float),
+                "scale": float(shape.scale), "cap": shape.cap.map(float), "blocks": cluster, "mma_widths": [],
+                // Many blocks that start early crowd each other, and take longer.
+                "chained": cluster > 1,
             });
-            vec![
-                (source("decode_store", sizes.clone()).named("store_keys"), v.rows),
-                (source("decode_attention", sizes), v.rows * shape.heads / together),
-            ]
+            match uses_mma {
+                true => vec![(source("decode_attention_mma", sizes).threads(128), grid * cluster)],
+                false => vec![
+                    (source("decode_store", sizes.clone()).named("store_keys"), v.rows),
+                    (source("decode_attention", sizes), grid),
+                ],
+            }
         }
         Decode::Convolve { activation, x, .. } => {
             let activation = json!({ "activation": function("activation", activation, x.dtype) });
@@ -89,12 +113,11 @@ fn decode(op: &Decode, kernels: &mut Kernels) -> Result<Vec<Launch>, Error> {
         }
         Decode::Sample { vocab, temperature, transform, out, .. } => {
             let transform = transform.as_ref().map(|formula| function("transform", formula, DType::F32));
-            let sizes = json!({ "vocab": vocab, "temperature": float(*temperature), "transform": transform });
-            vec![(source("decode_sample", sizes).threads(1024), out.rows)]
+            let (source, grid) = of_logits("decode_sample", *vocab, *temperature, out.rows);
+            vec![(source.with(json!({ "transform": transform })), grid)]
         }
         Decode::Top { vocab, temperature, out, .. } => {
-            let sizes = json!({ "vocab": vocab, "temperature": float(*temperature) });
-            vec![(source("decode_top", sizes).threads(1024), out.rows)]
+            vec![of_logits("decode_top", *vocab, *temperature, out.rows)]
         }
     };
     launches

@@ -7,7 +7,7 @@ use serde_json::json;
 use shardwright_plan::cuda::{Arg, Launch, Lowering};
 use shardwright_plan::op::{Dispatch, Experts, Routing, choice_cols, expert_cols};
 use shardwright_plan::rounds::{Grouped, RoundStep, Rounds};
-use shardwright_plan::{DType, Op, Tensor};
+use shardwright_plan::{DType, Op, Target, Tensor};
 
 use crate::Error;
 use crate::base::formula::function;
@@ -16,6 +16,9 @@ use crate::base::kernels::{
     Kernels, Source, blocks, float, operands, pointer, require_vectorised, vector_width, view,
 };
 use shardwright_plan::Implementation;
+
+/// The most that a stage of `experts_gemm` takes.
+const STAGE_BYTES: u32 = 2 * 128 * 80;
 
 /// The kernel's parameters, and the views that its template knows, have the operands' names.
 pub fn routing(op: &Routing, kernels: &mut Kernels) -> Result<Launch, Error> {
@@ -33,7 +36,12 @@ pub fn routing(op: &Routing, kernels: &mut Kernels) -> Result<Launch, Error> {
     kernels.launch(source, blocks(tokens, per_block)?, args)
 }
 
-pub fn experts(op: &Experts, chosen: Implementation, kernels: &mut Kernels) -> Result<Lowering, Error> {
+pub fn experts(
+    op: &Experts,
+    chosen: Implementation,
+    target: Target,
+    kernels: &mut Kernels,
+) -> Result<Lowering, Error> {
     let (rounds, dispatch, wgmma) = (Rounds::of(op), op.dispatch, chosen == Implementation::Tuned);
     let activation = &function("formula", &op.activation, op.x.dtype);
     let mut lower = |mut steps: &[RoundStep], later| {
@@ -48,7 +56,7 @@ pub fn experts(op: &Experts, chosen: Implementation, kernels: &mut Kernels) -> R
                 if wgmma { grouped::launch(steps, dispatch.local(), activation, kernels)? } else { None };
             let (launch, count) = match fast {
                 Some(found) => found,
-                None => (step(first, dispatch, activation, later, kernels)?, 1),
+                None => (step(first, dispatch, activation, later, target, kernels)?, 1),
             };
             launches.push(launch);
             steps = &steps[count..];
@@ -80,6 +88,7 @@ fn step(
     dispatch: Dispatch,
     activation: &str,
     later: bool,
+    target: Target,
     kernels: &mut Kernels,
 ) -> Result<Launch, Error> {
     let (local, ranks, member) =
@@ -119,11 +128,17 @@ fn step(
             "a": view(a), "b": view(b), "out": view(out), "local": local,
             "weight": weight, "b_down": form != Grouped::Forward, "add": add, "factor": float(factor),
         });
+        // Wide products take fewer warps, which each read less for what they multiply. Two blocks fit in the least shared memory.
+        let is_wide = a.dtype == DType::Bf16 && a.cols.min(out.cols) > 64;
+        let threads = if is_wide { 128 } else { 256 };
+        let stages = if target.shared_bytes >= 6 * STAGE_BYTES { 3 } else { 2 };
+        let sizes = json!({ "threads": threads, "stages": stages, "shared_bytes": stages * STAGE_BYTES });
+        let source = Source::new("experts_gemm", constants).with(sizes);
         // Each expert's last tile may be short.
         let row_tiles = if weight { local * a.cols.div_ceil(128) } else { a.rows / 128 + local };
         let args = [starts, a, b, out].map(pointer).into_iter().chain([Arg::Pointer(bias)]).collect();
         Ok::<_, Error>((
-            Source::new("experts_gemm", constants),
+            source.threads(threads).shared_bytes(stages * STAGE_BYTES),
             blocks(row_tiles * out.cols.div_ceil(128), 1),
             args,
         ))

@@ -102,10 +102,10 @@ pub fn gated_grad(
         return Ok(lowering("cuBLASLt, then a generated kernel", launches));
     }
     let views = json!({ "gate_up": view(gate_up), "dgate_up": view(dgate_up), "out": view(out), "formula": function("formula", formula, out.dtype) });
-    let mut source = own("gated_matmul_grad", dy, out.cols.div_ceil(TILE_COLS), 2).with(views);
-    // A small weight stays in the L2 cache, and a low band lets `dy` stay too while the epilogue streams past.
-    if weight.extent_bytes() <= 8 << 20 {
-        source = source.with(json!({ "band": 4 }));
+    let mut source = own("gated_matmul_grad", dy, out.cols.div_ceil(TILE_COLS), 6).with(views);
+    // A weight of this size stays in the L2 cache, and a low band lets `dy` stay too while the epilogue streams past.
+    if weight.extent_bytes() <= 16 << 20 {
+        source = source.with(json!({ "band": 2 }));
     }
     let args = vec![operand(dy, 128), operand(weight, 32), pointer(gate_up), pointer(dgate_up), pointer(out)];
     let launch = kernels.launch(source, Blocks::Persistent, args)?;

@@ -103,8 +103,9 @@ fn rope_source<'a>(
     Ok((Source::new("rope", constants), THREADS / team))
 }
 
-pub fn rope(op: &Rope, kernels: &mut Kernels) -> Result<Launch, Error> {
-    let weight = op.norm.as_ref().map(|norm| norm.weight);
+/// One launch for ops that differ only in their heads, operands and weights.
+pub fn rope(ops: &[&Rope], kernels: &mut Kernels) -> Result<Launch, Error> {
+    let op = ops[0];
     let (source, per_block) = rope_source(
         (op.head_dim, op.interleaved),
         op.norm.as_ref(),
@@ -112,10 +113,15 @@ pub fn rope(op: &Rope, kernels: &mut Kernels) -> Result<Launch, Error> {
         [Some(&op.x), None],
         &op.out,
     )?;
-    let args = [Some(op.positions), Some(op.table), weight, Some(op.x), Some(op.out)].map(Arg::Pointer);
-    let each = if op.out.cols.is_multiple_of(2 * op.head_dim) { 2 } else { 1 };
-    let grid = blocks(op.out.elements() / op.head_dim, each * per_block)?;
-    kernels.launch(source.with(json!({ "gradient": false, "each": each })), grid, args.into())
+    let (mut args, mut sides, mut grid) = ([&op.positions, &op.table].map(pointer).to_vec(), Vec::new(), 0);
+    for Rope { head_dim, norm, x, out, .. } in ops {
+        let each = if out.cols.is_multiple_of(2 * head_dim) { 2 } else { 1 };
+        let end = grid + (out.elements() / head_dim).div_ceil(each * per_block);
+        sides.push(json!({ "each": each, "first": grid, "end": end, "x": view(x), "out": view(out) }));
+        args.extend([norm.as_ref().map(|norm| norm.weight), Some(*x), Some(*out)].map(Arg::Pointer));
+        grid = end;
+    }
+    kernels.launch(source.with(json!({ "gradient": false, "sides": sides })), blocks(grid, 1)?, args)
 }
 
 pub fn rope_grad(op: &RopeGrad, kernels: &mut Kernels) -> Result<Launch, Error> {

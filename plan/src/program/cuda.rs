@@ -21,12 +21,22 @@ pub struct Table {
     pub routines: Vec<Vec<Lowering>>,
 }
 
+impl Table {
+    pub fn is_chained(&self, launch: &Launch) -> bool {
+        matches!(launch, Launch::Kernel { kernel, .. } if self.kernels[kernel.0 as usize].chained)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Kernel {
     pub entry: String,
     pub source: String,
     pub threads: u32,
     pub shared_bytes: u32,
+    /// It may start before the kernel ahead of it in a graph has ended, if that is chained too. It waits for that one
+    /// itself, and until then reads only weights and what the host has fed. Only a sampler's are, and none writes a weight.
+    #[serde(skip)]
+    pub chained: bool,
 }
 
 /// An index into `Table::kernels`.
@@ -37,6 +47,7 @@ pub struct KernelId(pub u32);
 pub struct Lowering {
     /// The implementation, in words.
     pub summary: String,
+    /// A rotation has none where the op before it does both.
     pub launches: Vec<Launch>,
     /// The head's launches, repeated after `launches` for each chunk of targets. They cannot be in a graph.
     /// Experts repeat theirs for each round after the first, with the round's number as `Arg::ChunkStart`.

@@ -18,18 +18,17 @@ pub struct Sampler {
     pub memory: SamplerMemory,
 }
 
-/// What passes between the host and a pass.
+/// What passes between the host and a pass. They lie in this order, so one copy brings all up to `Pages`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Feed {
     Column(Column, Share),
-    /// These two and `Drawn` are those of `op::Decode`.
+    /// These, `Drawn` and `Top` are those of `op::Decode`.
     Places,
     Draws,
+    TopCounts,
     /// The page table of the pool with this window. A sequence's row lasts until it ends.
     Pages(Option<u64>),
     Drawn,
-    /// These two are those of `Decode::Top`.
-    TopCounts,
     Top,
 }
 

@@ -4,7 +4,7 @@ use super::{Checked, Within, ensure, ranks, routine, shapes};
 use crate::ops::op::{Collective, CollectiveKind};
 use crate::ops::rounds::{Rounds, collectives};
 use crate::program::cuda::{Arg, Blocks, Launch, Lowering};
-use crate::{Body, HeadScratch, Op, Routine};
+use crate::{Body, HeadScratch, Op, Routine, Tensor};
 
 const MAX_THREADS: u32 = 1024;
 const MAX_BOX: u32 = 256;
@@ -27,16 +27,32 @@ pub fn check(body: &Body) -> Checked {
     for (routine, lowerings) in body.routines.iter().zip(&table.routines) {
         let (has, needs) = (lowerings.len(), routine.ops.len());
         ensure!(has == needs, "it covers {has} ops of the {needs} in routine {}", routine.name);
-        for ((op, label), lowering) in routine.ops.iter().zip(&routine.labels).zip(lowerings) {
-            check_lowering(body, routine, op, lowering)
+        for (at, (op, label)) in routine.ops.iter().zip(&routine.labels).enumerate() {
+            check_lowering(body, routine, op, &lowerings[at], lowerings[..at].last())
                 .within(format_args!("routine {}: {label}", routine.name))?;
         }
     }
     Ok(())
 }
 
-fn check_lowering(body: &Body, routine: &Routine, op: &Op, lowering: &Lowering) -> Checked {
-    ensure!(!lowering.launches.is_empty() || !lowering.per_chunk.is_empty(), "nothing is launched");
+fn check_lowering(
+    body: &Body,
+    routine: &Routine,
+    op: &Op,
+    lowering: &Lowering,
+    last: Option<&Lowering>,
+) -> Checked {
+    let writes = |tensor: &Tensor| {
+        let pointer = Arg::Pointer(Some(*tensor));
+        let names =
+            |launch: &Launch| matches!(launch, Launch::Kernel { args, .. } if args.contains(&pointer));
+        last.is_some_and(|last| last.launches.iter().any(names))
+    };
+    let is_done = matches!(op, Op::Rope(op) if writes(&op.out));
+    ensure!(
+        is_done || !lowering.launches.is_empty() || !lowering.per_chunk.is_empty(),
+        "nothing is launched"
+    );
     let rounds = if let Op::Experts(op) = op { Some(Rounds::of(op)) } else { None };
     let repeats = rounds.as_ref().is_some_and(|rounds| rounds.later.is_some());
     ensure!(!repeats || !lowering.per_chunk.is_empty(), "it lacks its later rounds");

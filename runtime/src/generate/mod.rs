@@ -183,6 +183,7 @@ fn run(executor: &mut Executor, plan: &SamplerPlan, size: usize, pass: &Pass, to
             .flatten()
             .map(|at| pass.places.get(at as usize).unwrap_or(&IDLE))
     };
+    let (start, mut fed) = (plan.feeds[0].1, Vec::new());
     for &(feed, offset) in &plan.feeds {
         let all = places(Share::ALL, executor.rank);
         let words: Vec<u32> = match feed {
@@ -209,8 +210,10 @@ fn run(executor: &mut Executor, plan: &SamplerPlan, size: usize, pass: &Pass, to
             Feed::TopCounts => all.map(|place| place.top).collect(),
             Feed::Drawn | Feed::Top => continue,
         };
-        executor.write(offset, &words)?;
+        fed.resize((offset - start) as usize / 4, 0);
+        fed.extend(words);
     }
+    executor.write(start, &fed)?;
     let turn = Turn { program: Program::Decode, chunk: size as u32, slot: 0, targets: [0; MAX_HEADS] };
     executor.device(|device| device.take(turn))?;
     let mut read = |feed, entries: u64| {

@@ -72,8 +72,13 @@ fn with_kernels(body: &mut Body) -> &mut Vec<Lowering> {
     };
     body.cuda.routines =
         body.routines.iter().map(|routine| routine.ops.iter().map(lowering).collect()).collect();
-    body.cuda.kernels =
-        vec![Kernel { entry: "any".into(), source: String::new(), threads: 32, shared_bytes: 0 }];
+    body.cuda.kernels = vec![Kernel {
+        entry: "any".into(),
+        source: String::new(),
+        threads: 32,
+        shared_bytes: 0,
+        chained: false,
+    }];
     &mut body.cuda.routines[0]
 }
 

@@ -156,33 +156,37 @@ impl Function {
         Ok(loaded)
     }
 
+    /// With `early`, it starts once the kernel before it says so.
+    ///
     /// # Safety
     /// `args` must point at values of the kernel's parameter types, naming memory that it may use.
     pub unsafe fn launch(
         &self,
         on: &CudaStream,
         blocks: u32,
+        early: bool,
         args: &mut [*mut c_void],
     ) -> Result<(), DeviceError> {
         let Function { function, threads, shared_bytes, .. } = *self;
-        let stream = on.cu_stream();
-        // SAFETY: the caller's promise.
-        let status = unsafe {
-            sys::cuLaunchKernel(
-                function,
-                blocks,
-                1,
-                1,
-                threads,
-                1,
-                1,
-                shared_bytes,
-                stream,
-                args.as_mut_ptr(),
-                null_mut(),
-            )
+        let mut attribute = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
         };
-        Ok(status.result()?)
+        let config = sys::CUlaunchConfig {
+            gridDimX: blocks,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: shared_bytes,
+            hStream: on.cu_stream(),
+            attrs: &mut attribute,
+            numAttrs: early.into(),
+        };
+        // SAFETY: the caller's promise.
+        Ok(unsafe { sys::cuLaunchKernelEx(&config, function, args.as_mut_ptr(), null_mut()) }.result()?)
     }
 }
 

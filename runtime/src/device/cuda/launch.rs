@@ -83,6 +83,11 @@ impl Launcher {
     }
 
     pub fn launch(&self, launch: &Launch, frame: Frame, chunk: Chunk) -> Result<(), DeviceError> {
+        self.start(launch, frame, chunk, false)
+    }
+
+    /// With `early`, it and the last launch are chained kernels.
+    pub fn start(&self, launch: &Launch, frame: Frame, chunk: Chunk, early: bool) -> Result<(), DeviceError> {
         let address = |tensor: &Tensor| self.arena.address_of(frame.offset(tensor, self.rank));
         match launch {
             Launch::Collective(_) => Err(DeviceError::alone()),
@@ -123,7 +128,9 @@ impl Launcher {
                     Blocks::Persistent => usable(self.gpu.multiprocessors, frame.spared),
                 };
                 // SAFETY: a plan is trusted like a program. Its arguments were made with the kernel's source.
-                unsafe { self.functions[kernel.0 as usize].launch(&self.gpu.stream, blocks, &mut pointers) }
+                unsafe {
+                    self.functions[kernel.0 as usize].launch(&self.gpu.stream, blocks, early, &mut pointers)
+                }
             }
         }
     }

@@ -25,7 +25,8 @@ const FREE_BLOCKS: u32 = 32;
 /// Its shared memory keeps a GEMM's block off its multiprocessors, as NCCL's does.
 pub fn table(capability: u32) -> Table {
     let source = include_str!("stand_in.cu").into();
-    let kernel = Kernel { entry: "stand_in".into(), source, threads: 512, shared_bytes: 96 << 10 };
+    let kernel =
+        Kernel { entry: "stand_in".into(), source, threads: 512, shared_bytes: 96 << 10, chained: false };
     Table { capability, kernels: vec![kernel], ..Table::default() }
 }
 
@@ -68,6 +69,6 @@ impl StandIn {
             [from, source, step, to, stride, reads, read, valid, pieces, filled, (seconds * 1e9) as u64];
         let mut args = values.each_mut().map(|value| std::ptr::from_mut(value).cast::<c_void>());
         // SAFETY: all its parameters have 64 bits, and the kernel stays within the pieces, which lie in the arena.
-        unsafe { self.function.launch(on, lane.blocks().unwrap_or(FREE_BLOCKS), &mut args) }
+        unsafe { self.function.launch(on, lane.blocks().unwrap_or(FREE_BLOCKS), false, &mut args) }
     }
 }

@@ -132,12 +132,17 @@ pub fn capture(
         let mut graph = None;
         match &work {
             Work::Static(ops) => {
+                let mut is_in_chain = false;
                 let record = |&(call, op): &OpIndex| {
                     let (frame, launches) = (
                         Calls(calls, &spared).frame((call, op), slot),
                         &lowering(body, &calls[call], op).launches,
                     );
-                    launches.iter().try_for_each(|launch| launcher.launch(launch, frame, Chunk::default()))
+                    launches.iter().try_for_each(|launch| {
+                        let chained = body.cuda.is_chained(launch);
+                        let early = std::mem::replace(&mut is_in_chain, chained) && chained;
+                        launcher.start(launch, frame, Chunk::default(), early)
+                    })
                 };
                 graph = Some(launcher.gpu.capture(|| ops.iter().try_for_each(record))?);
             }
