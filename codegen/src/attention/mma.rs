@@ -101,11 +101,6 @@ pub fn forward(
     (0..value).step_by(SUMMED_COLS as usize).map(launch).collect()
 }
 
-/// Whether one kernel makes all three gradients, adding to the queries' in any order.
-pub fn is_at_once(op: &AttentionGrad, setting: Setting) -> bool {
-    !setting.deterministic && op.shape.head_dim.max(value_dim(&op.shape, &op.v)) <= SUMMED_COLS
-}
-
 /// `dk` and `dv` have a head for each share of a key head's queries.
 pub fn gradient(
     op: &AttentionGrad,
@@ -116,7 +111,7 @@ pub fn gradient(
 ) -> Result<Vec<Launch>, Error> {
     let AttentionGrad { shape, dropout, remaining, q, k, v, dy, dq, stats, scratch, .. } = op;
     let widths = [shape.head_dim, value_dim(shape, v)];
-    if !is_at_once(op, setting) {
+    if !op.is_one_mma_kernel(setting.deterministic) {
         let of_keys = match widths[0] + widths[1] <= SUMMED_COLS {
             true => vec![[Some(dk), Some(dv)]],
             false => vec![[Some(dk), None], [None, Some(dv)]],

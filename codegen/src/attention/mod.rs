@@ -172,7 +172,7 @@ pub fn gradient(
     };
     let (plain, value) = (plain(chosen), value_dim(shape, v));
     let at_once = chosen == Implementation::Tuned;
-    let clears = at_once || chosen == Implementation::Untuned && mma::is_at_once(op, setting);
+    let clears = at_once || chosen == Implementation::Untuned && op.is_one_mma_kernel(setting.deterministic);
 
     let team = (value.max(if clears { shape.head_dim } else { 0 }) / 8).next_power_of_two();
     let deltas = kernels.launch(

@@ -1,7 +1,7 @@
 //! What a kind of GPU can do, and which implementation each op gets on it. The planner's passes, the cost model and the
 //! code generator all read these, and none asks for a compute capability itself.
 
-use crate::ops::op::{AttentionShape, Fp8, Head, Matmul, Scaling};
+use crate::ops::op::{AttentionGrad, AttentionShape, Fp8, Head, Matmul, Scaling};
 use crate::ops::task::Rule;
 use crate::{DType, Op, Tensor};
 
@@ -134,6 +134,13 @@ pub fn select(op: &Op, target: Target, deterministic: bool) -> Implementation {
         | Op::Piece { .. }
         | Op::Splice(_)
         | Op::Shuffle { .. } => Streaming,
+    }
+}
+
+impl AttentionGrad {
+    /// Where it is `Untuned`: whether one kernel makes all three gradients, and adds to the queries' in any order.
+    pub fn is_one_mma_kernel(&self, deterministic: bool) -> bool {
+        !deterministic && self.shape.head_dim.max(self.v.cols / self.shape.kv_heads) <= 256
     }
 }
 

@@ -13,10 +13,12 @@ use crate::target::shapes::{Shape, roofline};
 const GROUPED_SHARE: f64 = 0.3;
 /// How many times as long these took on Hopper, forward and backward: attention's `mma` kernels beside the model of
 /// Hopper's own, and the others beside a pass over their memory.
-const MMA_ATTENTION: [f64; 2] = [2.5, 3.5];
+const MMA_ATTENTION: [f64; 2] = [2.0, 2.1];
 const MMA_DELTA: [f64; 2] = [5.0, 4.3];
 const DELTA: [f64; 2] = [1.85, 1.55];
 const CONVOLUTION: [f64; 2] = [1.05, 1.15];
+/// The `mma` kernels of a gradient whose sums have a fixed order.
+const MMA_SPLIT: f64 = 3.5;
 /// Both kernels of attention's split gradient compute the scores and their gradient.
 const SPLIT_PRODUCTS: f64 = 7.0 / 5.0;
 /// With wide heads there are three, and two of them wait for shared memory.
@@ -40,6 +42,9 @@ impl Prices<'_> {
                 if matches!(op, Op::Experts(_)) && !self.gpu.target().wgmma =>
             {
                 1.0 / GROUPED_SHARE
+            }
+            Implementation::Untuned if matches!(op, Op::AttentionGrad(op) if !op.is_one_mma_kernel(self.deterministic)) => {
+                MMA_SPLIT
             }
             Implementation::Untuned if matches!(op, Op::Attention(_) | Op::AttentionGrad(_)) => {
                 MMA_ATTENTION[usize::from(matches!(op, Op::AttentionGrad(_)))]
