@@ -8,10 +8,9 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import torch
-from torch._inductor.runtime.cache_dir_utils import cache_dir
+from torch._inductor.runtime.autotune_cache import AutotuneCache
 
 from . import layers, recurrent, trainer
 from .cases import CHANNELS, DELTA_HEADS, MODELS
@@ -20,6 +19,12 @@ from .step import fastest_attention
 
 # Triton compiles the candidates for one of fla's kernels in turn, so this many processes deal them out.
 HANDS = 6
+
+
+def keep_no_choice() -> None:
+    """Kernels that are tuned while other processes use the GPU would stay slow in the timed run."""
+    AutotuneCache.save = lambda *_, **__: None
+    os.environ["FLA_CACHE_RESULTS"] = "0"
 
 
 def take_hand(hand: int) -> None:
@@ -32,7 +37,6 @@ def take_hand(hand: int) -> None:
         return candidates[hand % len(candidates) :: HANDS]
 
     Autotuner.prune_configs = dealt
-    os.environ["FLA_CACHE_RESULTS"] = "0"
 
 
 def example(meter: Meter, name: str, depth: int) -> None:
@@ -74,11 +78,8 @@ def warm(meter: Meter, examples: list[str], models: list[str]) -> Figures:
     cores = len(os.sched_getaffinity(0))
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = str(math.ceil(cores / len(parts)))
     spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(min(cores, len(parts)), spawn, max_tasks_per_child=1) as pool:
+    with ProcessPoolExecutor(min(cores, len(parts)), spawn, keep_no_choice, max_tasks_per_child=1) as pool:
         done = [pool.submit(part) for part in parts]
-    # A kernel that was tuned while other processes used the GPU must not keep that choice.
-    for choice in Path(cache_dir()).rglob("*.best_config"):
-        choice.unlink()
     for part in done:
         part.result()
     return {"seconds": time.perf_counter() - began}
