@@ -23,7 +23,11 @@ HANDS = 6
 
 def keep_no_choice() -> None:
     """Kernels that are tuned while other processes use the GPU would stay slow in the timed run."""
-    AutotuneCache.save = lambda *_, **__: None
+
+    def save(*_: object, **__: object) -> None:
+        """A cached kernel names this method, and so finds PyTorch's own in a later process."""
+
+    AutotuneCache.save = save
     os.environ["FLA_CACHE_RESULTS"] = "0"
 
 
