@@ -40,7 +40,7 @@ pub fn lower(
     Ok(Some(lowering("generated kernel", launches)))
 }
 
-/// Op `at` and the next, if they are the only rotations in a row, as those of queries and keys are, and one launch can do both.
+/// Op `at` and the next, if they start a run of rotations, as those of queries and keys are, and one launch can do both.
 fn rotated_together(routine: &Routine, at: usize) -> Option<[&Rope; 2]> {
     let rope = |at: usize| if let Op::Rope(op) = routine.ops.get(at)? { Some(op) } else { None };
     let (first, second) = (rope(at)?, rope(at + 1)?);

@@ -28,13 +28,15 @@ pub fn check(body: &Body) -> Checked {
         let (has, needs) = (lowerings.len(), routine.ops.len());
         ensure!(has == needs, "it covers {has} ops of the {needs} in routine {}", routine.name);
         for (at, (op, label)) in routine.ops.iter().zip(&routine.labels).enumerate() {
-            check_lowering(body, routine, op, &lowerings[at], lowerings[..at].last())
+            let rotation = at.checked_sub(1).filter(|&last| matches!(routine.ops[last], Op::Rope(_)));
+            check_lowering(body, routine, op, &lowerings[at], rotation.map(|last| &lowerings[last]))
                 .within(format_args!("routine {}: {label}", routine.name))?;
         }
     }
     Ok(())
 }
 
+/// `last` is that of a rotation just before the op, which may do a second one too.
 fn check_lowering(
     body: &Body,
     routine: &Routine,
