@@ -14,8 +14,18 @@ pub fn norm() -> Result<(), Failed> {
     let (row, weight) = (probe.normal(Bf16, 1, 4096, 1.0), probe.normal(Bf16, 1, 4096, 1.0));
     let alone = probe.blank(Bf16, 1, 4096);
     let [x, out] = [(); 2].map(|()| probe.blank(Bf16, 524_289, 4096));
-    let norm =
-        |x, out| Op::Norm(Norm { kind: NormKind::Rms, eps: 1e-6, x, weight, bias: None, addend: None, out });
+    let norm = |x, out| {
+        Op::Norm(Norm {
+            kind: NormKind::Rms,
+            eps: 1e-6,
+            x,
+            weight,
+            bias: None,
+            addend: None,
+            gate: None,
+            out,
+        })
+    };
     let ops = vec![Op::Copy { x: row, out: x.row_range(524_288, 1) }, norm(x, out), norm(row, alone)];
     let mut gpu = CudaBackend::new(probe.body(ops, 1, 1)?, 0)?;
     probe.load(&mut gpu)?;

@@ -15,12 +15,12 @@ fn delta(
     probe: &mut Probe,
     dtype: DType,
     sizes: [u64; 4],
-    corrects: bool,
+    [corrects, keeps_states]: [bool; 2],
     lengths: &[u32],
     rates: &[f32],
 ) -> Case {
     let [key_heads, heads, key_dim, value_dim] = sizes;
-    let shape = DeltaShape { key_heads, heads, key_dim, value_dim, corrects };
+    let shape = DeltaShape { key_heads, heads, key_dim, value_dim, corrects, keeps_states };
     let case = Case::new(dtype, probe.delta(dtype, shape, lengths, rates));
     // In BF16, a result passes through up to five matrices that are rounded for the tensor cores.
     Case { tolerance: if dtype == Bf16 { 8e-3 } else { case.tolerance }, ..case }
@@ -44,17 +44,26 @@ pub fn add(cases: &mut Cases) {
         ("fp32", F32, [1, 2, 128, 128], RAGGED, mixed),
         ("fp32_narrow", F32, [3, 3, 8, 24], SHORT, mixed),
     ] {
-        cases.add(format!("delta::{name}"), move |probe| delta(probe, dtype, sizes, true, lengths, rates));
+        cases.add(format!("delta::{name}"), move |probe| {
+            delta(probe, dtype, sizes, [true, false], lengths, rates)
+        });
+        if rates == mixed {
+            cases.add(format!("delta::kept_{name}"), move |probe| {
+                delta(probe, dtype, sizes, [true; 2], lengths, rates)
+            });
+        }
     }
     for (name, dtype, sizes, lengths) in [
         ("groups", Bf16, [2, 8, 128, 64], RAGGED),
         ("one_group", Bf16, [1, 24, 64, 72], SHORT),
         ("fp32", F32, [1, 3, 8, 24], SHORT),
     ] {
-        cases.add(format!("scan::{name}"), move |probe| delta(probe, dtype, sizes, false, lengths, mixed));
+        cases.add(format!("scan::{name}"), move |probe| {
+            delta(probe, dtype, sizes, [false, name == "groups"], lengths, mixed)
+        });
     }
     cases.add("delta::sm89", move |probe| {
         *probe = Probe::for_capability(89);
-        delta(probe, Bf16, [1, 2, 128, 128], true, SHORT, mixed)
+        delta(probe, Bf16, [1, 2, 128, 128], [true; 2], SHORT, mixed)
     });
 }

@@ -2,9 +2,11 @@
 
 use shardwright_plan::DType::{Bf16, F32};
 use shardwright_plan::Op;
+use shardwright_plan::formula::Formula;
 use shardwright_plan::op::NormKind::{Layer, OffsetRms, Rms};
-use shardwright_plan::op::{HeadNorm, Norm, NormGrad, Rope, RopeGrad, partial_rows};
+use shardwright_plan::op::{Gate, GateGrad, HeadNorm, Norm, NormGrad, Rope, RopeGrad, partial_rows};
 
+use crate::formulas::{OWN, gated};
 use crate::{Case, Cases};
 
 pub fn add(cases: &mut Cases) {
@@ -32,9 +34,54 @@ pub fn add(cases: &mut Cases) {
                 weight,
                 bias,
                 addend: addend.filter(|_| width % 16 == 0),
+                gate: None,
                 out: probe.blank(dtype, n, cols),
             };
-            let gradient = NormGrad { kind, eps, x, weight, dy, addend, dx: dy, partials: Some(partials) };
+            let gradient =
+                NormGrad { kind, eps, x, weight, dy, addend, gate: None, dx: dy, partials: Some(partials) };
+            let sum = Op::ColumnSum { x: partials, out: probe.normal(dtype, 1, width, 1.0) };
+            Case::new(dtype, [Op::Norm(forward), Op::NormGrad(gradient), sum])
+        });
+    }
+    for (dtype, kind, n, width, runs, again) in
+        [(Bf16, Rms, 3001, 128, 4, true), (Bf16, OffsetRms, 37, 1152, 1, false), (F32, Rms, 99, 40, 3, true)]
+    {
+        cases.add(format!("norm::gated_{dtype}_{runs}x{width}"), move |probe| {
+            let (cols, formula) = (width * runs, gated(OWN));
+            let [x, gate] = [(); 2].map(|()| probe.normal(dtype, n, cols + 16, 2.0).columns(8, cols));
+            let (weight, dy) = (probe.normal(dtype, 1, width, 1.0), probe.normal(dtype, n, cols, 1.0));
+            let [out, repeated] = [(); 2].map(|()| probe.blank(dtype, n, cols));
+            let (eps, partials) = (1e-3, probe.blank(F32, partial_rows(n), width));
+            let both = Formula::of(3, |builder, inputs| {
+                let slopes = builder.call(&formula.gradient(&[0, 1]), inputs);
+                slopes[..2]
+                    .iter()
+                    .copied()
+                    .chain(builder.call(&formula, &inputs[..2]).into_iter().filter(|_| again))
+                    .collect()
+            });
+            let own = Some(GateGrad { formula: both, x: gate, dx: gate, out: again.then_some(repeated) });
+            let gradient = NormGrad {
+                kind,
+                eps,
+                x,
+                weight,
+                dy,
+                addend: None,
+                gate: own,
+                dx: dy,
+                partials: Some(partials),
+            };
+            let forward = Norm {
+                kind,
+                eps,
+                x,
+                weight,
+                bias: None,
+                addend: None,
+                gate: Some(Gate { formula, x: gate }),
+                out,
+            };
             let sum = Op::ColumnSum { x: partials, out: probe.normal(dtype, 1, width, 1.0) };
             Case::new(dtype, [Op::Norm(forward), Op::NormGrad(gradient), sum])
         });

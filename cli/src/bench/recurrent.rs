@@ -42,6 +42,9 @@ pub struct DeltaArgs {
     /// Time Mamba-2's scan
     #[arg(long)]
     scan: bool,
+    /// Save the states for the gradient, as a plan with no recompute does
+    #[arg(long)]
+    keep_states: bool,
     /// A token multiplies the state by exp(-RATE), where RATE is this times a log-normal number
     #[arg(long, default_value_t = 0.06, value_parser = rate)]
     decay: f32,
@@ -67,7 +70,8 @@ fn rate(text: &str) -> Result<f32, &'static str> {
 pub fn delta(args: &DeltaArgs, repeats: u32) -> Result<(Value, Table)> {
     let &DeltaArgs { key_heads, value_heads, key_dim, value_dim, scan, .. } = args;
     let heads = value_heads.unwrap_or(key_heads);
-    let shape = DeltaShape { key_heads, heads, key_dim, value_dim, corrects: !scan };
+    let shape =
+        DeltaShape { key_heads, heads, key_dim, value_dim, corrects: !scan, keeps_states: args.keep_states };
     let widths = [heads.max(key_heads), key_dim.max(value_dim), 8];
     let (mut figures, table) = time(&args.batch, widths, repeats, |probe, lengths| {
         probe.delta(Bf16, shape, lengths, &[args.decay])

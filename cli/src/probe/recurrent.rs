@@ -14,6 +14,7 @@ pub struct DeltaShape {
     pub key_dim: u64,
     pub value_dim: u64,
     pub corrects: bool,
+    pub keeps_states: bool,
 }
 
 impl Probe {
@@ -57,7 +58,7 @@ impl Probe {
 
     /// `rates` are the heads' mean decays, in turn.
     pub fn delta(&mut self, dtype: DType, shape: DeltaShape, lengths: &[u32], rates: &[f32]) -> [Op; 2] {
-        let DeltaShape { key_heads, heads, key_dim, value_dim, corrects } = shape;
+        let DeltaShape { key_heads, heads, key_dim, value_dim, corrects, keeps_states } = shape;
         let (positions, remaining) = self.documents(lengths);
         let (tokens, keys, values) = (positions.rows, key_heads * key_dim, heads * value_dim);
         let both = self.normal(dtype, tokens, 2 * keys, 1.0);
@@ -73,6 +74,7 @@ impl Probe {
         let mut forward = Delta {
             key_dim,
             corrects,
+            keeps_states,
             positions,
             remaining,
             q,

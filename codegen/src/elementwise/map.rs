@@ -19,11 +19,18 @@ pub fn map(op: &Map, kernels: &mut Kernels) -> Result<Launch, Error> {
         |input: &Input| if run(input) == 1 { is_vectorised(&input.x) } else { run(input).is_multiple_of(8) };
     let is_aligned = op.inputs.iter().all(in_vectors) && op.outputs.iter().all(is_vectorised);
     let width = if is_aligned && summed.unwrap_or(cols).is_multiple_of(8) { 8 } else { 1 };
-    let team = summed.map_or(1, |run| (run / width).next_power_of_two().min(THREADS));
+    let team = match summed {
+        Some(run) => (run / width).next_power_of_two().min(THREADS),
+        // A few columns would leave a few threads to wait for one row after another.
+        None if !op.sums.is_empty() && cols <= 16 * width => {
+            (rows / partial_rows(rows)).next_power_of_two().min(32)
+        }
+        None => 1,
+    };
     let (mode, threads) = match summed {
         Some(run) => ("runs", rows * (cols / run) * team),
         None if op.sums.is_empty() => ("each", rows * cols / width),
-        None => ("rows", partial_rows(rows) * cols / width),
+        None => ("rows", partial_rows(rows) * cols / width * team),
     };
     let describe = |input: &Input| {
         let mut own = view(&input.x);

@@ -16,7 +16,7 @@ pub fn op(op: &Fp8, chosen: Implementation, kernels: &mut Kernels) -> Result<Low
     const GENERATED: &str = "generated kernel";
     let (summary, amaxes, launch) = match op {
         &Fp8::Measure { source: op::Source::Norm { kind, eps, x, weight, bias, stats }, amax, .. } => {
-            let op = Norm { addend: None, kind, eps, x, weight, bias, out: x };
+            let op = Norm { addend: None, gate: None, kind, eps, x, weight, bias, out: x };
             (GENERATED, [amax, None], norm::measure(&op, &stats, amax, kernels)?)
         }
         Fp8::Measure { source, amax, recomputed } => {

@@ -6,6 +6,7 @@ use shardwright_plan::cuda::{Arg, Launch};
 use shardwright_plan::op::{HeadNorm, Norm, NormGrad, NormKind, Rope, RopeGrad, partial_rows};
 
 use crate::Error;
+use crate::base::formula::function;
 use crate::base::kernels::{
     Kernels, Source, blocks, float, pointer, require_vectorised, unsupported, vector_width, view,
 };
@@ -25,9 +26,11 @@ fn tight_team(width: u64) -> u64 {
 }
 
 pub fn norm(op: &Norm, kernels: &mut Kernels) -> Result<Launch, Error> {
-    require_vectorised([&op.out].into_iter().chain(&op.addend))?;
-    let constants = json!({ "out": view(&op.out), "addend": op.addend.as_ref().map(view) });
-    let results = (constants, vec![pointer(&op.out), Arg::Pointer(op.addend)]);
+    let other = op.gate.as_ref().map(|gate| gate.x).or(op.addend);
+    require_vectorised([&op.out].into_iter().chain(&other))?;
+    let formula = op.gate.as_ref().map(|gate| function("formula", &gate.formula, op.out.dtype));
+    let constants = json!({ "out": view(&op.out), "other": other.as_ref().map(view), "formula": formula });
+    let results = (constants, vec![pointer(&op.out), Arg::Pointer(other)]);
     forward(op, tight_team(op.weight.cols), "normalise", results, kernels)
 }
 
@@ -62,21 +65,29 @@ fn forward(
 }
 
 pub fn norm_grad(op: &NormGrad, kernels: &mut Kernels) -> Result<Launch, Error> {
-    require_vectorised(
-        [&op.x, &op.weight, &op.dy, &op.dx].into_iter().chain(&op.addend).chain(&op.partials),
-    )?;
-    // An addend leaves no registers for a third vector.
-    let team = if op.addend.is_some() { team(op.weight.cols, 2) } else { tight_team(op.weight.cols) };
+    let gate = op.gate.as_ref();
+    let gated = [gate.map(|own| own.x), gate.map(|own| own.dx), gate.and_then(|own| own.out)];
+    let all =
+        [[Some(op.x), Some(op.weight), Some(op.dy)], [op.addend, Some(op.dx), op.partials], gated].concat();
+    require_vectorised(all.iter().flatten())?;
+    // An addend or a gate leaves no registers for a third vector.
+    let is_full = op.addend.is_some() || gate.is_some();
+    let team = if is_full { team(op.weight.cols, 2) } else { tight_team(op.weight.cols) };
+    let [gate_view, dgate, out] = gated.map(|own| own.as_ref().map(view));
     let constants = json!({
         "gradient": true, "centred": op.kind == NormKind::Layer, "offset": op.kind == NormKind::OffsetRms,
         "eps": float(op.eps), "team": team,
         "x": view(&op.x), "weight": view(&op.weight), "dy": view(&op.dy), "dx": view(&op.dx),
         "addend": op.addend.as_ref().map(view), "partials": op.partials.is_some(),
+        "gate": gate_view, "dgate": dgate, "out": out,
+        "formula": gate.map(|own| function("formula", &own.formula, op.x.dtype)),
     });
-    let args =
-        [Some(op.x), Some(op.weight), Some(op.dy), op.addend, Some(op.dx), op.partials].map(Arg::Pointer);
     let grid = blocks(op.partials.map_or(partial_rows(op.x.rows), |partials| partials.rows), 1)?;
-    kernels.launch(Source::new("norm", constants).named("normalise_grad"), grid, args.into())
+    kernels.launch(
+        Source::new("norm", constants).named("normalise_grad"),
+        grid,
+        all.into_iter().map(Arg::Pointer).collect(),
+    )
 }
 
 /// The source that both directions share, and how many heads a block takes.

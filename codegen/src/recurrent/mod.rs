@@ -129,7 +129,7 @@ pub fn delta(
             "heads": heads, "key_dim": op.key_dim, "padded_key": room.key, "offsets": op.memory(), "seq": seq,
             "wgmma": room.wgmma && entry != "delta_prepare", "mma_widths": [32, 64, 128],
             "span": if entry == "delta_gradients" { GRADIENT_SPAN } else { SPAN }, "eps": float(Delta::EPS), "scale": float(1.0 / (op.key_dim as f32).sqrt()),
-            "corrects": op.corrects, "gradient": op.gradients.is_some(), "slice": slice, "stages": stages, "shared_bytes": bytes,
+            "corrects": op.corrects, "keeps": op.keeps_states, "gradient": op.gradients.is_some(), "slice": slice, "stages": stages, "shared_bytes": bytes,
         }));
         kernels.launch(source, blocks(grid, 1)?, args.clone())
     };
@@ -148,16 +148,13 @@ pub fn delta(
     let mut launches = if op.gradients.is_some() {
         let tiling =
             room.first(if room.wgmma { &[64] } else { &[32] }, |slice, stages| room.gradient(slice, stages))?;
-        vec![
-            launch(scanner, "delta_states", scan, scans)?,
+        let states = (!op.keeps_states).then(|| launch(scanner, "delta_states", scan, scans)).transpose()?;
+        let spans = tokens.div_ceil(GRADIENT_SPAN) * op.key_heads();
+        let rest = [
             launch(scanner, "delta_backward", scan, scans)?,
-            launch(
-                "delta_gradients",
-                "delta_gradients",
-                tiling,
-                tokens.div_ceil(GRADIENT_SPAN) * op.key_heads(),
-            )?,
-        ]
+            launch("delta_gradients", "delta_gradients", tiling, spans)?,
+        ];
+        states.into_iter().chain(rest).collect()
     } else {
         vec![
             launch(

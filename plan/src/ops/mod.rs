@@ -13,6 +13,7 @@ pub mod head;
 pub mod latent;
 pub mod map;
 pub mod muon;
+pub mod norm;
 pub mod op;
 pub mod operands;
 pub mod recurrent;

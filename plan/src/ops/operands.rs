@@ -165,6 +165,10 @@ impl<T> Op<T> {
                 weight: f("weight", Read, &op.weight),
                 bias: op.bias.as_ref().map(|t| f("bias", Read, t)),
                 addend: op.addend.as_ref().map(|t| f("addend", Read, t)),
+                gate: op
+                    .gate
+                    .as_ref()
+                    .map(|own| Gate { formula: own.formula.clone(), x: f("gate", Read, &own.x) }),
                 out: f("out", Write, &op.out),
             }),
             Op::NormGrad(op) => Op::NormGrad(NormGrad {
@@ -174,6 +178,12 @@ impl<T> Op<T> {
                 weight: f("weight", Read, &op.weight),
                 dy: f("dy", Read, &op.dy),
                 addend: op.addend.as_ref().map(|t| f("addend", Read, t)),
+                gate: op.gate.as_ref().map(|own| GateGrad {
+                    formula: own.formula.clone(),
+                    x: f("gate", Read, &own.x),
+                    dx: f("dgate", Write, &own.dx),
+                    out: own.out.as_ref().map(|t| f("out", Write, t)),
+                }),
                 dx: f("dx", Write, &op.dx),
                 partials: op.partials.as_ref().map(|t| f("partials", Write, t)),
             }),
@@ -358,7 +368,7 @@ impl<T> Op<T> {
         match self {
             Op::Add { .. } => &[("out", "a"), ("out", "b")],
             Op::Matmul(_) => &[("out", "addend")],
-            Op::NormGrad(_) => &[("dx", "dy"), ("dx", "addend")],
+            Op::NormGrad(_) => &[("dx", "dy"), ("dx", "addend"), ("dgate", "gate")],
             Op::Rope(_) | Op::Dropout { .. } => &[("out", "x")],
             Op::RopeGrad(_) => &[("dx", "dy")],
             Op::Map(_) => &IN_PLACE,

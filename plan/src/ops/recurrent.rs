@@ -69,6 +69,8 @@ impl<T> Convolve<T> {
 pub struct Delta<T = Tensor> {
     pub key_dim: u64,
     pub corrects: bool,
+    /// Whether `saved` holds the states too. If not, the gradient computes them again.
+    pub keeps_states: bool,
     pub positions: T,
     pub remaining: T,
     pub q: T,
@@ -83,7 +85,6 @@ pub struct Delta<T = Tensor> {
     pub gradients: Option<DeltaGradients<T>>,
 }
 
-/// The states are computed again.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct DeltaGradients<T = Tensor> {
     pub dy: T,
@@ -103,9 +104,11 @@ pub struct DeltaMemory {
     pub inverse: u64,
     pub scores: u64,
     pub saved_bytes: u64,
-    /// In the scratch: what each token writes to the state; then each state between two chunks, and its gradient.
+    /// With `keeps_states` in `saved`, and else in the scratch: what each token writes to the state, and each state
+    /// between two chunks.
     pub updates: u64,
     pub states: u64,
+    /// In the scratch: those states' gradients.
     pub dstates: u64,
     pub scratch_bytes: u64,
 }
@@ -139,15 +142,18 @@ impl Delta {
         let updates = bytes([1, tokens, self.v.cols, element]);
         let states = bytes([tokens / Self::CHUNK, self.key_dim, self.v.cols, element]);
         let scores = factors + square * u64::from(self.corrects);
+        let (of_chunks, both) = (scores + square, updates + states);
+        let (first, saved_bytes, dstates) =
+            if self.keeps_states { (of_chunks, of_chunks + both, 0) } else { (0, of_chunks, both) };
         DeltaMemory {
             factors: 0,
             inverse: factors,
             scores,
-            saved_bytes: scores + square,
-            updates: 0,
-            states: updates,
-            dstates: updates + states,
-            scratch_bytes: updates + 2 * states,
+            saved_bytes,
+            updates: first,
+            states: first + updates,
+            dstates,
+            scratch_bytes: (dstates + states).max(256),
         }
     }
 }
@@ -158,6 +164,7 @@ impl<T> Delta<T> {
         Delta {
             key_dim: self.key_dim,
             corrects: self.corrects,
+            keeps_states: self.keeps_states,
             positions: f("positions", Read, &self.positions),
             remaining: f("remaining", Read, &self.remaining),
             q: f("q", Read, &self.q),

@@ -74,13 +74,22 @@ pub fn check(op: &Op) -> Checked {
         Op::Matmul(op) => matmul(op),
         Op::Norm(op) => {
             alike(("out", &op.out), &[("addend", op.addend.as_ref())])?;
-            alike(("x", &op.x), &[("out", Some(&op.out))])?;
+            alike(("x", &op.x), &[("out", Some(&op.out)), ("gate", op.gate.as_ref().map(|own| &own.x))])?;
+            if let Some(gate) = &op.gate {
+                ensure!(op.bias.or(op.addend).is_none(), "`gate` comes with no `bias` or `addend`");
+                super::maps::formula("gate", &gate.formula, 2, 1)?;
+            }
             norm(&op.x, &op.weight, op.eps, None)?;
             row("bias", op.bias.as_ref(), op.x.dtype, op.weight.cols)
         }
         Op::NormGrad(op) => {
             alike(("x", &op.x), &[("dx", Some(&op.dx)), ("addend", op.addend.as_ref())])?;
             is("dy", &op.dy, &[op.x.dtype, DType::F32], op.x.rows, op.x.cols)?;
+            if let Some(GateGrad { formula, x, dx, out }) = &op.gate {
+                ensure!(op.kind != NormKind::Layer, "a LayerNorm has no `gate`");
+                alike(("x", &op.x), &[("gate", Some(x)), ("dgate", Some(dx)), ("out", out.as_ref())])?;
+                super::maps::formula("gate", formula, 3, 2 + usize::from(out.is_some()))?;
+            }
             norm(&op.x, &op.weight, op.eps, op.partials.as_ref())
         }
         Op::Rope(op) => {

@@ -61,16 +61,20 @@ pub fn cost(op: &Op, batch: &Batch) -> Cost {
                 all - bytes(&op.saved) + passes * moved * (1.0 + f64::from(op.adapters.is_some())),
             )
         }
-        // The products with the state, and those within a chunk. The gradient computes the states again.
+        // The products with the state, and those within a chunk. A gradient may compute the states again.
         Op::Delta(op) => {
             let (key, value, chunk) = (op.key_dim as f64, op.value_dim() as f64, Delta::CHUNK as f64);
-            let [of_state, of_keys, of_values] =
-                [[[2.0, 1.0, 1.0], [5.0, 2.0, 2.0]], [[3.0, 2.0, 2.0], [8.0, 5.0, 5.0]]]
-                    [usize::from(op.corrects)][usize::from(op.gradients.is_some())];
+            let [of_state, of_keys, of_values] = [
+                [[2.0, 1.0, 1.0], [4.0, 2.0, 2.0], [5.0, 2.0, 2.0]],
+                [[3.0, 2.0, 2.0], [6.0, 5.0, 4.0], [8.0, 5.0, 5.0]],
+            ][usize::from(op.corrects)]
+                [op.gradients.as_ref().map_or(0, |_| 2 - usize::from(op.keeps_states))];
             let each = of_state * key * value + chunk * (of_keys * key + of_values * value);
+            // One kernel of the op passes these to another.
+            let of_chunks = Delta { keeps_states: false, ..op.clone() }.memory().saved_bytes as f64;
             (
                 2.0 * elements(&op.beta) * each,
-                all + bytes(&op.saved) + op.gradients.as_ref().map_or(0.0, |own| 2.0 * bytes(&own.scratch)),
+                all + of_chunks + op.gradients.as_ref().map_or(0.0, |own| 2.0 * bytes(&own.scratch)),
             )
         }
         // Only the rows that the tokens name are touched.

@@ -135,8 +135,8 @@ fn signature<T>(op: &Op<T>) -> &'static str {
             (true, false) => "a:K,M b:K,N bias:,N addend:M,N out:M,N",
             (true, true) => "a:K,M b:N,K bias:,N addend:M,N out:M,N",
         },
-        Op::Norm(_) => "weight:,D bias:,D x:T,N addend:T,N out:T,N",
-        Op::NormGrad(_) => "weight:,D x:T,N dy:T,N addend:T,N dx:T,N partials:p,D",
+        Op::Norm(_) => "weight:,D bias:,D x:T,N addend:T,N gate:T,N out:T,N",
+        Op::NormGrad(_) => "weight:,D x:T,N dy:T,N addend:T,N gate:T,N dgate:T,N out:T,N dx:T,N partials:p,D",
         Op::Rope(_) => "positions:T, table:q,r weight:,d x:T,Hd out:T,Hd",
         Op::RopeGrad(_) => "positions:T, table:q,r weight:,d x:T,Hd dy:T,Hd dx:T,Hd partials:p,d",
         // These come after sharding, with every shape given. The plan's verifier checks them.

@@ -100,7 +100,7 @@ pub fn placed(
     if let Some(moe) = context.block(kind.part).and_then(|block| block.mixture()) {
         experts::size(&mut graph, moe.capacity);
     }
-    recurrent::size(&mut graph);
+    recurrent::size(&mut graph, kind.recompute);
     attention::add_scratch(context, &mut graph);
     after.graph("chunks", &graph)?;
 

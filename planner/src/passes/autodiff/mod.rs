@@ -174,6 +174,7 @@ impl Tape<'_> {
                         weight,
                         dy,
                         addend: None,
+                        gate: None,
                         dx,
                         partials,
                     }));

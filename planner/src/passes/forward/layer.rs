@@ -184,8 +184,9 @@ impl Builder<'_> {
             && !is_divided
             && (bias.is_none() || *over == space)
         {
-            return self
-                .apply(module, |out| Op::Norm(op::Norm { kind, eps, x, weight, bias, addend: None, out }));
+            return self.apply(module, |out| {
+                Op::Norm(op::Norm { kind, eps, x, weight, bias, addend: None, gate: None, out })
+            });
         }
         let share = (1.0 / run as f64) as f32;
         let leading = |x| Input { x, is_leading: true };

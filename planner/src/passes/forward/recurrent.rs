@@ -43,6 +43,7 @@ impl Builder<'_> {
             Op::Delta(Delta {
                 key_dim,
                 corrects,
+                keeps_states: false,
                 positions,
                 remaining,
                 q,

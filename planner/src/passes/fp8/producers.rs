@@ -23,7 +23,7 @@ pub fn fuse(graph: &mut Graph, epilogues: bool) {
 
 /// The op, if it is a norm over whole rows, of a kind that a cast can apply.
 pub fn whole_norm(graph: &Graph, id: OpId) -> Option<Norm<ValueId>> {
-    let Op::Norm(norm @ Norm { addend: None, .. }) = graph.op(id) else { return None };
+    let Op::Norm(norm @ Norm { addend: None, gate: None, .. }) = graph.op(id) else { return None };
     let is_whole = graph.shape(norm.weight).col_count() == graph.shape(norm.x).col_count();
     (is_whole && norm.kind != NormKind::OffsetRms).then_some(norm)
 }

@@ -1,6 +1,7 @@
 //! Fusion, as a list of patterns over the forward and backward graph together. Each is tried at every op, in order.
 
 mod formulas;
+mod gated_norm;
 mod join;
 mod patterns;
 
@@ -74,6 +75,15 @@ pub const PATTERNS: &[Pattern] = &[
         description: "a formula's result is not saved: its gradient writes it again",
         rewrite: formulas::result_recomputed,
         made: |op, label| matches!(op, Op::GatedMatmulGrad { .. }) || label.ends_with(formulas::RECOMPUTED),
+    },
+    Pattern {
+        name: "gated_norm",
+        description: "a norm and the gate on its result are one pass, as are their gradients",
+        rewrite: gated_norm::rewrite,
+        made: |op, _| {
+            matches!(op, Op::Norm(op) if op.gate.is_some())
+                || matches!(op, Op::NormGrad(op) if op.gate.is_some())
+        },
     },
     Pattern {
         name: "gated_matmul",

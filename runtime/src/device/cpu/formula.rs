@@ -45,6 +45,17 @@ impl<'a> Machine<'a> {
         &self.registers[self.formula.outputs[output].index()][..self.len]
     }
 
+    /// Each output takes the place of the input at its index.
+    pub fn overwrite(&mut self, inputs: &mut [&mut [f32]]) {
+        for start in (0..inputs[0].len()).step_by(RUN) {
+            let run = start..inputs[0].len().min(start + RUN);
+            self.run(run.len(), |at, out| out.copy_from_slice(&inputs[at][run.clone()]));
+            for (at, own) in inputs.iter_mut().enumerate().take(self.formula.outputs.len()) {
+                own[run.clone()].copy_from_slice(self.output(at));
+            }
+        }
+    }
+
     /// On single numbers.
     pub fn apply<const N: usize>(&mut self, input: impl Fn(usize) -> f32) -> [f32; N] {
         self.run(1, |at, out| out[0] = input(at));

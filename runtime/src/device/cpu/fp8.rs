@@ -92,7 +92,7 @@ fn with_results(source: &Source<View>, then: impl FnOnce(&[View])) {
     match *source {
         Source::Matrix { .. } => {}
         Source::Norm { kind, eps, x, weight, bias, .. } => {
-            norm::norm(&Norm { kind, eps, x, weight, bias, addend: None, out })
+            norm::norm(&Norm { kind, eps, x, weight, bias, addend: None, gate: None, out })
         }
         Source::Formula { ref formula, ref inputs, parts } => {
             let recomputed = (formula.outputs.len() as u64 > parts).then(|| matrix(cols));

@@ -4,6 +4,7 @@ use rayon::prelude::*;
 use shardwright_plan::op::{HeadNorm, Norm, NormGrad, NormKind, Rope, RopeGrad, partial_rows};
 
 use super::Checked;
+use super::formula::Machine;
 use super::math::{add_to, combine, dot, sum, update, vectorised};
 use super::memory::{View, piece};
 use super::sums::rows_of;
@@ -96,16 +97,25 @@ pub fn norm(op: &Norm<View>) {
     let norm = Normaliser::new(op.kind, op.eps, op.weight);
     let bias = op.bias.map(Tile::of);
     rows_of(op.x).for_each_init(
-        || [(); 2].map(|()| Tile::row(op.x.cols())),
-        |[x, addend], row| {
+        || {
+            (
+                [(); 2].map(|()| Tile::row(op.x.cols())),
+                op.gate.as_ref().map(|gate| Machine::new(&gate.formula)),
+            )
+        },
+        |([x, other], machine), row| {
             op.x.load(row, 0, x);
             norm.forward(x);
             if let Some(bias) = &bias {
                 x.chunks_exact_mut(bias.len()).for_each(|x| add_to(x, bias));
             }
             if let Some(view) = op.addend {
-                view.load(row, 0, addend);
-                add_to(x, addend);
+                view.load(row, 0, other);
+                add_to(x, other);
+            }
+            if let Some((gate, machine)) = op.gate.as_ref().zip(machine.as_mut()) {
+                gate.x.load(row, 0, other);
+                machine.overwrite(&mut [x, other]);
             }
             op.out.store(row, 0, x);
         },
@@ -117,6 +127,15 @@ pub fn norm_grad(op: &NormGrad<View>) {
     gradient_rows(op.dx, op.weight.cols(), op.partials, |row, [x, dy, addend], dweight| {
         op.x.load(row, 0, x);
         op.dy.load(row, 0, dy);
+        if let Some(gate) = &op.gate {
+            let (mut normed, other) = (x.to_vec(), &mut addend[..]);
+            norm.forward(&mut normed);
+            gate.x.load(row, 0, other);
+            Machine::new(&gate.formula).overwrite(&mut [&mut normed, other, dy]);
+            gate.dx.store(row, 0, other);
+            gate.out.inspect(|out| out.store(row, 0, dy));
+            dy.copy_from_slice(&normed);
+        }
         norm.backward(x, dy, dweight);
         if let Some(view) = op.addend {
             view.load(row, 0, addend);

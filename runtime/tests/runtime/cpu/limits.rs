@@ -11,7 +11,16 @@ fn rows_past_two_to_the_31_elements() {
     let (x, out, weight) =
         (far, Tensor { offset: 1056, ..far }, Tensor::dense(BaseId(0), 0, DType::Bf16, 1, 4));
     let bytes = |values: [f32; 4]| bytemuck::bytes_of(&values.map(bf16::from_f32)).to_vec();
-    let norm = Op::Norm(Norm { kind: NormKind::Rms, eps: 0.0, x, weight, bias: None, addend: None, out });
+    let norm = Op::Norm(Norm {
+        kind: NormKind::Rms,
+        eps: 0.0,
+        x,
+        weight,
+        bias: None,
+        addend: None,
+        gate: None,
+        out,
+    });
     let mut device = backend(&norm, 2048 + far.extent_bytes()).unwrap();
     device.write(weight.offset, &bytes([1.0, 2.0, 3.0, 4.0])).unwrap();
     device.write(x.row_range(1, 1).offset, &bytes([8.0, -8.0, 8.0, -8.0])).unwrap();

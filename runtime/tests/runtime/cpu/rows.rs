@@ -152,7 +152,7 @@ fn norms_and_their_gradients() {
             let mut rig = Rig::default();
             let (x, weight) = (rig.random_view(dtype, n, cols), rig.random(dtype, 1, width));
             let (bias, out) = (extras.then(|| rig.random(dtype, 1, width)), rig.blank_view(dtype, n, cols));
-            rig.run(Op::Norm(Norm { kind, eps: EPS, x, weight, bias, addend: None, out }));
+            rig.run(Op::Norm(Norm { kind, eps: EPS, x, weight, bias, addend: None, gate: None, out }));
             let (xs, ws, bs) =
                 (rig.get(x), rig.get(weight), bias.map(|bias| rig.get(bias)[0].repeat(cols / width)));
             rig.check(out, &zip(&norm(kind, &xs, &ws), &vec![bs.unwrap_or(vec![0.0; cols])], |a, b| a + b));
@@ -162,6 +162,7 @@ fn norms_and_their_gradients() {
             let (dx, dys, added) = (addend.unwrap_or(dy), rig.get(dy), addend.map(|addend| rig.get(addend)));
             let partials = rig.blank(DType::F32, partial_rows(n as u64) as usize, width);
             rig.run(Op::NormGrad(NormGrad {
+                gate: None,
                 kind,
                 eps: EPS,
                 x,
