@@ -6,7 +6,8 @@ use shardwright_cli::probe::relative_error;
 use shardwright_planner::Overrides;
 use shardwright_runtime::PlanInternals;
 
-const BLOCKS: [(&str, &str); 6] = [
+const BLOCKS: [(&str, &str); 7] = [
+    ("normed", "attention = gqa(heads = 4, kv_heads = 2, head_dim = 64), mlp = swiglu(328)"),
     (
         "dense",
         "attention = gqa(heads = 8, kv_heads = 2, head_dim = 128, qk_norm = true), mlp = swiglu(328, bias = true)",
@@ -23,8 +24,10 @@ const BLOCKS: [(&str, &str); 6] = [
 ];
 
 fn plan(block: &str) -> anyhow::Result<Plan> {
+    // At the wider, a norm's team has several warps, and products take clusters.
+    let (hidden, deviation) = if block.contains("swiglu(328)") { (1096, 0.03) } else { (320, 0.06) };
     let source = format!(
-        "model m {{ vocab = 3001, hidden = 320, init_std = 0.06, layers = [b * 2], block b {{ {block} }}, head lm {{ soft_cap = 9 }} }}
+        "model m {{ vocab = 3001, hidden = {hidden}, init_std = {deviation}, layers = [b * 2], block b {{ {block} }}, head lm {{ soft_cap = 9 }} }}
          role actor {{ loss = none }}{}",
         if block.contains("mla") { "\nlora { rank = 8, targets = [attention.kv_up, lm] }" } else { "" }
     );
@@ -42,7 +45,11 @@ fn compiles(block: &str) -> Result<(), Failed> {
     // The others differ only in their sizes.
     let mut seen = std::collections::BTreeSet::new();
     own.retain(|kernel| {
-        seen.insert((kernel.entry.clone(), kernel.chained, kernel.source.contains("activated")))
+        seen.insert((
+            kernel.entry.clone(),
+            kernel.chained,
+            ["activated", "Normaliser"].map(|word| kernel.source.contains(word)),
+        ))
     });
     body.cuda.kernels = own;
     crate::cards::compiles(&body)

@@ -4,7 +4,7 @@ use super::{Checked, Within, ensure, ranks, routine, shapes};
 use crate::ops::op::{Collective, CollectiveKind};
 use crate::ops::rounds::{Rounds, collectives};
 use crate::program::cuda::{Arg, Blocks, Launch, Lowering};
-use crate::{Body, HeadScratch, Op, Routine, Tensor};
+use crate::{Body, HeadScratch, Op, Routine};
 
 const MAX_THREADS: u32 = 1024;
 const MAX_BOX: u32 = 256;
@@ -28,29 +28,28 @@ pub fn check(body: &Body) -> Checked {
         let (has, needs) = (lowerings.len(), routine.ops.len());
         ensure!(has == needs, "it covers {has} ops of the {needs} in routine {}", routine.name);
         for (at, (op, label)) in routine.ops.iter().zip(&routine.labels).enumerate() {
-            let rotation = at.checked_sub(1).filter(|&last| matches!(routine.ops[last], Op::Rope(_)));
-            check_lowering(body, routine, op, &lowerings[at], rotation.map(|last| &lowerings[last]))
+            let neighbours = &lowerings[at.saturating_sub(1)..has.min(at + 2)];
+            check_lowering(body, routine, op, &lowerings[at], neighbours)
                 .within(format_args!("routine {}: {label}", routine.name))?;
         }
     }
     Ok(())
 }
 
-/// `last` is that of a rotation just before the op, which may do a second one too.
+/// A rotation or a norm may be done by a neighbour's kernel, which then takes all of its operands.
 fn check_lowering(
     body: &Body,
     routine: &Routine,
     op: &Op,
     lowering: &Lowering,
-    last: Option<&Lowering>,
+    neighbours: &[Lowering],
 ) -> Checked {
-    let writes = |tensor: &Tensor| {
-        let pointer = Arg::Pointer(Some(*tensor));
-        let names =
-            |launch: &Launch| matches!(launch, Launch::Kernel { args, .. } if args.contains(&pointer));
-        last.is_some_and(|last| last.launches.iter().any(names))
+    let takes_all = |launch: &Launch| {
+        let Launch::Kernel { args, .. } = launch else { return false };
+        op.operands().into_iter().all(|(.., tensor)| args.contains(&Arg::Pointer(Some(*tensor))))
     };
-    let is_done = matches!(op, Op::Rope(op) if writes(&op.out));
+    let is_done = matches!(op, Op::Rope(_) | Op::Norm(_))
+        && neighbours.iter().flat_map(|own| &own.launches).any(takes_all);
     ensure!(
         is_done || !lowering.launches.is_empty() || !lowering.per_chunk.is_empty(),
         "nothing is launched"

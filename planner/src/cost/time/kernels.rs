@@ -16,6 +16,8 @@ const GROUPED_SHARE: f64 = 0.3;
 const MMA_ATTENTION: [f64; 2] = [2.0, 2.1];
 const MMA_DELTA: [f64; 2] = [5.0, 4.3];
 const DELTA: [f64; 2] = [1.85, 1.55];
+/// Of that, for a forward pass that stores its states: its scan waits for the tensor cores, and has time to.
+const KEPT_STATES: f64 = 0.8;
 const CONVOLUTION: [f64; 2] = [1.05, 1.15];
 /// The `mma` kernels of a gradient whose sums have a fixed order.
 const MMA_SPLIT: f64 = 3.5;
@@ -49,8 +51,11 @@ impl Prices<'_> {
             Implementation::Untuned if matches!(op, Op::Attention(_) | Op::AttentionGrad(_)) => {
                 MMA_ATTENTION[usize::from(matches!(op, Op::AttentionGrad(_)))]
             }
-            Implementation::Tuned if let Op::Delta(op) = op => DELTA[usize::from(op.gradients.is_some())],
-            _ if let Op::Delta(op) = op => MMA_DELTA[usize::from(op.gradients.is_some())],
+            _ if let Op::Delta(op) = op => {
+                let [forward, backward] = if chosen == Implementation::Tuned { DELTA } else { MMA_DELTA };
+                let kept = if op.keeps_states { KEPT_STATES } else { 1.0 };
+                if op.gradients.is_some() { backward } else { kept * forward }
+            }
             _ if let Op::Convolve(op) = op => CONVOLUTION[usize::from(op.dy.is_some())],
             _ if matches!(op, Op::AttentionGrad(op) if op.pairs.is_some()) => STORED_PAIRS,
             Implementation::SplitBackward if matches!(op, Op::AttentionGrad(op) if op.shape.is_wide(op.v.cols)) => {

@@ -152,6 +152,11 @@ impl Function {
             sys::cuModuleLoadData(&mut loaded.module, cubin.as_ptr().cast()).result()?;
             sys::cuModuleGetFunction(&mut loaded.function, loaded.module, entry.as_ptr()).result()?;
             sys::cuFuncSetAttribute(loaded.function, limit, shared_bytes as i32).result()?;
+            // A multiprocessor divides its memory anew only when it is idle, which would keep the next kernel waiting.
+            if kernel.chained {
+                let share = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
+                sys::cuFuncSetAttribute(loaded.function, share, 100).result()?;
+            }
         }
         Ok(loaded)
     }
