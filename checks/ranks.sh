@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Holds each kind of parallelism, and mixes, against one device: four processes under torchrun on this machine. Then
-# kills one rank and suspends another, and checks that the rest end and name it.
+# Holds each kind of parallelism, and mixes, against one device in training and generation: four processes under torchrun on
+# this machine. Then kills one rank and suspends another, and checks that the rest end and name it.
 #
 #     checks/ranks.sh [cuda|cpu] ["--tp 2 --pp 2" ...]      # layouts in place of the usual ones
 #
@@ -89,10 +89,13 @@ compile() { "$binary" compile "$model.sw" --force --gpu "${GPU:-h100-80gb}" "$@"
 launch() { torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 4 --no-python -- sh rank.sh "$@" > torchrun.out 2>&1; }
 statuses() { for rank in "$@"; do cat "rank$rank.status"; done | tr -d '\n'; }
 
+head -n 5 d.jsonl | sed -E 's/^(([^,]*,){6}[^,]*),.*/\1]}/' > prompts.jsonl
 train=(--data d.jsonl --device "$device")
+generate=(--data prompts.jsonl --device "$device" --max-tokens 12 --seed 1)
 for model in dense sparse near; do
   compile -o one.plan --precision fp32
   "$binary" train one.plan "${train[@]}" --steps 4 --log $model.jsonl --out one-$model 2> one.out || fail "one device"
+  "$binary" generate one.plan --weights one-$model "${generate[@]}" > $model.samples 2> one.out || fail "one device"
 done
 
 for layout in "${layouts[@]}"; do
@@ -102,13 +105,19 @@ for layout in "${layouts[@]}"; do
   for precision in fp32 bf16; do compile -o $precision.plan --precision $precision "${flags[@]}"; done
   # Gradients in both precisions; then four steps in FP32, with a checkpoint after the second.
   fp32="train fp32.plan ${train[*]} --log job.jsonl --out run"
-  launch "verify bf16.plan --device $device" "verify fp32.plan --device $device" "$fp32 --steps 2" "$fp32 --steps 4 --resume" &
+  commands=("verify bf16.plan --device $device" "verify fp32.plan --device $device" "$fp32 --steps 2" "$fp32 --steps 4 --resume")
+  [[ $layout == *--pp* ]] || commands+=("generate fp32.plan --weights one-$model ${generate[*]}")
+  launch "${commands[@]}" &
   wait $! && [[ $(statuses 0 1 2 3) == 0000 ]] || fail "$layout"
-  python3 - "$layout" $model.jsonl <<'PYTHON' || fail "$layout"
+  python3 - "$layout" $model.jsonl $model.samples <<'PYTHON' || fail "$layout"
 import json, sys
 one, job = ([json.loads(line) for line in open(name)] for name in (sys.argv[2], "job.jsonl"))
 errors = [abs(b[key] / a[key] - 1) for a, b in zip(one, job, strict=True) for key in ("loss", "grad_norm")]
-print(f"{sys.argv[1]:<42}losses and norms within {max(errors):.1e}")
+if "--pp" not in sys.argv[1]:
+    one, job = ([json.loads(line) for line in open(name) if '"tokens":[' in line] for name in (sys.argv[3], "rank0.out"))
+    assert len(one) == 5 and [a["tokens"] for a in one] == [b["tokens"] for b in job], "it draws other tokens"
+    errors += [abs(y - x) for a, b in zip(one, job) for x, y in zip(a["logprobs"], b["logprobs"])]
+print(f"{sys.argv[1]:<42}within {max(errors):.1e}")
 sys.exit(not all(error <= 1e-4 for error in errors))
 PYTHON
 done
