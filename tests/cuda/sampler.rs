@@ -7,7 +7,7 @@ use shardwright_planner::Overrides;
 use shardwright_runtime::PlanInternals;
 
 const BLOCKS: [(&str, &str); 7] = [
-    ("normed", "attention = gqa(heads = 4, kv_heads = 2, head_dim = 64), mlp = swiglu(328)"),
+    ("split", "attention = gqa(heads = 4, kv_heads = 2, head_dim = 64), mlp = swiglu(328)"),
     (
         "dense",
         "attention = gqa(heads = 8, kv_heads = 2, head_dim = 128, qk_norm = true), mlp = swiglu(328, bias = true)",
@@ -24,7 +24,7 @@ const BLOCKS: [(&str, &str); 7] = [
 ];
 
 fn plan(block: &str) -> anyhow::Result<Plan> {
-    // At the wider, a norm's team has several warps, and products take clusters.
+    // At the wider, each product's terms are split among a cluster.
     let (hidden, deviation) = if block.contains("swiglu(328)") { (1096, 0.03) } else { (320, 0.06) };
     let source = format!(
         "model m {{ vocab = 3001, hidden = {hidden}, init_std = {deviation}, layers = [b * 2], block b {{ {block} }}, head lm {{ soft_cap = 9 }} }}
@@ -45,11 +45,7 @@ fn compiles(block: &str) -> Result<(), Failed> {
     // The others differ only in their sizes.
     let mut seen = std::collections::BTreeSet::new();
     own.retain(|kernel| {
-        seen.insert((
-            kernel.entry.clone(),
-            kernel.chained,
-            ["activated", "Normaliser"].map(|word| kernel.source.contains(word)),
-        ))
+        seen.insert((kernel.entry.clone(), kernel.chained, kernel.source.contains("activated")))
     });
     body.cuda.kernels = own;
     crate::cards::compiles(&body)

@@ -1,25 +1,24 @@
 //! A sampler's kernels. Each sums a place's terms in an order that follows from the model's widths and the place's position
 //! alone, so a sample is the same in a pass of any size. A library's GEMM would choose its order by the rows.
 
-mod joint;
 mod product;
 
 use serde_json::json;
 use shardwright_plan::cuda::{Launch, Lowering};
-use shardwright_plan::op::{Decode, PAGE};
-use shardwright_plan::{DType, Op, Routine, Target};
+use shardwright_plan::op::{Decode, PAGE, Rope};
+use shardwright_plan::{DType, Footprint, Op, Routine, Target, Tensor};
 
 use self::product::Products;
 use crate::base::formula::function;
-use crate::base::kernels::{Kernels, Source, blocks, float, lowering, operands, require_vectorised};
+use crate::base::kernels::{
+    Kernels, Source, blocks, float, is_vectorised, lowering, operands, require_vectorised,
+};
 use crate::{Error, norm};
 
 /// The most blocks of a cluster.
 const CLUSTER: u64 = 8;
-/// Attention's clusters grow until it has about this many blocks, so that its last wave is a small part of it.
-const ENOUGH_BLOCKS: u64 = 2048;
-/// More blocks than this crowd each other if they start early.
-const FEW_BLOCKS: u64 = 1024;
+/// With more blocks than this, attention fills the GPU without clusters.
+const FEW_BLOCKS: u64 = 128;
 
 /// Of a routine's op number `at`. None for one that has the kernels of training.
 pub fn lower(
@@ -28,19 +27,34 @@ pub fn lower(
     target: Target,
     kernels: &mut Kernels,
 ) -> Result<Option<Lowering>, Error> {
-    let products = |at| Products { routine, at, target };
     let launches = match &routine.ops[at] {
-        Op::Matmul(op) => vec![products(at).plain(op, kernels)?],
+        Op::Matmul(op) => vec![Products { routine, target }.plain(op, kernels)?],
         Op::GatedMatmul { formula, x, weight, gate_up, out } => {
-            products(at).gated(formula, [x, weight, gate_up, out], kernels)?
+            Products { routine, target }.gated(formula, [x, weight, gate_up, out], kernels)?
         }
-        Op::Norm(_) if products(at + 1).does_norm() => Vec::new(),
         Op::Decode(op) => decode(op, target, kernels)?,
-        Op::Rope(_) if let Some(both) = joint::rotations(routine, at) => vec![norm::rope(&both, kernels)?],
-        Op::Rope(_) if at > 0 && joint::rotations(routine, at - 1).is_some() => Vec::new(),
+        Op::Rope(_) if let Some(both) = rotated_together(routine, at) => vec![norm::rope(&both, kernels)?],
+        Op::Rope(_) if at > 0 && rotated_together(routine, at - 1).is_some() => Vec::new(),
         _ => return Ok(None),
     };
     Ok(Some(lowering("generated kernel", launches)))
+}
+
+/// Op `at` and the next, if they start a run of rotations, as those of queries and keys are, and one launch can do both.
+fn rotated_together(routine: &Routine, at: usize) -> Option<[&Rope; 2]> {
+    let rope = |at: usize| if let Op::Rope(op) = routine.ops.get(at)? { Some(op) } else { None };
+    let (first, second) = (rope(at)?, rope(at + 1)?);
+    let kind = |op: &Rope| {
+        let norm = op.norm.as_ref().map(|norm| (norm.eps, norm.offset, norm.weight.dtype));
+        let types = [op.x, op.out].map(|own| (own.dtype, is_vectorised(&own)));
+        (op.head_dim, op.interleaved, op.positions, op.table, norm, types)
+    };
+    let meets =
+        |a: &Tensor, b: &Tensor| a.base == b.base && Footprint::of(0, a).overlaps(&Footprint::of(0, b));
+    let clashes = [(&first.out, &second.x), (&first.out, &second.out), (&second.out, &first.x)];
+    let is_alone = at.checked_sub(1).and_then(rope).is_none();
+    (is_alone && kind(first) == kind(second) && !clashes.iter().any(|(a, b)| meets(a, b)))
+        .then_some([first, second])
 }
 
 fn decode(op: &Decode, target: Target, kernels: &mut Kernels) -> Result<Vec<Launch>, Error> {
@@ -63,12 +77,13 @@ fn decode(op: &Decode, target: Target, kernels: &mut Kernels) -> Result<Vec<Laun
             let most = if uses_mma { 8 } else { 4 / vectors.div_ceil(32) };
             let together = (1..=most).rfind(|&count| group.is_multiple_of(count)).unwrap_or(1);
             let grid = v.rows * shape.heads / together;
-            let cluster = cluster(true).min(1 << (ENOUGH_BLOCKS / grid).max(1).ilog2());
+            let cluster = cluster(grid <= FEW_BLOCKS);
             let sizes = json!({
                 "page": PAGE, "heads": shape.heads, "kv_heads": shape.kv_heads, "together": together,
                 "team": vectors.next_power_of_two().min(32), "window": shape.window.unwrap_or(1 << 30).min(1 << 30),
                 "scale": float(shape.scale), "cap": shape.cap.map(float), "blocks": cluster, "mma_widths": [],
-                "chained": cluster > 1 && grid * cluster <= FEW_BLOCKS,
+                // Many blocks that start early crowd each other, and take longer.
+                "chained": cluster > 1,
             });
             match uses_mma {
                 true => vec![(source("decode_attention_mma", sizes).threads(128), grid * cluster)],

@@ -20,7 +20,7 @@ fn team(width: u64, vectors: u64) -> u64 {
 }
 
 /// With two vectors each, or three where that takes half as many threads.
-pub fn tight_team(width: u64) -> u64 {
+fn tight_team(width: u64) -> u64 {
     let usual = team(width, 2);
     if usual > 32 && width <= 3 * 8 * usual / 2 { usual / 2 } else { usual }
 }

@@ -36,7 +36,7 @@ pub fn check(body: &Body) -> Checked {
     Ok(())
 }
 
-/// A rotation or a norm may be done by a neighbour's kernel, which then takes all of its operands.
+/// A rotation may be done by a neighbour's kernel, which then takes all of its operands.
 fn check_lowering(
     body: &Body,
     routine: &Routine,
@@ -48,8 +48,7 @@ fn check_lowering(
         let Launch::Kernel { args, .. } = launch else { return false };
         op.operands().into_iter().all(|(.., tensor)| args.contains(&Arg::Pointer(Some(*tensor))))
     };
-    let is_done = matches!(op, Op::Rope(_) | Op::Norm(_))
-        && neighbours.iter().flat_map(|own| &own.launches).any(takes_all);
+    let is_done = matches!(op, Op::Rope(_)) && neighbours.iter().flat_map(|own| &own.launches).any(takes_all);
     ensure!(
         is_done || !lowering.launches.is_empty() || !lowering.per_chunk.is_empty(),
         "nothing is launched"

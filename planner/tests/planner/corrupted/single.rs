@@ -292,21 +292,19 @@ fn the_cuda_table() {
 }
 
 #[test]
-fn an_op_without_a_launch_needs_a_neighbour_that_takes_its_operands() {
-    for name in ["rope", "norm"] {
-        // Clears the op's launch, and gives the next op all but `lost` of its arguments.
-        let hand_over = |body: &mut Body, lost: usize| {
-            with_kernels(body);
-            let place = |routine: &Routine| routine.ops.iter().position(|op| op.name() == name);
-            let (routine, at) = (0..).find_map(|id| Some((id, place(&body.routines[id])?))).unwrap();
-            let [own, next] = &mut body.cuda.routines[routine][at..at + 2] else { unreachable!() };
-            let Some(Launch::Kernel { args: given, .. }) = own.launches.pop() else { unreachable!() };
-            let Launch::Kernel { args, .. } = &mut next.launches[0] else { unreachable!() };
-            args.extend_from_slice(&given[..given.len() - lost]);
-        };
-        let mut sound = plan(&qwen(""), &flags!(seq = 16)).body;
-        hand_over(&mut sound, 0);
-        assert_eq!(verify(&sound), Ok(()));
-        check(|body| hand_over(body, 3), "nothing is launched");
-    }
+fn a_rotation_without_a_launch_needs_a_neighbour_that_takes_its_operands() {
+    // Takes the launch away, and gives the next op all but `lost` of its arguments.
+    let hand_over = |body: &mut Body, lost: usize| {
+        with_kernels(body);
+        let place = |routine: &Routine| routine.ops.iter().position(|op| matches!(op, Op::Rope(_)));
+        let (routine, at) = (0..).find_map(|id| Some((id, place(&body.routines[id])?))).unwrap();
+        let [own, next] = &mut body.cuda.routines[routine][at..at + 2] else { unreachable!() };
+        let Some(Launch::Kernel { args: given, .. }) = own.launches.pop() else { unreachable!() };
+        let Launch::Kernel { args, .. } = &mut next.launches[0] else { unreachable!() };
+        args.extend_from_slice(&given[..given.len() - lost]);
+    };
+    let mut sound = plan(&qwen(""), &flags!(seq = 16)).body;
+    hand_over(&mut sound, 0);
+    assert_eq!(verify(&sound), Ok(()));
+    check(|body| hand_over(body, 1), "nothing is launched");
 }
