@@ -274,7 +274,10 @@ class Suite:
         yield "recurrent/peers", partial(self.peer, "recurrent")
         yield "layers/warm", partial(self.layers_peer, "warm")
         for name in LAYERS:
-            yield f"layers/{name}/ours", partial(self.step, f"layers/{name}", "plain", BF16_STATE)
+            yield (
+                f"layers/{name}/ours",
+                partial(self.step, f"layers/{name}", "plain", BF16_STATE, "--residual", "bf16"),
+            )
             yield f"layers/{name}/compile", partial(self.layer_peer, name)
         for name, change in OWN_MLPS.items():
             yield f"own/{name}", partial(self.own_gate, *change)

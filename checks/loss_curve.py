@@ -25,8 +25,6 @@ from text import tokenized_rows
 # Training amplifies rounding, so the first steps are held closely and the rest as means over a window.
 FIRST_STEPS, FIRST_TOLERANCE = 5, 1e-3
 WINDOW, WINDOW_TOLERANCE = 10, 5e-3
-# Of one pass of PyTorch's, which holds all their logits.
-TORCH_TOKENS = 4096
 
 Log = list[dict[str, Any]]
 
@@ -70,6 +68,8 @@ def main() -> None:
     parser.add_argument("--model", choices=models.CONFIGS, default="qwen3-0.6b")
     parser.add_argument("--steps", type=harness.positive, default=200)
     parser.add_argument("--torch-steps", type=harness.positive, help="stop PyTorch sooner")
+    held = "of one of PyTorch's passes, which holds all their logits"
+    parser.add_argument("--torch-tokens", type=harness.positive, default=4096, help=held)
     parser.add_argument("--rows", type=harness.positive, default=4, help="the global batch")
     parser.add_argument("--micro-batch", type=harness.positive, help="Shardwright's; all rows by default")
     parser.add_argument("--seq", type=harness.positive, default=4096)
@@ -119,7 +119,7 @@ def main() -> None:
         theirs: Log = []
         for step in range(args.torch_steps or args.steps):
             batch = [rows[(step * args.rows + i) % len(rows)] for i in range(args.rows)]
-            theirs.append(trainer.step(batch, max(1, TORCH_TOKENS // args.seq)))
+            theirs.append(trainer.step(batch, max(1, args.torch_tokens // args.seq)))
             if step % 25 == 0:
                 say(f"step {step + 1}: PyTorch {theirs[-1]['loss']:.4f}, ours {ours[step]['loss']:.4f}")
                 save(ours=ours, pytorch=theirs)

@@ -98,7 +98,10 @@ pub struct OverrideArgs {
     pub precision: Option<PrecisionArg>,
     /// The type of the updated weights, their gradients and the moments
     #[arg(long)]
-    pub state: Option<StateArg>,
+    pub state: Option<WidthArg>,
+    /// The type of the residual stream [default: fp32, but bf16 to train by cross-entropy or distillation]
+    #[arg(long)]
+    pub residual: Option<WidthArg>,
     /// Keep every op apart
     #[arg(long)]
     pub no_fusion: bool,
@@ -135,9 +138,18 @@ pub enum PrecisionArg {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
-pub enum StateArg {
+pub enum WidthArg {
     Fp32,
     Bf16,
+}
+
+impl From<WidthArg> for Precision {
+    fn from(choice: WidthArg) -> Self {
+        match choice {
+            WidthArg::Fp32 => Precision::Fp32,
+            WidthArg::Bf16 => Precision::Bf16,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
@@ -211,10 +223,8 @@ impl OverrideArgs {
                 PrecisionArg::Bf16 => ComputeChoice::Bf16,
                 PrecisionArg::Fp8 => ComputeChoice::Fp8,
             }),
-            state: self.state.map(|choice| match choice {
-                StateArg::Fp32 => Precision::Fp32,
-                StateArg::Bf16 => Precision::Bf16,
-            }),
+            state: self.state.map(Precision::from),
+            residual: self.residual.map(Precision::from),
             chunk_tokens: self.chunk_tokens,
             offload: self.offload,
             host_bytes: self.host_memory,

@@ -43,6 +43,19 @@ pub fn add(cases: &mut Cases) {
             Case::new(dtype, [Op::Norm(forward), Op::NormGrad(gradient), sum])
         });
     }
+    cases.add("norm::fp32_residual", |probe| {
+        let (kind, eps, n, width) = (Rms, 1e-3, 333, 1152);
+        let [x, stream] = [(); 2].map(|()| probe.normal(F32, n, width, 2.0));
+        let (weight, [dy, part]) =
+            (probe.normal(Bf16, 1, width, 1.0), [(); 2].map(|()| probe.normal(Bf16, n, width, 1.0)));
+        let [out, sum, other] = [Bf16, F32, F32].map(|dtype| probe.blank(dtype, n, width));
+        let before = Norm { kind, eps, x, weight, bias: None, addend: None, gate: None, out };
+        let after = Norm { x: part, addend: Some(stream), out: sum, ..before.clone() };
+        let gradient =
+            NormGrad { kind, eps, x, weight, dy, addend: Some(part), gate: None, dx: dy, partials: None };
+        let add = Op::Add { a: stream, b: part, out: other };
+        Case::new(Bf16, [Op::Norm(before), Op::Norm(after), Op::NormGrad(gradient), add])
+    });
     for (dtype, kind, n, width, runs, again) in
         [(Bf16, Rms, 3001, 128, 4, true), (Bf16, OffsetRms, 37, 1152, 1, false), (F32, Rms, 99, 40, 3, true)]
     {

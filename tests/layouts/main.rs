@@ -8,6 +8,7 @@ mod differences;
 mod generate;
 mod layers;
 mod muon;
+mod residual;
 mod sampler;
 
 use libtest_mimic::{Arguments, Failed, Trial};
@@ -302,6 +303,11 @@ fn main() {
                 sampler::equals_one_device(seed, Device::Cuda)
             })
             .with_ignored_flag(no_gpu),
+            Trial::test(format!("residual_{seed:04}"), move || residual::is_no_worse(seed, Device::Cpu)),
+            Trial::test(format!("cuda::residual_{seed:04}"), move || {
+                residual::is_no_worse(seed, Device::Cuda)
+            })
+            .with_ignored_flag(no_gpu),
             trial("cuda::layout", Random::new, seed, Device::Cuda).with_ignored_flag(no_gpu),
             trial("cuda::hybrid", Random::hybrid, seed, Device::Cuda).with_ignored_flag(no_gpu),
             trial("cuda::layers", Random::with_layers, seed, Device::Cuda).with_ignored_flag(no_gpu),
@@ -317,6 +323,12 @@ fn main() {
             trial("cuda::halos", Random::with_halos, seed, Device::Cuda).with_ignored_flag(no_gpu),
         ]);
     }
+    let deep =
+        |name: &str, device| Trial::test(name, move || residual::lowers_the_noise_of_a_deep_model(device));
+    trials.extend([
+        deep("residual_deep", Device::Cpu),
+        deep("cuda::residual_deep", Device::Cuda).with_ignored_flag(no_gpu),
+    ]);
     let beyond = |seeds: &'static [u64]| seeds.iter().copied().filter(|&seed| seed >= count);
     trials.extend(beyond(&CANCELLING).map(|seed| trial("seed", Random::new, seed, Device::Cpu)));
     trials.extend(beyond(&DELICATE).map(|seed| trial("layers", Random::with_layers, seed, Device::Cpu)));

@@ -6,7 +6,7 @@ use shardwright_driver::Plan;
 use shardwright_plan::{Layout, Precision, Recompute};
 use shardwright_planner::{ComputeChoice, Field, gpu};
 use shardwright_runtime::{Checkpoint, CheckpointInternals, Error, PlanInternals};
-use shardwright_spec::{self as spec, Choice, Spec};
+use shardwright_spec::{self as spec, Choice, Compute, Spec};
 
 use super::settings::Named;
 use crate::inputs::{Inputs, Setup};
@@ -89,6 +89,10 @@ pub fn inherit(
     keep(&mut flags.precision, spec.precision == stored.precision, precision);
     let can_keep_state = flags.precision.is_some_and(|chosen| chosen != ComputeChoice::Fp32);
     keep(&mut flags.state, can_keep_state && spec.precision.state == stored.precision.state, layout.state);
+    let residual = if layout.fp32_residual { Precision::Fp32 } else { Precision::Bf16 };
+    let is_same_kind = layout.precision == Precision::Bf16 && flags.role.as_ref() == Some(&layout.role);
+    let is_narrow = flags.precision.map_or(spec.precision.default != Compute::Fp32, |_| can_keep_state);
+    keep(&mut flags.residual, is_same_kind && is_narrow, residual);
 
     // The rest leaves the answer alone, and suits only the number of ranks that it was made for.
     let was_named = was_named.unwrap_or(Named {

@@ -162,6 +162,7 @@ fn reference(Envelope { spec, layout }: &Envelope) -> Result<Plan> {
         recompute: vec![Recompute::None; layout.recompute.len()],
         precision: Precision::Fp32,
         state: Precision::Fp32,
+        fp32_residual: false,
         // A chunk that fits in BF16 needs up to twice the room.
         head_scratch_bytes: layout.head_scratch_bytes.saturating_mul(2),
         sampler_bytes: None,

@@ -80,7 +80,7 @@ pub fn norm_grad(op: &NormGrad, kernels: &mut Kernels) -> Result<Launch, Error> 
         "x": view(&op.x), "weight": view(&op.weight), "dy": view(&op.dy), "dx": view(&op.dx),
         "addend": op.addend.as_ref().map(view), "partials": op.partials.is_some(),
         "gate": gate_view, "dgate": dgate, "out": out,
-        "formula": gate.map(|own| function("formula", &own.formula, op.x.dtype)),
+        "formula": gate.map(|own| function("formula", &own.formula, op.dx.dtype)),
     });
     let grid = blocks(op.partials.map_or(partial_rows(op.x.rows), |partials| partials.rows), 1)?;
     kernels.launch(

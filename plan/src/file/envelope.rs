@@ -60,6 +60,9 @@ pub struct Layout {
     pub fp8: bool,
     /// The type of the weights that are updated, their gradients and the moments.
     pub state: Precision,
+    /// Whether the residual stream is FP32 where all else is BF16.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub fp32_residual: bool,
     pub head_scratch_bytes: u64,
     /// The arena grows until generation has this much.
     #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -15,6 +15,7 @@ pub enum NormKind {
 }
 
 /// Normalises each run of `weight.cols` columns: a whole row, or one head of it; and adds `addend`. Saves no statistics.
+/// `x` and `out` each have `weight`'s type or F32.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Norm<T = Tensor> {
     pub kind: NormKind,
@@ -46,7 +47,7 @@ pub struct GateGrad<T = Tensor> {
     pub out: Option<T>,
 }
 
-/// `dx = ` the norm's input gradient `+ addend`. `dy` has `x`'s type or F32.
+/// `dx = ` the norm's input gradient `+ addend`. `x` and `dy` each have `dx`'s type or F32.
 ///
 /// `partials` (F32, `[partial_rows(n), weight.cols]`) is overwritten with rows whose sum is the weight's gradient,
 /// for a `ColumnSum` in the weight-gradient phase. The bias's gradient is a `ColumnSum` of `dy`.

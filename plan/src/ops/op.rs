@@ -38,7 +38,7 @@ pub enum Op<T = Tensor> {
         x: T,
         out: T,
     },
-    /// `out = a + b`, where `b` has `a`'s shape or is one row that is added to each.
+    /// `out = a + b`, where `b` has `a`'s shape or is one row that is added to each. Of any floating types.
     Add {
         a: T,
         b: T,

@@ -56,8 +56,8 @@ pub fn check(op: &Op) -> Checked {
         Op::Zero { out } => dense("out", out, &[out.dtype], out.rows, out.cols),
         Op::Copy { x, out } => float("x", x).and(is("out", out, FLOAT, x.rows, x.cols)),
         Op::Add { a, b, out } => {
-            alike(("a", a), &[("out", Some(out))])?;
-            is("b", b, &[a.dtype], if b.rows == 1 { 1 } else { a.rows }, a.cols)
+            float("a", a).and(is("out", out, FLOAT, a.rows, a.cols))?;
+            is("b", b, FLOAT, if b.rows == 1 { 1 } else { a.rows }, a.cols)
         }
         Op::ColumnSum { x, out } => float("x", x).and(is("out", out, FLOAT, 1, x.cols)),
         Op::Embed { ids, table, out, .. } => {
@@ -73,24 +73,28 @@ pub fn check(op: &Op) -> Checked {
         }
         Op::Matmul(op) => matmul(op),
         Op::Norm(op) => {
-            alike(("out", &op.out), &[("addend", op.addend.as_ref())])?;
-            alike(("x", &op.x), &[("out", Some(&op.out)), ("gate", op.gate.as_ref().map(|own| &own.x))])?;
+            let (gate, types) = (op.gate.as_ref().map(|own| &own.x), [op.weight.dtype, DType::F32]);
+            alike(("out", &op.out), &[("addend", op.addend.as_ref()), ("gate", gate)])?;
+            is("x", &op.x, &types, op.x.rows, op.x.cols)
+                .and(is("out", &op.out, &types, op.x.rows, op.x.cols))?;
             if let Some(gate) = &op.gate {
                 ensure!(op.bias.or(op.addend).is_none(), "`gate` comes with no `bias` or `addend`");
                 super::maps::formula("gate", &gate.formula, 2, 1)?;
             }
-            norm(&op.x, &op.weight, op.eps, None)?;
-            row("bias", op.bias.as_ref(), op.x.dtype, op.weight.cols)
+            norm(&Tensor { dtype: op.weight.dtype, ..op.x }, &op.weight, op.eps, None)?;
+            row("bias", op.bias.as_ref(), op.weight.dtype, op.weight.cols)
         }
         Op::NormGrad(op) => {
-            alike(("x", &op.x), &[("dx", Some(&op.dx)), ("addend", op.addend.as_ref())])?;
-            is("dy", &op.dy, &[op.x.dtype, DType::F32], op.x.rows, op.x.cols)?;
+            alike(("dx", &op.dx), &[("addend", op.addend.as_ref())])?;
+            for (name, own) in [("x", &op.x), ("dy", &op.dy)] {
+                is(name, own, &[op.dx.dtype, DType::F32], op.dx.rows, op.dx.cols)?;
+            }
             if let Some(GateGrad { formula, x, dx, out }) = &op.gate {
                 ensure!(op.kind != NormKind::Layer, "a LayerNorm has no `gate`");
-                alike(("x", &op.x), &[("gate", Some(x)), ("dgate", Some(dx)), ("out", out.as_ref())])?;
+                alike(("dx", &op.dx), &[("gate", Some(x)), ("dgate", Some(dx)), ("out", out.as_ref())])?;
                 super::maps::formula("gate", formula, 3, 2 + usize::from(out.is_some()))?;
             }
-            norm(&op.x, &op.weight, op.eps, op.partials.as_ref())
+            norm(&op.dx, &op.weight, op.eps, op.partials.as_ref())
         }
         Op::Rope(op) => {
             alike(("x", &op.x), &[("out", Some(&op.out))])?;

@@ -64,6 +64,7 @@ pub struct Overrides {
     pub host_bytes: Option<u64>,
     pub precision: Option<ComputeChoice>,
     pub state: Option<Precision>,
+    pub residual: Option<Precision>,
     pub head_scratch_bytes: Option<u64>,
     pub sampler_bytes: Option<u64>,
     pub fusion: Option<bool>,
@@ -160,6 +161,7 @@ pub fn resolve(spec: &Spec, flags: &Overrides) -> Result<(Layout, Vec<usize>), E
             spec::State::Fp32 => Precision::Fp32,
             spec::State::Bf16 => Precision::Bf16,
         }),
+        fp32_residual: false,
         head_scratch_bytes: flags.head_scratch_bytes.unwrap_or(train.head_scratch_bytes),
         sampler_bytes: flags.sampler_bytes,
         fusion: flags.fusion.unwrap_or(true),
@@ -168,7 +170,14 @@ pub fn resolve(spec: &Spec, flags: &Overrides) -> Result<(Layout, Vec<usize>), E
     let has_mtp = model.mtp.is_some()
         && spec.role(&layout.role).is_some_and(|role| role.heads.contains(&spec::Head::Mtp));
     let of_mtp = flags.recompute.or(train.recompute).map_or(Recompute::None, fixed);
-    let layout = Layout { mtp_recompute: has_mtp.then_some(of_mtp), ..layout };
+    let is_narrow = layout.precision == Precision::Bf16;
+    require(is_narrow || flags.residual != Some(Precision::Bf16), || {
+        "--residual bf16 needs precision = bf16; in FP32 the residual stream is FP32 too".into()
+    })?;
+    // Such a loss compares a pass with scores that were taken before it, and their noise is its error.
+    let compares = spec.role(&layout.role).is_some_and(|role| !role.loss.takes_dropout());
+    let fp32_residual = is_narrow && flags.residual.map_or(compares, |asked| asked == Precision::Fp32);
+    let layout = Layout { mtp_recompute: has_mtp.then_some(of_mtp), fp32_residual, ..layout };
     Ok((layout, (0..asked.len()).filter(|&at| asked[at] == spec::Recompute::Auto).collect()))
 }
 

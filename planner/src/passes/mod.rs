@@ -15,6 +15,7 @@ pub mod precision;
 pub mod reach;
 pub mod recompute;
 pub mod recurrent;
+pub mod residual;
 pub mod schedule;
 pub mod sharding;
 pub mod sizes;
@@ -155,6 +156,11 @@ pub fn fused(context: &Context, kind: &Kind, after: &mut Checkpoint) -> Result<G
         fusion::fuse(&mut graph);
     }
     after.graph("fusion", &graph)?;
+
+    if context.layout.fp32_residual {
+        residual::widen(&mut graph, policy.compute);
+        after.graph("residual", &graph)?;
+    }
     Ok(graph)
 }
 

@@ -18,7 +18,13 @@ impl fmt::Display for Report {
         let lower = |value: &dyn fmt::Debug| format!("{value:?}").to_lowercase();
         writeln!(f, "Role {} on {} x {}", layout.role, layout.gpus, layout.gpu)?;
         writeln!(f, "  parameters  {}, of which {} train", self.parameters, self.trainable_parameters)?;
-        writeln!(f, "  precision   {} compute, {} state", lower(&layout.precision), lower(&layout.state))?;
+        let residual = if layout.fp32_residual { ", fp32 residual stream" } else { "" };
+        writeln!(
+            f,
+            "  precision   {} compute, {} state{residual}",
+            lower(&layout.precision),
+            lower(&layout.state)
+        )?;
         writeln!(
             f,
             "  batch       {} rows of {} tokens a step, {} at a time",

@@ -25,7 +25,8 @@ pub fn fuse(graph: &mut Graph, epilogues: bool) {
 pub fn whole_norm(graph: &Graph, id: OpId) -> Option<Norm<ValueId>> {
     let Op::Norm(norm @ Norm { addend: None, gate: None, .. }) = graph.op(id) else { return None };
     let is_whole = graph.shape(norm.weight).col_count() == graph.shape(norm.x).col_count();
-    (is_whole && norm.kind != NormKind::OffsetRms).then_some(norm)
+    (is_whole && graph.dtype(norm.x) == graph.dtype(norm.out) && norm.kind != NormKind::OffsetRms)
+        .then_some(norm)
 }
 
 /// The FP8 ops that read a value.
