@@ -4,8 +4,8 @@
     python checks/generation.py HuggingFaceTB/SmolLM2-135M-Instruct --tokens 200
 
 In FP32 the tokens must be the same, and the log-probabilities within 1e-5 of `score`'s on average.
-In BF16 the tokens are drawn, and that difference must be at most half the one between transformers' cached and
-uncached passes over the same tokens.
+In BF16 the tokens are drawn, and that difference must be at most half the one between transformers'
+cached and uncached passes over the same tokens.
 """
 
 import tempfile
@@ -16,7 +16,6 @@ import transformers
 
 import harness
 from families import FIXTURES, load
-
 
 # In BF16. One sample's mean is too noisy to compare.
 SAMPLES = 8

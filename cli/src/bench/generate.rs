@@ -9,11 +9,13 @@ use shardwright_driver::Plan;
 use shardwright_plan::op::Decode;
 use shardwright_plan::task::Seed;
 use shardwright_plan::{BaseRole, Op, Program, Tensor};
+use shardwright_planner::gpu;
 use shardwright_runtime::{
     Device, PlanInternals, Sampler, SamplerInternals, Sampling, Trainer, TrainerInternals,
 };
 
 use super::kernels::Table;
+use crate::machine::built_in;
 use crate::probe::Probe;
 
 #[derive(clap::Args)]
@@ -30,10 +32,13 @@ pub struct GenerateArgs {
 
 pub fn run(args: &GenerateArgs, repeats: u32, report: impl Fn((Value, Table)) -> Result<()>) -> Result<()> {
     let plan = Plan::load(&args.plan)?;
-    let gpu = shardwright_planner::gpu::of(&plan.envelope().layout)?;
     let mut trainer = Trainer::new(&plan, Device::Cuda)?;
     trainer.init_for_even_routing()?;
-    let device = shardwright_runtime::cuda::describe_gpu()?.0;
+    let (device, _, bytes) = shardwright_runtime::cuda::describe_gpu()?;
+    // The bound is that of the card at hand, whichever built-in one the plan was made for.
+    let layout = &plan.envelope().layout;
+    let own = built_in(&device, bytes).filter(|_| layout.gpu_profile.is_none());
+    let gpu = own.map_or_else(|| gpu::of(layout), gpu::find)?;
     let trains = !matches!(plan.body().task.seed, Seed::None | Seed::Caller);
     let after_step_ms = trains.then(|| first_token_after_step(&mut trainer)).transpose()?;
     for &batch in &args.batch {
