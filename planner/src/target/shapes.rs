@@ -170,7 +170,7 @@ pub(crate) fn roofline(gpu: &Gpu, arithmetic: f64, bytes: f64) -> f64 {
     (arithmetic.powi(3) + traffic(gpu, bytes).powi(3)).cbrt() + launch(gpu)
 }
 
-fn traffic(gpu: &Gpu, bytes: f64) -> f64 {
+pub(crate) fn traffic(gpu: &Gpu, bytes: f64) -> f64 {
     bytes / (STREAM_SHARE * gpu.byte_rate())
 }
 

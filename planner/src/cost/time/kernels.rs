@@ -7,18 +7,16 @@ use shardwright_plan::{DType, Implementation, Op, Tensor, select};
 use super::Prices;
 use crate::cost::op::{Cost, cost, mean_keys};
 use crate::target::samples::Kernel;
-use crate::target::shapes::{Shape, roofline};
+use crate::target::shapes::{Shape, roofline, traffic};
 
 /// Of the library's rate, for the grouped GEMM of cards other than Hopper.
 const GROUPED_SHARE: f64 = 0.3;
 /// How many times as long these took on Hopper, forward and backward: attention's `mma` kernels beside the model of
-/// Hopper's own, and the others beside a pass over their memory.
+/// Hopper's own, and the convolution beside a pass over its memory.
 const MMA_ATTENTION: [f64; 2] = [2.0, 2.1];
-const MMA_DELTA: [f64; 2] = [5.0, 4.3];
-const DELTA: [f64; 2] = [1.85, 1.55];
-/// Of that, for a forward pass that stores its states: its scan waits for the tensor cores, and has time to.
-const KEPT_STATES: f64 = 0.8;
 const CONVOLUTION: [f64; 2] = [1.05, 1.15];
+/// Of the library's rate, for the delta rule's products by wgmma and by `mma`. They hide none of its traffic.
+const DELTA_SHARES: [f64; 2] = [0.39, 0.105];
 /// The `mma` kernels of a gradient whose sums have a fixed order.
 const MMA_SPLIT: f64 = 3.5;
 /// Both kernels of attention's split gradient compute the scores and their gradient.
@@ -26,7 +24,7 @@ const SPLIT_PRODUCTS: f64 = 7.0 / 5.0;
 /// With wide heads there are three, and two of them wait for shared memory.
 const WIDE_SPLIT: f64 = 1.9;
 /// Unless they pass the scores on through memory.
-const STORED_PAIRS: f64 = 1.22;
+const STORED_PAIRS: f64 = 1.05;
 /// Each also draws dropout's mask. On an H200 with heads of 128, that took this many times as long.
 const MASKED_SPLIT: f64 = 1.5;
 
@@ -51,11 +49,6 @@ impl Prices<'_> {
             Implementation::Untuned if matches!(op, Op::Attention(_) | Op::AttentionGrad(_)) => {
                 MMA_ATTENTION[usize::from(matches!(op, Op::AttentionGrad(_)))]
             }
-            _ if let Op::Delta(op) = op => {
-                let [forward, backward] = if chosen == Implementation::Tuned { DELTA } else { MMA_DELTA };
-                let kept = if op.keeps_states { KEPT_STATES } else { 1.0 };
-                if op.gradients.is_some() { backward } else { kept * forward }
-            }
             _ if let Op::Convolve(op) = op => CONVOLUTION[usize::from(op.dy.is_some())],
             _ if matches!(op, Op::AttentionGrad(op) if op.pairs.is_some()) => STORED_PAIRS,
             Implementation::SplitBackward if matches!(op, Op::AttentionGrad(op) if op.shape.is_wide(op.v.cols)) => {
@@ -66,10 +59,31 @@ impl Prices<'_> {
         };
         let is_masked = chosen == Implementation::SplitBackward
             && matches!(op, Op::AttentionGrad(op) if op.dropout.is_some());
-        let factor =
-            self.gpu.correction(&kernel).unwrap_or(unmeasured) * if is_masked { MASKED_SPLIT } else { 1.0 };
+        let modelled = kernel.shape.seconds(self.gpu, kernel.bytes);
+        let own = match self.gpu.correction(&kernel) {
+            Some(factor) => factor * modelled,
+            None => unmeasured * modelled + self.unhidden(op, chosen, kernel.bytes),
+        };
         let wires = if let Op::Experts(op) = op { self.wires(op) } else { 0.0 };
-        factor * kernel.shape.seconds(self.gpu, kernel.bytes) + wires
+        own * if is_masked { MASKED_SPLIT } else { 1.0 } + wires
+    }
+
+    /// What a kernel does in turn with the work that its shape counts, and not beside it.
+    fn unhidden(&self, op: &Op, chosen: Implementation, bytes: f64) -> f64 {
+        match op {
+            Op::Delta(_) => {
+                let share = DELTA_SHARES[usize::from(chosen != Implementation::Tuned)];
+                cost(op, &self.batch).flops / (share * self.gpu.gemm_rate(2))
+            }
+            // Wide heads leave no room to fetch the next tile's operands, and their gradient reads most of them twice.
+            Op::Attention(op) if chosen == Implementation::Tuned && op.shape.is_wide(op.v.cols) => {
+                traffic(self.gpu, bytes)
+            }
+            Op::AttentionGrad(op) if op.pairs.is_some() && chosen != Implementation::Library => {
+                traffic(self.gpu, 2.0 * bytes)
+            }
+            _ => 0.0,
+        }
     }
 
     /// None for a collective, and for attention or the delta rule without tensor cores, whose rate the profile gives.
