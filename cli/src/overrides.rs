@@ -99,7 +99,7 @@ pub struct OverrideArgs {
     /// The type of the updated weights, their gradients and the moments
     #[arg(long)]
     pub state: Option<WidthArg>,
-    /// The type of the residual stream [default: fp32, but bf16 to train by cross-entropy or distillation]
+    /// The type of the residual stream [default: fp32 where scores are compared, as under grpo, and else bf16]
     #[arg(long)]
     pub residual: Option<WidthArg>,
     /// Keep every op apart

@@ -192,3 +192,24 @@ fn a_run_that_blows_up_on_a_save_keeps_its_last_good_checkpoint() {
     folder.ok(&format!("{train} --steps 4 --resume-from run/step-00000002"));
     assert_eq!(saved(&folder, "run").step(), 4);
 }
+
+#[test]
+fn the_residual_stream_follows_the_loss_and_a_run_keeps_its_own() {
+    let folder = Folder::new();
+    let is_wide = |run: &str| saved(&folder, run).layout()["fp32_residual"] == true;
+    folder.ok("train m.sw --data d.jsonl --steps 1 --precision bf16 --out plain");
+    folder.ok("train m.sw --data d.jsonl --steps 1 --precision bf16 --residual fp32 --out wide");
+    folder.ok("train m.sw --data d.jsonl --steps 2 --out wide --resume");
+    assert_eq!([is_wide("plain"), is_wide("wide")], [false, true]);
+    folder.ok("train m.sw --data d.jsonl --steps 3 --out wide --resume --precision fp32");
+
+    folder.write("policy.sw", format!("{QWEN}\nrole actor {{ loss = grpo }}"));
+    for (flag, expected) in [("", true), ("--residual bf16", false)] {
+        folder.ok(&format!("compile policy.sw --precision bf16 -o m.plan --force {flag}"));
+        assert_eq!(folder.ok("explain m.plan").stdout.contains("fp32 residual stream"), expected);
+    }
+    folder.refused(
+        "compile m.sw --precision fp32 --residual bf16 -o other.plan",
+        "--residual bf16 needs precision = bf16",
+    );
+}

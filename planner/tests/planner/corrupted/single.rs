@@ -51,7 +51,7 @@ fn operands() {
     check(norm("x", |x| x.rows = 0), "`x` is empty");
     check(norm("out", |out| out.offset += 2), "`out` is not aligned to 16 bytes");
     check(norm("out", |out| out.stride += 1), "`out` is not aligned to 16 bytes");
-    check(norm("out", |out| out.dtype = DType::F32), "`out` is f32, not bf16");
+    check(norm("out", |out| out.dtype = DType::I32), "`out` is i32");
     check(norm("weight", |weight| weight.cols = 24), "`weight`'s 24 columns do not divide 32");
     check(|b| edit(b, "head.score", "lm", "scratch", |scratch| scratch.cols -= 1), "and a chunk needs");
     check(|b| edit(b, "b.input_gradient", "attention", "dq", |dq| dq.stride += 8), "`dq` is not dense");
