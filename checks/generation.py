@@ -65,6 +65,8 @@ def main() -> None:
         model, is_exact = model.to(args.device), args.precision == "fp32"
         with tempfile.TemporaryDirectory() as scratch:
             data, flags = Path(scratch, "d.jsonl"), {"device": args.device, "precision": args.precision}
+            # As in a policy's plan, which both draws and scores.
+            flags["residual"] = "fp32"
             harness.write_lines(data, [{"input_ids": prompt}])
             draws = {"temperature": 0} if is_exact else {"temperature": 1, "samples": SAMPLES}
             ours = harness.read_lines(

@@ -4,13 +4,11 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
-use shardwright_plan::Precision;
 use shardwright_runtime::{DataCounts, Document, Overlong, PlanInternals, Scores, Trainer};
 
 use crate::data_args::{notice_counts, notice_unused};
 use crate::inputs::Inputs;
 use crate::machine::Picks;
-use crate::source::Source;
 use crate::teacher::{self, Student};
 use crate::terminal;
 
@@ -64,10 +62,6 @@ pub fn run(Args { inputs, data, no_shuffle: _, top_k, student }: Args) -> Result
     let folders = inputs.folders(&setup.blueprint)?;
     folders.fit_vocabulary(&mut setup.blueprint, false)?;
     setup.blueprint.freeze_for_base();
-    // A spec scores as it trains.
-    if matches!(setup.blueprint.source, Source::Model) {
-        setup.blueprint.flags.residual.get_or_insert(Precision::Fp32);
-    }
     let mut plan = setup.blueprint.compile(&setup.machine, Picks::Layout)?;
     if let Some(top_k) = top_k {
         plan = teacher::plan(plan, top_k).context("--top-k")?;

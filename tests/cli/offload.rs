@@ -60,6 +60,7 @@ fn what_cannot_be_done_is_refused() {
     folder.write("m.sw", MODEL);
     folder.refused("compile m.sw --offload --host-memory 1KiB", "in host memory, of 1");
     folder.refused("compile m.sw --offload --for megatron", "in host memory");
+    folder.refused("compile m.sw --precision bf16 --residual fp32 --for megatron", "an FP32 residual stream");
     folder.refused("compile m.sw --chunk-tokens 12", "a multiple of 8");
     folder.refused("compile m.sw --chunk-tokens 8 --precision fp8", "leave out --chunk-tokens");
 }

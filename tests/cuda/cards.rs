@@ -1,6 +1,7 @@
 //! Kernels compile for each kind of card, within its registers and its shared memory.
 
 use std::collections::BTreeSet;
+use std::sync::Mutex;
 
 use libtest_mimic::{Failed, Trial};
 use shardwright::runtime::Plan;
@@ -41,10 +42,15 @@ fn count(log: &str, unit: &str) -> Option<u32> {
     log.split_once(unit)?.0.split_whitespace().last()?.parse().ok()
 }
 
+/// A kernel that several cases share is held to its limits by the first.
 pub fn compiles(body: &Body) -> Result<(), Failed> {
+    static SEEN: Mutex<BTreeSet<(u32, String)>> = Mutex::new(BTreeSet::new());
     let most_shared = Target::of(body.cuda.capability).shared_bytes;
     let mut faults = Vec::new();
     for kernel in &body.cuda.kernels {
+        if !SEEN.lock()?.insert((body.cuda.capability, kernel.source.clone())) {
+            continue;
+        }
         let log = compile(&body.cuda, kernel)?.log;
         let registers =
             count(&log, " registers").ok_or_else(|| format!("{} has no account: {log}", kernel.entry))?;

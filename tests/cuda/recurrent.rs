@@ -47,7 +47,7 @@ pub fn add(cases: &mut Cases) {
         cases.add(format!("delta::{name}"), move |probe| {
             delta(probe, dtype, sizes, [true, false], lengths, rates)
         });
-        if rates == mixed {
+        if ["wide", "groups", "fp32"].contains(&name) {
             cases.add(format!("delta::kept_{name}"), move |probe| {
                 delta(probe, dtype, sizes, [true; 2], lengths, rates)
             });

@@ -303,11 +303,6 @@ fn main() {
                 sampler::equals_one_device(seed, Device::Cuda)
             })
             .with_ignored_flag(no_gpu),
-            Trial::test(format!("residual_{seed:04}"), move || residual::is_no_worse(seed, Device::Cpu)),
-            Trial::test(format!("cuda::residual_{seed:04}"), move || {
-                residual::is_no_worse(seed, Device::Cuda)
-            })
-            .with_ignored_flag(no_gpu),
             trial("cuda::layout", Random::new, seed, Device::Cuda).with_ignored_flag(no_gpu),
             trial("cuda::hybrid", Random::hybrid, seed, Device::Cuda).with_ignored_flag(no_gpu),
             trial("cuda::layers", Random::with_layers, seed, Device::Cuda).with_ignored_flag(no_gpu),
@@ -319,6 +314,11 @@ fn main() {
         };
         trials.extend([on("muon", Device::Cpu), on("cuda::muon", Device::Cuda).with_ignored_flag(no_gpu)]);
         trials.extend([
+            Trial::test(format!("residual_{seed:04}"), move || residual::is_no_worse(seed, Device::Cpu)),
+            Trial::test(format!("cuda::residual_{seed:04}"), move || {
+                residual::is_no_worse(seed, Device::Cuda)
+            })
+            .with_ignored_flag(no_gpu),
             trial("halos", Random::with_halos, seed, Device::Cpu),
             trial("cuda::halos", Random::with_halos, seed, Device::Cuda).with_ignored_flag(no_gpu),
         ]);

@@ -61,6 +61,7 @@ pub fn training(out: &mut Arguments, spec: &Spec, layout: &Layout) {
 pub fn precision(out: &mut Arguments, spec: &Spec, layout: &Layout) {
     out.refuse(!layout.offload.is_none(), "state or activations in host memory");
     out.refuse(layout.chunk_tokens.is_some(), "chunks of tokens");
+    out.refuse(layout.fp32_residual, "an FP32 residual stream; use --residual bf16");
     out.refuse(spec.precision.base.is_some(), "quantised frozen weights");
     out.refuse(layout.state == Precision::Bf16, "BF16 master weights; use --state fp32");
     if layout.precision == Precision::Fp32 {
