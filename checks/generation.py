@@ -18,7 +18,7 @@ import harness
 from families import FIXTURES, load
 
 # In BF16. One sample's mean is too noisy to compare.
-SAMPLES = 8
+SAMPLES = 32
 
 
 def greedy(model: transformers.PreTrainedModel, prompt: list[int], count: int) -> list[int]:

@@ -18,7 +18,7 @@ mod optimizer;
 mod recurrent;
 
 use shardwright_plan::cuda::Lowering;
-use shardwright_plan::{Body, Routine, Target};
+use shardwright_plan::{Body, Op, Routine, Target};
 
 use crate::base::kernels::{self, Kernels, Setting};
 pub use base::kernels::Error;
@@ -27,35 +27,37 @@ pub use base::kernels::Error;
 pub fn generate(body: &mut Body) -> Result<(), Error> {
     body.cuda.prelude = kernels::PRELUDE.into();
     (body.cuda.kernels, body.cuda.routines) = Default::default();
-    extend(body, |routine, at, setting, kernels| lower::lower(&routine.ops[at], setting, kernels))
+    extend(body, |_, op, setting, kernels| lower::lower(op, setting, kernels))
 }
 
 /// Adds those of a sampler's routines, which follow the plan's own.
 pub fn generate_sampler(body: &mut Body) -> Result<(), Error> {
-    extend(body, |routine, at, setting, kernels| {
+    extend(body, |routine, op, setting, kernels| {
         kernels.chains = setting.target.wgmma;
-        decode::lower(routine, at, setting.target, kernels)?
-            .map_or_else(|| lower::lower(&routine.ops[at], setting, kernels), Ok)
+        decode::lower(routine, op, setting.target, kernels)?
+            .map_or_else(|| lower::lower(op, setting, kernels), Ok)
     })
 }
 
 fn extend(
     body: &mut Body,
-    lower: fn(&Routine, usize, Setting, &mut Kernels) -> Result<Lowering, Error>,
+    lower: fn(&Routine, &Op, Setting, &mut Kernels) -> Result<Lowering, Error>,
 ) -> Result<(), Error> {
     let (target, seq, deterministic) =
         (Target::of(body.cuda.capability), body.batch.seq, body.cuda.deterministic);
     let mut kernels = Kernels::after(std::mem::take(&mut body.cuda.kernels));
     for routine in &body.routines[body.cuda.routines.len()..] {
-        let lowering = |(at, label): (usize, &String)| {
-            lower(routine, at, Setting { target, seq, deterministic }, &mut kernels).map_err(|error| {
+        let lowering = |(op, label): (&Op, &String)| {
+            lower(routine, op, Setting { target, seq, deterministic }, &mut kernels).map_err(|error| {
                 match error {
                     Error::Unsupported { reason, .. } => Error::Unsupported { label: label.clone(), reason },
                     other @ Error::Template(_) => other,
                 }
             })
         };
-        body.cuda.routines.push(routine.labels.iter().enumerate().map(lowering).collect::<Result<_, _>>()?);
+        body.cuda
+            .routines
+            .push(routine.ops.iter().zip(&routine.labels).map(lowering).collect::<Result<_, _>>()?);
     }
     body.cuda.kernels = kernels.finish();
     Ok(())

@@ -1,7 +1,11 @@
 //! Each tiny model through its sampler: PyTorch's log-probabilities, a token at a time and from shared pages.
 
 use anyhow::{Result, ensure};
-use shardwright::runtime::{Device, Example, Sampling, Trainer};
+use shardwright::runtime::{Device, Example, Plan, Sampling, Trainer};
+use shardwright_plan::op::Decode;
+use shardwright_plan::{DType, Op};
+use shardwright_planner::{ComputeChoice, Overrides};
+use shardwright_runtime::PlanInternals;
 
 use crate::fixture::Fixture;
 use crate::{LAYOUTS, TOLERANCE, compile, relative_error};
@@ -57,5 +61,31 @@ pub fn check(fixture: &Fixture, device: Device) -> Result<()> {
             ensure!(gap <= 1e-5, "token {count} of a sample is {gap:.1e} from its score");
         }
     }
+    Ok(())
+}
+
+/// Queries and keys reach their rotation unrounded, through any bias or adapter, and so do the queries their attention.
+pub fn in_bf16(fixture: &Fixture) -> Result<()> {
+    let precision = Some(ComputeChoice::Bf16);
+    let overrides = Overrides { precision, sampler_bytes: Some(4 << 20), ..Overrides::default() };
+    let plan = Plan::from_compiled(shardwright_driver::compile(&fixture.spec, &overrides)?)?;
+    let sampler = shardwright_driver::compile_sampler(plan.envelope(), plan.body())?.body;
+    let types = sampler.routines.iter().flat_map(|routine| &routine.ops).filter_map(|op| match op {
+        Op::Decode(Decode::Rotate { q, k, .. }) => Some([q.x, q.out, k.x, k.out].map(|own| own.dtype)),
+        _ => None,
+    });
+    let (types, due) = (Vec::from_iter(types), [DType::F32, DType::F32, DType::F32, DType::Bf16]);
+    ensure!(!types.is_empty() && types.iter().all(|own| *own == due), "the rotations have {types:?}");
+
+    let mut trainer = Trainer::new(&plan, Device::Cpu)?;
+    trainer.set_poison(true);
+    fixture.load_weights(&mut trainer)?;
+    let document = fixture.examples[0].tokens();
+    let prompt = &document[..document.len().min(plan.seq())];
+    let sampling = Sampling { max_tokens: Some(1), prompt_logprobs: true, ..Sampling::default() };
+    let ours =
+        trainer.generate(&[prompt], &sampling, None)?.concat().remove(0).prompt_logprobs.unwrap_or_default();
+    let error = relative_error(&ours, &fixture.expected["logprobs"][..prompt.len() - 1]);
+    ensure!(error <= 4e-3, "the prompt is {error:.1e} from PyTorch");
     Ok(())
 }

@@ -145,6 +145,11 @@ fn main() {
             }
         }
     }
+    for name in ["qwen2", "qwen3", "lora", "head_bias"] {
+        trials.push(trial(format!("cpu::{name}::generation_in_bf16"), move || {
+            generation::in_bf16(&Fixture::open(name, false)?)
+        }));
+    }
     trials.push(trial("cpu::a_wrong_window_is_noticed".into(), a_wrong_window_is_noticed));
     libtest_mimic::run(&Arguments::from_args(), trials).exit()
 }

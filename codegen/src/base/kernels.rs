@@ -207,3 +207,18 @@ pub fn require_vectorised<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> 
         None => Ok(()),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    /// Where the condition is false, NVRTC 13.0 then drops the next unrolled loop as well, without a word.
+    #[test]
+    fn no_unrolled_range_is_the_whole_of_an_if_constexpr() {
+        let is_dropped = |line: &&str| {
+            let rest =
+                line.split_once("if constexpr").and_then(|(_, rest)| rest.split_once(") UNROLL for ("));
+            rest.is_some_and(|(_, head)| head.split(')').next().is_some_and(|head| head.contains(" : ")))
+        };
+        assert!(is_dropped(&"if constexpr (TURNS) UNROLL for (Pair& x : heads) {"));
+        assert_eq!(super::TEMPLATES.iter().flat_map(|(_, text)| text.lines()).find(is_dropped), None);
+    }
+}

@@ -5,14 +5,12 @@ mod product;
 
 use serde_json::json;
 use shardwright_plan::cuda::{Launch, Lowering};
-use shardwright_plan::op::{Decode, PAGE, Rope};
-use shardwright_plan::{DType, Footprint, Op, Routine, Target, Tensor};
+use shardwright_plan::op::{Decode, PAGE};
+use shardwright_plan::{DType, Op, Routine, Target};
 
 use self::product::Products;
 use crate::base::formula::function;
-use crate::base::kernels::{
-    Kernels, Source, blocks, float, is_vectorised, lowering, operands, require_vectorised,
-};
+use crate::base::kernels::{Kernels, Source, blocks, float, lowering, operands, require_vectorised};
 use crate::{Error, norm};
 
 /// The most blocks of a cluster.
@@ -20,41 +18,22 @@ const CLUSTER: u64 = 8;
 /// With more blocks than this, attention fills the GPU without clusters.
 const FEW_BLOCKS: u64 = 128;
 
-/// Of a routine's op number `at`. None for one that has the kernels of training.
+/// None for an op that has the kernels of training.
 pub fn lower(
     routine: &Routine,
-    at: usize,
+    op: &Op,
     target: Target,
     kernels: &mut Kernels,
 ) -> Result<Option<Lowering>, Error> {
-    let launches = match &routine.ops[at] {
+    let launches = match op {
         Op::Matmul(op) => vec![Products { routine, target }.plain(op, kernels)?],
         Op::GatedMatmul { formula, x, weight, gate_up, out } => {
             Products { routine, target }.gated(formula, [x, weight, gate_up, out], kernels)?
         }
         Op::Decode(op) => decode(op, target, kernels)?,
-        Op::Rope(_) if let Some(both) = rotated_together(routine, at) => vec![norm::rope(&both, kernels)?],
-        Op::Rope(_) if at > 0 && rotated_together(routine, at - 1).is_some() => Vec::new(),
         _ => return Ok(None),
     };
     Ok(Some(lowering("generated kernel", launches)))
-}
-
-/// Op `at` and the next, if they start a run of rotations, as those of queries and keys are, and one launch can do both.
-fn rotated_together(routine: &Routine, at: usize) -> Option<[&Rope; 2]> {
-    let rope = |at: usize| if let Op::Rope(op) = routine.ops.get(at)? { Some(op) } else { None };
-    let (first, second) = (rope(at)?, rope(at + 1)?);
-    let kind = |op: &Rope| {
-        let norm = op.norm.as_ref().map(|norm| (norm.eps, norm.offset, norm.weight.dtype));
-        let types = [op.x, op.out].map(|own| (own.dtype, is_vectorised(&own)));
-        (op.head_dim, op.interleaved, op.positions, op.table, norm, types)
-    };
-    let meets =
-        |a: &Tensor, b: &Tensor| a.base == b.base && Footprint::of(0, a).overlaps(&Footprint::of(0, b));
-    let clashes = [(&first.out, &second.x), (&first.out, &second.out), (&second.out, &first.x)];
-    let is_alone = at.checked_sub(1).and_then(rope).is_none();
-    (is_alone && kind(first) == kind(second) && !clashes.iter().any(|(a, b)| meets(a, b)))
-        .then_some([first, second])
 }
 
 fn decode(op: &Decode, target: Target, kernels: &mut Kernels) -> Result<Vec<Launch>, Error> {
@@ -68,6 +47,7 @@ fn decode(op: &Decode, target: Target, kernels: &mut Kernels) -> Result<Vec<Laun
         (source(template, sizes).threads(1024), places * cluster)
     };
     let launches = match op {
+        Decode::Rotate { q, k, v } => return Ok(vec![norm::rope(&[q, k], *v, kernels)?]),
         Decode::Attention { shape, q, k, v, out, .. } => {
             require_vectorised([q, k, v, out])?;
             let (group, value_dim) = (shape.heads / shape.kv_heads, v.cols / shape.kv_heads);

@@ -90,16 +90,16 @@ pub fn norm_grad(op: &NormGrad, kernels: &mut Kernels) -> Result<Launch, Error> 
     )
 }
 
-/// The source that both directions share, and how many heads a block takes.
+/// The source that both directions share, and how many heads a block takes. `others` are the rest of its tensors.
 fn rope_source<'a>(
     (head_dim, interleaved): (u64, bool),
     norm: Option<&'a HeadNorm>,
     table: &Tensor,
-    [x, dy]: [Option<&'a Tensor>; 2],
     result: &'a Tensor,
+    others: impl IntoIterator<Item = &'a Tensor>,
 ) -> Result<(Source, u64), Error> {
     let (half, rest) = (table.cols / 2, (head_dim - table.cols) / 2);
-    let all = [x, dy, Some(result), norm.map(|norm| &norm.weight)].into_iter().flatten();
+    let all = others.into_iter().chain([result]).chain(norm.map(|norm| &norm.weight));
     let divides = |width: &u64| half.is_multiple_of(*width) && rest.is_multiple_of(*width);
     let width = [8, 4].into_iter().find(divides).unwrap_or(1).min(vector_width(all));
     let team = (head_dim / 2 / width).next_power_of_two();
@@ -108,28 +108,26 @@ fn rope_source<'a>(
     }
     let constants = json!({
         "head_dim": head_dim, "width": width, "team": team, "eps": float(norm.map_or(0.0, |norm| norm.eps)),
-        "weight": norm.map(|norm| view(&norm.weight)), "table": view(table), "x": x.map(view), "result": view(result),
-        "dy": dy.map(view), "interleaved": interleaved, "offset": norm.is_some_and(|norm| norm.offset),
+        "weight": norm.map(|norm| view(&norm.weight)), "table": view(table), "result": view(result),
+        "interleaved": interleaved, "offset": norm.is_some_and(|norm| norm.offset),
     });
     Ok((Source::new("rope", constants), THREADS / team))
 }
 
-/// One launch for ops that differ only in their heads, operands and weights.
-pub fn rope(ops: &[&Rope], kernels: &mut Kernels) -> Result<Launch, Error> {
-    let op = ops[0];
-    let (source, per_block) = rope_source(
-        (op.head_dim, op.interleaved),
-        op.norm.as_ref(),
-        &op.table,
-        [Some(&op.x), None],
-        &op.out,
-    )?;
-    let (mut args, mut sides, mut grid) = ([&op.positions, &op.table].map(pointer).to_vec(), Vec::new(), 0);
-    for Rope { head_dim, norm, x, out, .. } in ops {
+/// One launch for rotations that are alike, and for a `copy` of whole heads.
+pub fn rope(ops: &[&Rope], copy: Option<[Tensor; 2]>, kernels: &mut Kernels) -> Result<Launch, Error> {
+    let Rope { head_dim, interleaved, ref norm, ref positions, ref table, ref out, .. } = *ops[0];
+    let weights = ops.iter().map(|op| op.norm.as_ref().map(|norm| norm.weight)).chain([None]);
+    let all = Vec::from_iter(ops.iter().map(|op| [op.x, op.out]).chain(copy));
+    let (source, per_block) =
+        rope_source((head_dim, interleaved), norm.as_ref(), table, out, all.iter().flatten())?;
+    let (mut args, mut sides, mut grid) = ([positions, table].map(pointer).to_vec(), Vec::new(), 0);
+    for ([x, out], weight) in all.iter().zip(weights) {
         let each = if out.cols.is_multiple_of(2 * head_dim) { 2 } else { 1 };
         let end = grid + (out.elements() / head_dim).div_ceil(each * per_block);
-        sides.push(json!({ "each": each, "first": grid, "end": end, "x": view(x), "out": view(out) }));
-        args.extend([norm.as_ref().map(|norm| norm.weight), Some(*x), Some(*out)].map(Arg::Pointer));
+        let turns = sides.len() < ops.len();
+        sides.push(json!({ "turns": turns, "each": each, "first": grid, "end": end, "x": view(x), "out": view(out) }));
+        args.extend([weight, Some(*x), Some(*out)].map(Arg::Pointer));
         grid = end;
     }
     kernels.launch(source.with(json!({ "gradient": false, "sides": sides })), blocks(grid, 1)?, args)
@@ -142,10 +140,12 @@ pub fn rope_grad(op: &RopeGrad, kernels: &mut Kernels) -> Result<Launch, Error> 
         (op.head_dim, op.interleaved),
         op.norm.as_ref(),
         &op.table,
-        [op.x.as_ref(), Some(&op.dy)],
         &op.dx,
+        op.x.iter().chain([&op.dy]),
     )?;
-    let source = source.with(json!({ "gradient": true, "partials": op.partials.is_some() }));
+    let source = source.with(json!({
+        "gradient": true, "x": op.x.as_ref().map(view), "dy": view(&op.dy), "partials": op.partials.is_some(),
+    }));
     let grid = match op.partials {
         Some(partials) => blocks(partials.rows, 1)?,
         None => blocks(op.dx.elements() / op.head_dim, per_block)?,

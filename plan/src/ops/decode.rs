@@ -6,7 +6,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::formula::Formula;
-use crate::ops::op::AttentionShape;
+use crate::ops::op::{AttentionShape, Rope};
 use crate::{Access, Tensor};
 
 /// The tokens of a page of keys and values.
@@ -88,7 +88,7 @@ impl Draw {
 pub enum Decode<T = Tensor> {
     /// Stores each place's `k` and `v`, and then does as `Attention` does, with `reach` for its `positions`. Position `p`
     /// of a sequence has the row `PAGE pages[sequence, p / PAGE] + p % PAGE` of `cache`, of `k.cols + v.cols`. Where
-    /// there is one key head and `v` is its last columns, a row can be `k` alone.
+    /// there is one key head and `v` is its last columns, a row can be `k` alone. `q` may be F32.
     Attention {
         shape: AttentionShape,
         places: T,
@@ -101,6 +101,8 @@ pub enum Decode<T = Tensor> {
         cache: T,
         out: T,
     },
+    /// Fused. Two rotations that are alike, and a copy of `v`'s first tensor to its second. Each tensor may be F32.
+    Rotate { q: Rope<T>, k: Rope<T>, v: Option<[T; 2]> },
     /// As `Convolve`. A sequence's row of `cache` has its last inputs, `weight.cols` for each column.
     Convolve { activation: Formula, places: T, x: T, weight: T, bias: Option<T>, cache: T, out: T },
     /// As `Delta`. A sequence's row of `cache` (F32) has its states.
@@ -123,6 +125,7 @@ impl<T> Decode<T> {
     pub fn name(&self) -> &'static str {
         match self {
             Decode::Attention { .. } => "cached_attention",
+            Decode::Rotate { .. } => "rotate",
             Decode::Convolve { .. } => "cached_convolve",
             Decode::Delta { .. } => "cached_delta",
             Decode::Absorb { .. } => "absorb",
@@ -148,6 +151,11 @@ impl<T> Decode<T> {
                     out: f("out", Write, out),
                 }
             }
+            Decode::Rotate { q, k, v } => Decode::Rotate {
+                q: q.map(&mut f),
+                k: k.map(&mut f),
+                v: v.as_ref().map(|[x, out]| [f("x", Read, x), f("out", Write, out)]),
+            },
             Decode::Convolve { activation, places, x, weight, bias, cache, out } => Decode::Convolve {
                 activation: activation.clone(),
                 places: f("places", Read, places),

@@ -94,6 +94,15 @@ pub struct Rope<T = Tensor> {
     pub out: T,
 }
 
+impl<T: PartialEq> Rope<T> {
+    /// Whether the two differ only in what they rotate, and in their norms' weights.
+    pub fn is_like(&self, other: &Self) -> bool {
+        let settings =
+            |op: &Self| (op.head_dim, op.interleaved, op.norm.as_ref().map(|own| (own.eps, own.offset)));
+        settings(self) == settings(other) && self.positions == other.positions && self.table == other.table
+    }
+}
+
 /// The gradient of `Rope`. `dy` has `dx`'s type or F32. `x` is given exactly when `norm` is; `partials` is as in
 /// `NormGrad`, and needs `norm`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

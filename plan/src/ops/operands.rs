@@ -57,6 +57,20 @@ impl<T> HeadNorm<T> {
     }
 }
 
+impl<T> Rope<T> {
+    pub(crate) fn map<'a, U>(&'a self, mut f: impl FnMut(&'static str, Access, &'a T) -> U) -> Rope<U> {
+        Rope {
+            head_dim: self.head_dim,
+            interleaved: self.interleaved,
+            positions: f("positions", Access::Read, &self.positions),
+            table: f("table", Access::Read, &self.table),
+            x: f("x", Access::Read, &self.x),
+            out: f("out", Access::Write, &self.out),
+            norm: self.norm.as_ref().map(|norm| norm.map(f)),
+        }
+    }
+}
+
 impl<T> Op<T> {
     pub fn name(&self) -> &'static str {
         match self {
@@ -187,15 +201,7 @@ impl<T> Op<T> {
                 dx: f("dx", Write, &op.dx),
                 partials: op.partials.as_ref().map(|t| f("partials", Write, t)),
             }),
-            Op::Rope(op) => Op::Rope(Rope {
-                head_dim: op.head_dim,
-                interleaved: op.interleaved,
-                positions: f("positions", Read, &op.positions),
-                table: f("table", Read, &op.table),
-                x: f("x", Read, &op.x),
-                out: f("out", Write, &op.out),
-                norm: op.norm.as_ref().map(|norm| norm.map(f)),
-            }),
+            Op::Rope(op) => Op::Rope(op.map(f)),
             Op::RopeGrad(op) => Op::RopeGrad(RopeGrad {
                 head_dim: op.head_dim,
                 interleaved: op.interleaved,

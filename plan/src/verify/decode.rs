@@ -1,7 +1,7 @@
 //! The contracts of the ops of generation.
 
 use super::maps::formula;
-use super::shapes::{F32, FLOAT, I32, alike, dense, float, is};
+use super::shapes::{F32, FLOAT, I32, alike, dense, float, head_norm, is, rope};
 use super::{Checked, ensure};
 use crate::Tensor;
 use crate::ops::op::{Convolve, Decode, Delta, Draw, MAX_TOP, PAGE, RunPlace};
@@ -15,7 +15,7 @@ pub fn check(op: &Decode) -> Checked {
                 heads > 0 && heads.is_multiple_of(shape.kv_heads) && v.cols.is_multiple_of(shape.kv_heads);
             ensure!(fits && shape.folded.is_one(), "its heads do not fit");
             float("v", v).and(runs(places, v))?;
-            is("q", q, dtype, v.rows, heads.saturating_mul(shape.head_dim))?;
+            is("q", q, &[v.dtype, crate::DType::F32], v.rows, heads.saturating_mul(shape.head_dim))?;
             is("k", k, dtype, v.rows, shape.kv_heads.saturating_mul(shape.head_dim))?;
             is("out", out, dtype, v.rows, heads.saturating_mul(v.cols / shape.kv_heads))?;
             sinks.iter().try_for_each(|sinks| is("sinks", sinks, FLOAT, v.rows, heads))?;
@@ -25,6 +25,19 @@ pub fn check(op: &Decode) -> Checked {
                 shape.kv_heads == 1 && v.cols <= k.cols && *v == k.columns(k.cols - v.cols, v.cols);
             let cols = if is_within && cache.cols == k.cols { k.cols } else { k.cols + v.cols };
             dense("cache", cache, dtype, cache.rows / PAGE * PAGE, cols)
+        }
+        Decode::Rotate { q, k, v } => {
+            let weights = [q, k].map(|op| op.norm.as_ref().map(|norm| norm.weight.dtype));
+            ensure!(q.is_like(k) && weights[0] == weights[1], "its rotations are not alike");
+            for [x, out] in [[q.x, q.out], [k.x, k.out]].iter().chain(v) {
+                is("x", x, FLOAT, q.x.rows, x.cols).and(is("out", out, FLOAT, x.rows, x.cols))?;
+                rope(x, q.head_dim, &q.positions, &q.table)?;
+            }
+            [q, k].into_iter().try_for_each(|op| {
+                let Some(norm) = &op.norm else { return Ok(()) };
+                float("weight", &norm.weight)?;
+                head_norm(&Tensor { dtype: norm.weight.dtype, ..op.x }, op.head_dim, norm, None)
+            })
         }
         Decode::Absorb { heads, key_rows, values, x, weight, adapter, out } => {
             let (dtype, latent) = (&[x.dtype], weight.cols + adapter.map_or(0, |own| own.cols));

@@ -27,32 +27,16 @@ pub fn check(body: &Body) -> Checked {
     for (routine, lowerings) in body.routines.iter().zip(&table.routines) {
         let (has, needs) = (lowerings.len(), routine.ops.len());
         ensure!(has == needs, "it covers {has} ops of the {needs} in routine {}", routine.name);
-        for (at, (op, label)) in routine.ops.iter().zip(&routine.labels).enumerate() {
-            let neighbours = &lowerings[at.saturating_sub(1)..has.min(at + 2)];
-            check_lowering(body, routine, op, &lowerings[at], neighbours)
+        for ((op, label), lowering) in routine.ops.iter().zip(&routine.labels).zip(lowerings) {
+            check_lowering(body, routine, op, lowering)
                 .within(format_args!("routine {}: {label}", routine.name))?;
         }
     }
     Ok(())
 }
 
-/// A rotation may be done by a neighbour's kernel, which then takes all of its operands.
-fn check_lowering(
-    body: &Body,
-    routine: &Routine,
-    op: &Op,
-    lowering: &Lowering,
-    neighbours: &[Lowering],
-) -> Checked {
-    let takes_all = |launch: &Launch| {
-        let Launch::Kernel { args, .. } = launch else { return false };
-        op.operands().into_iter().all(|(.., tensor)| args.contains(&Arg::Pointer(Some(*tensor))))
-    };
-    let is_done = matches!(op, Op::Rope(_)) && neighbours.iter().flat_map(|own| &own.launches).any(takes_all);
-    ensure!(
-        is_done || !lowering.launches.is_empty() || !lowering.per_chunk.is_empty(),
-        "nothing is launched"
-    );
+fn check_lowering(body: &Body, routine: &Routine, op: &Op, lowering: &Lowering) -> Checked {
+    ensure!(!lowering.launches.is_empty() || !lowering.per_chunk.is_empty(), "nothing is launched");
     let rounds = if let Op::Experts(op) = op { Some(Rounds::of(op)) } else { None };
     let repeats = rounds.as_ref().is_some_and(|rounds| rounds.later.is_some());
     ensure!(!repeats || !lowering.per_chunk.is_empty(), "it lacks its later rounds");

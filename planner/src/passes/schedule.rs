@@ -168,6 +168,17 @@ pub fn dependencies(graph: &Graph, id: OpId) -> Vec<OpId> {
     reads.flat_map(|(_, _, &value)| graph.origins(value)).collect()
 }
 
+/// These ops, and all that they depend on.
+pub fn needed_for(graph: &Graph, mut wanted: Vec<OpId>) -> BTreeSet<OpId> {
+    let mut needed = BTreeSet::new();
+    while let Some(id) = wanted.pop() {
+        if needed.insert(id) {
+            wanted.extend(dependencies(graph, id));
+        }
+    }
+    needed
+}
+
 impl Timeline {
     /// The last op of the run after a collective at `time` that is independent of it, and holds no other.
     pub fn beside(&self, graph: &Graph, time: usize) -> usize {

@@ -2,8 +2,7 @@
 //! draws tokens.
 
 mod latent;
-
-use std::collections::BTreeSet;
+mod rotate;
 
 use shardwright_plan::op::{
     Attention, Collective, CollectiveKind, Convolve, Decode, Delta, Draw, Head, HeadAdapter, MAX_TOP, Matmul,
@@ -13,7 +12,7 @@ use shardwright_plan::{BaseRole, DType, Feed, Op, Pool, Tensor};
 
 use super::lower::{Key, Lowering, Unbound};
 use super::precision::Policy;
-use super::schedule::{Section, dependencies, schedule};
+use super::schedule::{Section, needed_for, schedule};
 use super::storage::Storage;
 use super::{Checkpoint, experts, fused, memory};
 use crate::base::bytes::align;
@@ -37,6 +36,7 @@ pub fn forward(context: &Context, name: &str, kind: &Kind, storage: &Storage) ->
     };
     latent::absorb(&mut graph);
     keep_what_a_token_needs(&mut graph);
+    rotate::join(&mut graph);
     if graph
         .values()
         .any(|value| matches!(&graph.value(value).home, Home::Weight(slots) if !joins_alike(slots)))
@@ -67,12 +67,7 @@ fn keep_what_a_token_needs(graph: &mut Graph) {
             _ => {}
         }
     }
-    let mut needed = BTreeSet::new();
-    while let Some(id) = wanted.pop() {
-        if needed.insert(id) {
-            wanted.extend(dependencies(graph, id));
-        }
-    }
+    let needed = needed_for(graph, wanted);
     for id in graph.ops() {
         if needed.contains(&id) { graph.step_mut(id).purpose = Purpose::Forward } else { graph.remove(id) }
     }
@@ -160,14 +155,13 @@ fn draw(routine: &mut Unbound, head: &Head) -> Vec<Op> {
         let key = Key::Own(BaseRole::Scratch);
         routine.dense(key.clone(), align(routine.bytes(&key)), DType::F32, rows, cols)
     };
-    let (bias, own) = (head.bias.map(|bias| (bias, scratch(1))), scratch(places));
-    let mut ops = Vec::from_iter(bias.map(|(x, out)| Op::Copy { x, out }));
+    let own = scratch(places);
     let product = Matmul {
         a: head.x,
         b: head.weight,
         transpose_a: false,
         transpose_b: true,
-        bias: bias.map(|(_, wide)| wide),
+        bias: head.bias,
         addend: None,
         accumulate: false,
         scales: None,
@@ -180,7 +174,8 @@ fn draw(routine: &mut Unbound, head: &Head) -> Vec<Op> {
         addend: Some(own),
         ..product.clone()
     };
-    ops.extend([product.clone()].into_iter().chain(head.adapter.map(adapted)).map(Op::Matmul));
+    let mut ops =
+        Vec::from_iter([product.clone()].into_iter().chain(head.adapter.map(adapted)).map(Op::Matmul));
     let logits = if head.ranks.is_one() { own } else { scratch(places * u64::from(head.ranks.size)) };
     let gather =
         Collective { kind: CollectiveKind::AllGather, group: head.ranks.into(), x: Some(own), out: logits };

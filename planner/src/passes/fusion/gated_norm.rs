@@ -4,15 +4,14 @@ use shardwright_plan::Op;
 use shardwright_plan::formula::Formula;
 use shardwright_plan::op::{Gate, GateGrad, Norm, NormGrad, NormKind};
 
-use super::{absorb, sole_reader};
-use crate::ir::{Graph, Home, OpId, Purpose, ValueId};
+use super::{absorb, is_alone, sole_reader};
+use crate::ir::{Graph, OpId, Purpose, ValueId};
 
 pub fn rewrite(graph: &mut Graph, id: OpId) -> Option<()> {
     let Op::Norm(norm @ Norm { bias: None, addend: None, gate: None, out: normed, .. }) = graph.op(id) else {
         return None;
     };
-    let is_alone = graph.value(normed).home == Home::Temporary && graph.whole(normed).is_none();
-    (norm.kind != NormKind::Layer && is_alone && graph.parts(normed).is_empty()).then_some(())?;
+    (norm.kind != NormKind::Layer && is_alone(graph, normed)).then_some(())?;
     let (forward, backward): (Vec<_>, Vec<_>) =
         graph.readers(normed).into_iter().partition(|&id| graph.step(id).purpose == Purpose::Forward);
     let (&[reader], [] | [_]) = (&forward[..], &backward[..]) else { return None };

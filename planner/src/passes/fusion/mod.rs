@@ -102,12 +102,18 @@ pub fn fuse(graph: &mut Graph) {
 }
 
 /// The one op that reads a temporary, if the value can vanish into it.
-fn sole_reader(graph: &Graph, value: ValueId) -> Option<OpId> {
-    let alone = graph.value(value).home == Home::Temporary && graph.whole(value).is_none();
+pub fn sole_reader(graph: &Graph, value: ValueId) -> Option<OpId> {
     match graph.readers(value)[..] {
-        [reader] if alone && graph.parts(value).is_empty() => Some(reader),
+        [reader] if is_alone(graph, value) => Some(reader),
         _ => None,
     }
+}
+
+/// Whether it is a temporary, and neither a whole nor a part.
+fn is_alone(graph: &Graph, value: ValueId) -> bool {
+    graph.value(value).home == Home::Temporary
+        && graph.whole(value).is_none()
+        && graph.parts(value).is_empty()
 }
 
 /// If `value` is read only by an addition: that op, its other operand and its result.

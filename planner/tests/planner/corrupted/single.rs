@@ -1,6 +1,5 @@
 //! The checks that a plan for one device can fail.
 
-use shardwright_plan::Routine;
 use shardwright_plan::cuda::{Arg, Blocks, Launch};
 
 use super::*;
@@ -289,22 +288,4 @@ fn the_cuda_table() {
     check(launch(0, Blocks::Fixed(0), Arg::Pointer(None)), "a kernel has no blocks");
     check(launch(0, Blocks::Fixed(1), Arg::ChunkRows), "a launch outside the chunks depends on one");
     check(launch(0, Blocks::Fixed(1), Arg::Pointer(Some(outside))), "`argument` ends at byte 1073741828");
-}
-
-#[test]
-fn a_rotation_without_a_launch_needs_a_neighbour_that_takes_its_operands() {
-    // Takes the launch away, and gives the next op all but `lost` of its arguments.
-    let hand_over = |body: &mut Body, lost: usize| {
-        with_kernels(body);
-        let place = |routine: &Routine| routine.ops.iter().position(|op| matches!(op, Op::Rope(_)));
-        let (routine, at) = (0..).find_map(|id| Some((id, place(&body.routines[id])?))).unwrap();
-        let [own, next] = &mut body.cuda.routines[routine][at..at + 2] else { unreachable!() };
-        let Some(Launch::Kernel { args: given, .. }) = own.launches.pop() else { unreachable!() };
-        let Launch::Kernel { args, .. } = &mut next.launches[0] else { unreachable!() };
-        args.extend_from_slice(&given[..given.len() - lost]);
-    };
-    let mut sound = plan(&qwen(""), &flags!(seq = 16)).body;
-    hand_over(&mut sound, 0);
-    assert_eq!(verify(&sound), Ok(()));
-    check(|body| hand_over(body, 1), "nothing is launched");
 }

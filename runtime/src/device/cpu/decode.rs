@@ -8,6 +8,7 @@ use shardwright_plan::op::{AttentionShape, Decode, Delta, Draw, PAGE, RunPlace};
 use super::formula::Machine;
 use super::math::{combine, dot, exp, max, sum, tanh, update};
 use super::memory::View;
+use super::{Checked, elementwise, norm};
 use crate::base::random::Key;
 
 fn words<const N: usize>(of: View, row: usize) -> [u32; N] {
@@ -46,8 +47,12 @@ impl Run {
     }
 }
 
-pub fn decode(op: &Decode<View>) {
+pub fn decode(op: &Decode<View>) -> Checked {
     match *op {
+        Decode::Rotate { ref q, ref k, v } => {
+            norm::rope(q).and(norm::rope(k))?;
+            v.into_iter().for_each(|[x, out]| elementwise::copy(x, out));
+        }
         Decode::Attention { shape, places, reach, pages, q, k, v, sinks, cache, out } => {
             out.zero();
             Paged { places, pages, cache }.attend(&shape, reach, [q, k, v], sinks, out);
@@ -157,6 +162,7 @@ pub fn decode(op: &Decode<View>) {
             });
         }
     }
+    Ok(())
 }
 
 struct Paged<'a> {

@@ -265,7 +265,7 @@ fn execute(op: &Op<View>, targets: &[u32], rank: u32, peers: &Peers) -> Checked 
         Op::LatentHeads(ref op) => latent::heads(op)?,
         Op::Convolve(ref op) => convolve::convolve(op),
         Op::Delta(ref op) => delta::delta(op),
-        Op::Decode(ref op) => decode::decode(op),
+        Op::Decode(ref op) => decode::decode(op)?,
         Op::Fp8(ref op) => fp8::run(op, rank),
         Op::Routing(ref op) => routing::routing(op)?,
         Op::Piece { ranks, spread, x, out } => {
