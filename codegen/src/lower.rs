@@ -29,11 +29,13 @@ pub fn lower(op: &Op, setting: Setting, kernels: &mut Kernels) -> Result<Lowerin
         }
         Op::Fp8(Fp8::Attention(op)) => fp8_attention::forward(op, chosen, seq, kernels),
         Op::Fp8(op) => fp8::op(op, chosen, kernels),
-        Op::Matmul(op @ Matmul { scales: Some(scales), .. }) => fp8::product(op, scales, chosen, kernels),
+        Op::Matmul(op @ Matmul { scales: Some(scales), .. }) => {
+            fp8::product(op, scales, chosen, setting.target, kernels)
+        }
         Op::Matmul(matmul) => Ok(lowering("cuBLASLt", vec![gemm::library(matmul.clone(), None)])),
         Op::Norm(op) => generated(norm::norm(op, kernels)),
         Op::NormGrad(op) => generated(norm::norm_grad(op, kernels)),
-        Op::Rope(op) => generated(norm::rope(&[op], kernels)),
+        Op::Rope(op) => generated(norm::rope(&[op], None, kernels)),
         Op::RopeGrad(op) => generated(norm::rope_grad(op, kernels)),
         Op::Attention(op) => attention::forward(op, chosen, setting, kernels),
         Op::AttentionGrad(op) => attention::gradient(op, chosen, setting, kernels),

@@ -17,7 +17,7 @@ fn gradients(mlp: &str, precision: &str, dp: u32, device: Device) -> anyhow::Res
          precision {{ {precision} }}
          train {{ seq = 128, micro_batch = 2, optimizer = adamw(lr = 1e-9) }}"
     );
-    let overrides = Overrides { dp: Some(dp), zero: (dp > 1).then_some(3), ..Overrides::default() };
+    let overrides = Overrides { dp: Some(dp), zero: (dp > 1).then_some(3), ..crate::cards::overrides() };
     let plan = shardwright_driver::compile(&shardwright_spec::parse("m.sw", &source)?, &overrides)?;
     let mut trainer = Trainer::simulated(&Plan::from_compiled(plan)?, device)?;
     trainer.init_weights()?;

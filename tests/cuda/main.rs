@@ -91,8 +91,8 @@ impl Cases {
     }
 }
 
-fn prepare((ranks, build): &Build, rank: u32) -> Result<(Probe, Case, Arc<Body>), Failed> {
-    let mut probe = Probe::for_capability(cards::under_test());
+fn prepare((ranks, build): &Build, capability: u32, rank: u32) -> Result<(Probe, Case, Arc<Body>), Failed> {
+    let mut probe = Probe::for_capability(capability);
     let case = build(&mut probe, rank);
     let mut body = probe.body(case.ops.clone(), case.rows, case.seq)?;
     Arc::make_mut(&mut body).mesh.tp = *ranks;
@@ -114,7 +114,7 @@ fn runs(build: &Build) -> Result<(), Failed> {
 }
 
 fn run_rank(build: &Build, [cpu_link, gpu_link]: [Link; 2]) -> Result<(), Failed> {
-    let (probe, case, body) = prepare(build, cpu_link.rank())?;
+    let (probe, case, body) = prepare(build, cards::under_test(), cpu_link.rank())?;
     let run = |backend: &mut dyn Backend| -> Result<_, DeviceError> {
         probe.load(backend)?;
         backend.run(Program::Forward, 0, case.targets)?;
@@ -203,15 +203,22 @@ fn main() {
     trials.extend(fp8_step::trials().chain(skip::trials()).map(|trial| trial.with_ignored_flag(no_gpu)));
     trials.extend(sampler::trials(no_nvrtc, no_gpu));
     trials.extend(emulated::trials(no_nvrtc, no_gpu));
-    trials.extend(cards::trials().map(|trial| trial.with_ignored_flag(no_nvrtc)));
-    for (name, build) in cases.0 {
+    let cases = Arc::new(cases);
+    trials.extend(cards::trials(&cases).map(|trial| trial.with_ignored_flag(no_nvrtc)));
+    for (name, build) in cases.0.clone() {
         let other = build.clone();
         trials.push(
-            Trial::test(format!("compiles::{name}"), move || cards::compiles(&prepare(&other, 0)?.2))
-                .with_ignored_flag(no_nvrtc),
+            Trial::test(format!("compiles::{name}"), move || {
+                cards::compiles(&prepare(&other, cards::under_test(), 0)?.2)
+            })
+            .with_ignored_flag(no_nvrtc),
         );
         trials.push(Trial::test(format!("runs::{name}"), move || runs(&build)).with_ignored_flag(no_gpu));
     }
+    let skip = |trial: Trial| {
+        if cards::lacks(cards::under_test(), trial.name()) { trial.with_ignored_flag(true) } else { trial }
+    };
+    let trials = trials.into_iter().map(skip).collect();
     // The trials run on several threads, which also shows that back ends can open and close beside each other.
     libtest_mimic::run(&Arguments::from_args(), trials).exit();
 }

@@ -31,7 +31,7 @@ fn plan(block: &str) -> anyhow::Result<Plan> {
          role actor {{ loss = none }}{}",
         if block.contains("mla") { "\nlora { rank = 8, targets = [attention.kv_up, lm] }" } else { "" }
     );
-    let overrides = Overrides { seq: Some(384), sampler_bytes: Some(400 << 20), ..Overrides::default() };
+    let overrides = Overrides { seq: Some(384), sampler_bytes: Some(400 << 20), ..crate::cards::overrides() };
     Ok(Plan::from_compiled(shardwright_driver::compile(
         &shardwright_spec::parse("m.sw", &source)?,
         &overrides,

@@ -17,8 +17,12 @@ fn weights(mlp: &str, dp: u32, interrupted: bool) -> Result<Vec<u32>> {
            block b {{ attention = mha(2), mlp = {mlp} }} }}
          train {{ seq = 128 }}"
     );
-    let overrides =
-        Overrides { dp: Some(dp), zero: (dp > 1).then_some(3), deterministic: true, ..Overrides::default() };
+    let overrides = Overrides {
+        dp: Some(dp),
+        zero: (dp > 1).then_some(3),
+        deterministic: true,
+        ..crate::cards::overrides()
+    };
     let plan = shardwright_driver::compile(&shardwright_spec::parse("m.sw", &source)?, &overrides)?;
     let mut trainer = Trainer::simulated(&Plan::from_compiled(plan)?, Device::Cuda)?;
     trainer.init_weights()?;

@@ -1,23 +1,22 @@
 //! The experts' steps in FP8.
 
 use serde_json::json;
-use shardwright_plan::Tensor;
 use shardwright_plan::cuda::{Arg, Blocks, Launch};
 use shardwright_plan::op::{Cast, EXPERT_RUN, Fp8Step, Quantized, Rows, Scaling};
 use shardwright_plan::rounds::Grouped;
 
 use crate::Error;
 use crate::base::kernels::{Kernels, Source, blocks, pointer, require_vectorised, view};
-use crate::fp8::{describe, pairs, with_stash};
+use crate::fp8::{describe, in_warps, pairs, with_stash};
 use crate::gemm;
-use shardwright_plan::Implementation;
+use shardwright_plan::{Implementation, Target, Tensor};
 
 /// `activation` is the text of the op's formula.
 pub fn step(
     step: &Fp8Step,
-    local: u64,
-    activation: &str,
+    (local, activation): (u64, &str),
     chosen: Implementation,
+    target: Target,
     kernels: &mut Kernels,
 ) -> Result<Vec<Launch>, Error> {
     let (source, grid, args) = match step {
@@ -43,16 +42,16 @@ pub fn step(
                 "a_format": a.values.dtype, "b_format": b[0].values.dtype,
             });
             let operands = [(a, 128), (&b[0], 96), (&b[b.len() - 1], 96)];
-            let (source, grid, values) = if chosen == Implementation::Tuned {
+            let (source, values) = if chosen == Implementation::Tuned {
                 let maps = operands.map(|(x, rows)| gemm::operand(&pairs(&x.values), rows));
-                (Source::new("fp8_experts_gemm", constants).warp_specialised(&[]), Blocks::Persistent, maps)
+                (Source::new("fp8_experts_gemm", constants).warp_specialised(&[]), maps)
             } else {
-                let pointers = operands.map(|(x, _)| pointer(&x.values));
-                (Source::new("fp8_experts_plain", constants), blocks(out.elements(), 256)?, pointers)
+                let source = in_warps(Source::new("fp8_experts_mma", constants), scalings[0], target);
+                (source, operands.map(|(x, _)| pointer(&x.values)))
             };
             let factors = operands.map(|(x, _)| pointer(&x.factors));
             let args = [&values[..], &factors, &[starts, out].map(pointer)].concat();
-            (source.named(&format!("fp8_experts_{name}")), grid, args)
+            (source.named(&format!("fp8_experts_{name}")), Blocks::Persistent, args)
         }
     };
     Ok(vec![kernels.launch(source, grid, args)?])

@@ -42,18 +42,26 @@ pub fn experts(
     target: Target,
     kernels: &mut Kernels,
 ) -> Result<Lowering, Error> {
-    let (rounds, dispatch, wgmma) = (Rounds::of(op), op.dispatch, chosen == Implementation::Tuned);
+    let (rounds, dispatch) = (Rounds::of(op), op.dispatch);
     let activation = &function("formula", &op.activation, op.x.dtype);
     let mut lower = |mut steps: &[RoundStep], later| {
         let mut launches = Vec::new();
         while let Some(first) = steps.first() {
             if let RoundStep::Fp8(step) = first {
-                launches.extend(fp8_experts::step(step, dispatch.local(), activation, chosen, kernels)?);
+                launches.extend(fp8_experts::step(
+                    step,
+                    (dispatch.local(), activation),
+                    chosen,
+                    target,
+                    kernels,
+                )?);
                 steps = &steps[1..];
                 continue;
             }
-            let fast =
-                if wgmma { grouped::launch(steps, dispatch.local(), activation, kernels)? } else { None };
+            let fast = match chosen {
+                Implementation::Plain(_) => None,
+                _ => grouped::launch(steps, (dispatch.local(), activation), target, kernels)?,
+            };
             let (launch, count) = match fast {
                 Some(found) => found,
                 None => (step(first, dispatch, activation, later, target, kernels)?, 1),
@@ -65,9 +73,9 @@ pub fn experts(
     };
     let gemms = match (chosen, op.fp8.is_some()) {
         (Implementation::Tuned, true) => "in FP8 on tensor cores (wgmma)",
-        (_, true) => "in FP8, emulated without tensor cores (slow)",
+        (_, true) => "in FP8 on tensor cores (mma)",
         (Implementation::Tuned, false) => "on tensor cores (wgmma)",
-        (Implementation::Untuned, false) => "on tensor cores (mma, untuned; wgmma needs Hopper)",
+        (Implementation::Untuned, false) => "on tensor cores (mma)",
         _ => "without tensor cores",
     };
     let sending = match (dispatch.ranks.is_one(), dispatch.most_rounds(op.x.rows)) {
@@ -128,17 +136,15 @@ fn step(
             "a": view(a), "b": view(b), "out": view(out), "local": local,
             "weight": weight, "b_down": form != Grouped::Forward, "add": add, "factor": float(factor),
         });
-        // Wide products take fewer warps, which each read less for what they multiply. Two blocks fit in the least shared memory.
-        let is_wide = a.dtype == DType::Bf16 && a.cols.min(out.cols) > 64;
-        let threads = if is_wide { 128 } else { 256 };
+        // Two blocks fit in the least shared memory.
         let stages = if target.shared_bytes >= 6 * STAGE_BYTES { 3 } else { 2 };
-        let sizes = json!({ "threads": threads, "stages": stages, "shared_bytes": stages * STAGE_BYTES });
+        let sizes = json!({ "stages": stages, "shared_bytes": stages * STAGE_BYTES });
         let source = Source::new("experts_gemm", constants).with(sizes);
         // Each expert's last tile may be short.
         let row_tiles = if weight { local * a.cols.div_ceil(128) } else { a.rows / 128 + local };
         let args = [starts, a, b, out].map(pointer).into_iter().chain([Arg::Pointer(bias)]).collect();
         Ok::<_, Error>((
-            source.threads(threads).shared_bytes(stages * STAGE_BYTES),
+            source.shared_bytes(stages * STAGE_BYTES),
             blocks(row_tiles * out.cols.div_ceil(128), 1),
             args,
         ))

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use shardwright_plan::cuda::{Arg, Blocks, Launch, Lowering};
 use shardwright_plan::op::{self, Cast, Fp8, Matmul, Norm, Scales, Scaling, Shard};
-use shardwright_plan::{DType, Tensor};
+use shardwright_plan::{DType, Target, Tensor};
 
 use crate::Error;
 use crate::base::formula::function;
@@ -180,6 +180,7 @@ pub fn product(
     op: &Matmul,
     scales: &Scales,
     chosen: Implementation,
+    target: Target,
     kernels: &mut Kernels,
 ) -> Result<Lowering, Error> {
     let [scaling, other] = scales.scalings;
@@ -189,7 +190,7 @@ pub fn product(
     }
     let addend = op.addend.or(op.accumulate.then_some(op.out));
     let constants = json!({
-        "a": view(&op.a), "out": view(&op.out), "a_format": op.a.dtype, "b_format": op.b.dtype, "run": scaling.run(),
+        "a": view(&op.a), "out": view(&op.out), "a_format": op.a.dtype, "b_format": op.b.dtype,
         "tiles": other == Scaling::Tiles, "factor_cols": scales.b_factors.cols, "addend_stride": addend.unwrap_or(op.out).stride,
     });
     let args = [
@@ -202,9 +203,18 @@ pub fn product(
         Some(op.out),
     ];
     let launch = kernels.launch(
-        Source::new("fp8_product", constants),
-        blocks(op.out.elements(), 256)?,
+        in_warps(Source::new("fp8_product", constants), scaling, target),
+        blocks(op.out.rows.div_ceil(128) * op.out.cols.div_ceil(128), 1)?,
         args.map(Arg::Pointer).into(),
     )?;
-    Ok(lowering("FP8 emulated without tensor cores (slow)", vec![launch]))
+    Ok(lowering("FP8 on tensor cores (mma)", vec![launch]))
+}
+
+/// For a kernel that includes `fp8_warps.cuh`.
+pub fn in_warps(source: Source, scaling: Scaling, target: Target) -> Source {
+    const STAGE_BYTES: u32 = 2 * 128 * 144;
+    let stages = (target.shared_bytes / STAGE_BYTES).min(3);
+    let run = if scaling == Scaling::Runs32 { 32 } else { 128 };
+    let sizes = json!({ "run": run, "stages": stages, "shared_bytes": stages * STAGE_BYTES });
+    source.shared_bytes(stages * STAGE_BYTES).with(sizes)
 }

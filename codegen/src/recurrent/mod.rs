@@ -99,7 +99,7 @@ impl Room {
             .find(|found| found.2 <= self.most)
         {
             Some(found) => Ok(found),
-            None => unsupported("its keys are too wide for this card's shared memory in FP32; train in BF16"),
+            None => unsupported("in FP32 it needs more shared memory than this card has; train in BF16"),
         }
     }
 }

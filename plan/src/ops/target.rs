@@ -70,7 +70,7 @@ pub fn select(op: &Op, target: Target, deterministic: bool) -> Implementation {
         Op::Matmul(Matmul { scales: Some(scales), .. }) => match scales.scalings[0] {
             Scaling::Tensor => Library,
             Scaling::Runs128 if target.block_scales => Library,
-            _ => Plain("other scales"),
+            _ => Untuned,
         },
         Op::Matmul(_) | Op::Collective(_) => Library,
         Op::GatedMatmul { x, .. } | Op::GatedMatmulGrad { dy: x, .. } if is_tuned(x) => Tuned,
@@ -99,7 +99,7 @@ pub fn select(op: &Op, target: Target, deterministic: bool) -> Implementation {
         }
         Op::Experts(op) => match (&op.fp8, op.x.dtype) {
             (Some(fp8), _) if target.wgmma && fp8.recipe.scalings[0] != Scaling::Runs32 => Tuned,
-            (Some(_), _) => Plain("Hopper, and other scales than MXFP8's"),
+            (Some(_), _) => Untuned,
             (None, _) if is_tuned(&op.x) => Tuned,
             (None, DType::Bf16) => Untuned,
             (None, _) => Plain("BF16"),

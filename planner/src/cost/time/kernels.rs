@@ -39,7 +39,7 @@ impl Prices<'_> {
         let chosen = self.implementation(op);
         let unmeasured = match chosen {
             Implementation::Untuned | Implementation::Plain(_)
-                if matches!(op, Op::Experts(_)) && !self.gpu.target().wgmma =>
+                if matches!(op, Op::Experts(_) | Op::Matmul(_)) && !self.gpu.target().wgmma =>
             {
                 1.0 / GROUPED_SHARE
             }
