@@ -47,7 +47,7 @@ from_wheel() {
   "$env/bin/maturin" build --profile dev --locked --manifest-path "$root/python/Cargo.toml" --out "$env/dist"
   pip_install "$env" "$(echo "$env"/dist/*.whl)[cuda]"
   env -u VIRTUAL_ENV -u CUDA_HOME -u CUDA_PATH -u CONDA_PREFIX -u LD_LIBRARY_PATH "$env/bin/shardwright" doctor > doctor.out
-  for library in nvrtc cublasLt nccl; do grep "$env/.*/lib$library\.so" doctor.out; done
+  for library in nvrtc cublasLt nccl cudnn; do grep "$env/.*/lib$library\.so" doctor.out; done
 }
 
 pip_install() { "$1/bin/pip" install --quiet --disable-pip-version-check --no-compile "${@:2}"; }

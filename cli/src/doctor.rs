@@ -51,11 +51,13 @@ pub fn run(args: Args) -> Result<()> {
         ("cublas_lt", "cuBLASLt", library(libraries::cublas_lt())),
         ("blockwise_fp8", "FP8", block_scales()),
         ("nccl", "NCCL", library(libraries::nccl())),
+        ("cudnn", "cuDNN", library(libraries::cudnn())),
         ("gpu", "GPU", gpu()),
         ("cache", "Kernel cache", cache()),
     ];
-    let ready =
-        findings.iter().all(|(key, _, finding)| finding.is_ok() || ["blockwise_fp8", "nccl"].contains(key));
+    let ready = findings
+        .iter()
+        .all(|(key, _, finding)| finding.is_ok() || ["blockwise_fp8", "nccl", "cudnn"].contains(key));
     let version = env!("CARGO_PKG_VERSION");
     if args.json {
         let mut report = Map::from_iter([("version".into(), version.into()), ("cuda".into(), ready.into())]);

@@ -1,7 +1,7 @@
 //! From each op to its launches. The summary states its implementation.
 
 use shardwright_plan::cuda::{Launch, Lowering};
-use shardwright_plan::op::{Fp8, Matmul};
+use shardwright_plan::op::{Attention, AttentionGrad, Fp8, Matmul};
 use shardwright_plan::{Op, select};
 
 use crate::Error;
@@ -37,6 +37,10 @@ pub fn lower(op: &Op, setting: Setting, kernels: &mut Kernels) -> Result<Lowerin
         Op::NormGrad(op) => generated(norm::norm_grad(op, kernels)),
         Op::Rope(op) => generated(norm::rope(&[op], None, kernels)),
         Op::RopeGrad(op) => generated(norm::rope_grad(op, kernels)),
+        &Op::Attention(Attention { long: Some(room), .. })
+        | &Op::AttentionGrad(AttentionGrad { long: Some(room), .. }) => {
+            attention::long::lower(op, room, setting, kernels)
+        }
         Op::Attention(op) => attention::forward(op, chosen, setting, kernels),
         Op::AttentionGrad(op) => attention::gradient(op, chosen, setting, kernels),
         Op::Convolve(op) => recurrent::convolve(op, kernels),

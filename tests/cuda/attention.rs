@@ -97,6 +97,19 @@ pub fn add(cases: &mut Cases) {
             case(probe, shape, head_dim)
         });
     }
+    // A B200's: cuDNN takes the documents of 512 tokens or more.
+    for shape @ (name, _, _, _, head_dim, ..) in [
+        ("mixed", Bf16, 4, 2, 128, None, 2, &[3, 700, 511, 66, 512, 1, 130, 637][..]),
+        ("only_long", Bf16, 2, 2, 64, None, 2, &[1024, 1024]),
+        ("only_short", Bf16, 2, 1, 128, None, 1, &[500, 24, 500]),
+    ] {
+        cases.add(format!("attention::library_{name}"), move |probe| {
+            *probe = Probe::for_capability(100);
+            let mut case = case(probe, shape, head_dim);
+            probe.add_long(&mut case.ops, case.seq);
+            case
+        });
+    }
     cases.add("attention::sm89_deterministic", |probe| {
         *probe = Probe::for_capability(89);
         probe.deterministic = true;

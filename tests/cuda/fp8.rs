@@ -77,7 +77,7 @@ fn product(a: Quantized, b: Quantized, scalings: [Scaling; 2], fast: bool, out: 
         bias: None,
         addend: None,
         accumulate: false,
-        scales: Some(Scales { scalings, fast, a_factors: a.factors, b_factors: b.factors }),
+        scales: Some(Scales { scalings, fast, a_factors: a.factors, b_factors: b.factors, packed: None }),
         out,
     }
 }

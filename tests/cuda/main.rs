@@ -16,6 +16,7 @@ mod head;
 mod large;
 mod latent;
 mod mixture;
+mod packed;
 mod ranks;
 mod recurrent;
 mod rows;
@@ -202,6 +203,7 @@ fn main() {
         vec![Trial::test("runs::past_two_billion_elements", large::norm).with_ignored_flag(no_gpu)];
     trials.extend(fp8_step::trials().chain(skip::trials()).map(|trial| trial.with_ignored_flag(no_gpu)));
     trials.extend(sampler::trials(no_nvrtc, no_gpu));
+    trials.extend(packed::trials(no_nvrtc, no_gpu));
     trials.extend(emulated::trials(no_nvrtc, no_gpu));
     let cases = Arc::new(cases);
     trials.extend(cards::trials(&cases).map(|trial| trial.with_ignored_flag(no_nvrtc)));

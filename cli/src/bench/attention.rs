@@ -5,6 +5,7 @@ use clap::Args;
 use serde_json::{Value, json};
 use shardwright_plan::DType::{Bf16, F32};
 use shardwright_plan::Op;
+use shardwright_plan::Target;
 use shardwright_plan::op::AttentionShape;
 use shardwright_planner::cost;
 use shardwright_runtime::cuda::CudaBackend;
@@ -75,6 +76,9 @@ pub fn run(args: &AttentionArgs, repeats: u32) -> Result<(Value, Table)> {
         probe.attention_with_values(Bf16, shape, value_dim, &vec![seq as u32; rows as usize], 1.0).into();
     if !recompute && kernels.capability()? == 90 {
         probe.add_pairs(&mut ops, seq);
+    }
+    if Target::of(kernels.capability()?).library_attention && !probe.deterministic {
+        probe.add_long(&mut ops, seq);
     }
     let body = probe.body(ops.clone(), rows, seq)?;
     let mut gpu = CudaBackend::new(body.clone(), 0)?;

@@ -166,10 +166,22 @@ impl Probe {
             scratch,
             partial_kv,
             pairs: None,
+            long: None,
             sinks: sinks.map(|sinks| [sinks, self.blank(dtype, rows, shape.heads)]),
         };
         [
-            Op::Attention(op::Attention { shape, dropout: None, positions, q, k, v, sinks, out, stats }),
+            Op::Attention(op::Attention {
+                long: None,
+                shape,
+                dropout: None,
+                positions,
+                q,
+                k,
+                v,
+                sinks,
+                out,
+                stats,
+            }),
             Op::AttentionGrad(gradient),
         ]
     }
@@ -179,6 +191,18 @@ impl Probe {
         let Some(Op::AttentionGrad(op)) = ops.last_mut() else { return };
         let shape = op.shape.pairs(op.k.rows, op.v.cols, seq);
         op.pairs = shape.map(|[rows, cols]| self.blank(op.k.dtype, rows, cols));
+    }
+
+    /// Gives both passes of attention their room for the library's part, in rows of `seq` tokens.
+    pub fn add_long(&mut self, ops: &mut [Op], seq: u64) {
+        for op in ops.iter_mut().filter(|op| op::LongAttention::suits(op, seq)) {
+            let own = op::LongAttention::of(op, Tensor::dense(BaseId(0), 0, DType::F32, 1, 1), seq);
+            if let Op::Attention(op::Attention { long, .. })
+            | Op::AttentionGrad(op::AttentionGrad { long, .. }) = &mut *op
+            {
+                *long = own.map(|own| self.blank(DType::F32, 1, own.bytes / 4));
+            }
+        }
     }
 
     /// A head without options over `x` and `weight`, for `(target, place)` pairs in any order.

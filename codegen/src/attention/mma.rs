@@ -82,7 +82,7 @@ pub fn forward(
     setting: Setting,
     kernels: &mut Kernels,
 ) -> Result<Vec<Launch>, Error> {
-    let Attention { shape, dropout, positions, q, k, v, sinks, out, stats } = op;
+    let Attention { shape, dropout, positions, q, k, v, sinks, out, stats, .. } = op;
     let value = value_dim(shape, v);
     let [key_row, value_row] = [shape.head_dim, value.min(SUMMED_COLS)].map(row_bytes);
     // A warp that has the registers for 32 queries reads the keys half as often.

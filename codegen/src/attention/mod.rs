@@ -1,6 +1,7 @@
 //! Attention: warpgroup MMA kernels for BF16 on Hopper, `mma` for all other BF16, and a plain kernel for FP32.
 
 pub mod fp8_attention;
+pub mod long;
 mod mma;
 
 use serde_json::{Value, json};
@@ -102,9 +103,9 @@ pub fn forward(
     setting @ Setting { seq, .. }: Setting,
     kernels: &mut Kernels,
 ) -> Result<Lowering, Error> {
-    let Attention { shape, dropout, positions, q, k, v, sinks, out, stats } = op;
+    let Attention { shape, dropout, positions, q, k, v, sinks, out, stats, long } = op;
     let mut constants = constants(shape, dropout.as_ref(), [q, k, v, out, stats])?;
-    constants["sinks"] = json!(sinks.as_ref().map(view));
+    (constants["sinks"], constants["leaves_long"]) = (json!(sinks.as_ref().map(view)), json!(long.is_some()));
     if let Some(summary) = plain(chosen) {
         let source = Source::new("attention_plain", constants).with(json!({ "gradient": false }));
         let args = [q, k, v, out, positions, stats]
@@ -162,9 +163,11 @@ pub fn gradient(
         scratch,
         partial_kv,
         pairs,
+        long,
     } = op;
     require_vectorised([dy, dq, dk, dv])?;
-    let constants = constants(shape, dropout.as_ref(), [q, k, v, out, stats])?;
+    let mut constants = constants(shape, dropout.as_ref(), [q, k, v, out, stats])?;
+    constants["leaves_long"] = json!(long.is_some());
     let source = |template| {
         Source::new(template, constants.clone()).with(
             json!({ "dy": view(dy), "dk": view(dk), "dv": view(dv), "pairs": pairs.as_ref().map(view) }),

@@ -186,7 +186,22 @@ pub fn product(
     let [scaling, other] = scales.scalings;
     if chosen == Implementation::Library {
         let summary = if scales.fast { "cuBLASLt in FP8, with fast accumulation" } else { "cuBLASLt in FP8" };
-        return Ok(lowering(summary, vec![gemm::library(op.clone(), None)]));
+        let mut launches = Vec::new();
+        for (out, factors) in scales
+            .packed
+            .iter()
+            .flat_map(|&room| scales.packed_factors(room))
+            .zip([scales.a_factors, scales.b_factors])
+        {
+            let source = Source::new("fp8_pack", json!({ "factors": view(&factors) })).threads(128);
+            launches.push(kernels.launch(
+                source,
+                blocks(out.rows, 1)?,
+                [&factors, &out].map(pointer).into(),
+            )?);
+        }
+        launches.push(gemm::library(op.clone(), None));
+        return Ok(lowering(summary, launches));
     }
     let addend = op.addend.or(op.accumulate.then_some(op.out));
     let constants = json!({

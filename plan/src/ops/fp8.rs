@@ -198,6 +198,20 @@ pub struct Scales<T = Tensor> {
     pub fast: bool,
     pub a_factors: T,
     pub b_factors: T,
+    /// For runs of 32 whose factors are powers of two: dense I32 scratch for `packed_factors`, which lets cuBLASLt take the product.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub packed: Option<T>,
+}
+
+impl Scales {
+    /// Where the exponents of `a`'s and `b`'s factors lie in `room`, a byte each. A row is a tile of 128 rows by 4 runs, and tiles
+    /// go by rows. Run `j` of a tile's row `i` is byte `16 (i % 32) + 4 (i / 32) + j`. Padding is zero.
+    pub fn packed_factors(&self, room: Tensor) -> [Tensor; 2] {
+        let [a, b] = [self.a_factors, self.b_factors]
+            .map(|own| own.cols.div_ceil(128).saturating_mul(own.rows.div_ceil(4)));
+        let all = Tensor::dense(room.base, room.offset, DType::I32, a.saturating_add(b), 128);
+        [all.row_range(0, a), all.row_range(a, b)]
+    }
 }
 
 /// How an op that makes GEMMs' operands in steps of its own casts them.

@@ -51,6 +51,7 @@ impl AttentionFp8 {
         Attention {
             shape,
             dropout: None,
+            long: None,
             sinks: None,
             positions,
             q,

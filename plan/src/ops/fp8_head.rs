@@ -97,7 +97,13 @@ impl<T: Copy> HeadFp8<T> {
                 transpose_b: true,
                 bias: None,
                 addend: None,
-                scales: Some(Scales { scalings, fast, a_factors: a.factors, b_factors: b.factors }),
+                scales: Some(Scales {
+                    scalings,
+                    fast,
+                    a_factors: a.factors,
+                    b_factors: b.factors,
+                    packed: None,
+                }),
                 accumulate,
                 out,
             })

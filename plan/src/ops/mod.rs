@@ -11,6 +11,7 @@ pub mod fp8_head;
 pub mod halo;
 pub mod head;
 pub mod latent;
+pub mod long;
 pub mod map;
 pub mod muon;
 pub mod norm;

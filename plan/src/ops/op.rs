@@ -18,6 +18,7 @@ pub use crate::ops::fp8_experts::*;
 pub use crate::ops::fp8_head::*;
 pub use crate::ops::halo::{Ring, Route, Splice};
 pub use crate::ops::latent::*;
+pub use crate::ops::long::*;
 pub use crate::ops::map::*;
 pub use crate::ops::muon::*;
 pub use crate::ops::norm::*;
@@ -329,6 +330,9 @@ pub struct Attention<T = Tensor> {
     pub sinks: Option<T>,
     pub out: T,
     pub stats: T,
+    /// Dense F32 scratch for a `LongAttention`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub long: Option<T>,
 }
 
 pub fn stats_cols(tokens: u64) -> u64 {
@@ -364,6 +368,9 @@ pub struct AttentionGrad<T = Tensor> {
     /// Dense scratch of `AttentionShape::pairs` and of their type, which saves computing each score three times.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pairs: Option<T>,
+    /// Dense F32 scratch for a `LongAttention`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub long: Option<T>,
 }
 
 impl AttentionGrad {

@@ -45,6 +45,7 @@ impl<T> Matmul<T> {
                 fast: scales.fast,
                 a_factors: f("a_factors", Read, &scales.a_factors),
                 b_factors: f("b_factors", Read, &scales.b_factors),
+                packed: scales.packed.as_ref().map(|t| f("packed", Scratch, t)),
             }),
             out: f("out", if self.accumulate { Update } else { Write }, &self.out),
         }
@@ -223,6 +224,7 @@ impl<T> Op<T> {
                 sinks: op.sinks.as_ref().map(|t| f("sinks", Read, t)),
                 out: f("out", Write, &op.out),
                 stats: f("stats", Write, &op.stats),
+                long: op.long.as_ref().map(|t| f("long", Scratch, t)),
             }),
             Op::AttentionGrad(op) => Op::AttentionGrad(AttentionGrad {
                 shape: op.shape,
@@ -245,6 +247,7 @@ impl<T> Op<T> {
                 scratch: f("scratch", Scratch, &op.scratch),
                 partial_kv: op.partial_kv.as_ref().map(|t| f("partial_kv", Scratch, t)),
                 pairs: op.pairs.as_ref().map(|t| f("pairs", Scratch, t)),
+                long: op.long.as_ref().map(|t| f("long", Scratch, t)),
             }),
             Op::Head(op) => Op::Head(Head {
                 rule: op.rule,

@@ -1,7 +1,7 @@
 //! What a kind of GPU can do, and which implementation each op gets on it. The planner's passes, the cost model and the
 //! code generator all read these, and none asks for a compute capability itself.
 
-use crate::ops::op::{AttentionGrad, AttentionShape, Fp8, Head, Matmul, Scaling};
+use crate::ops::op::{Attention, AttentionGrad, AttentionShape, Fp8, Head, Matmul, Scaling};
 use crate::ops::task::Rule;
 use crate::{DType, Op, Tensor};
 
@@ -13,6 +13,8 @@ pub struct Target {
     /// Whether cuBLASLt takes FP32 scales by block.
     pub block_scales: bool,
     pub mxfp8: bool,
+    /// Whether its tensor cores have instructions that cuDNN's attention uses and our kernels do not.
+    pub library_attention: bool,
     /// The most that a block can have.
     pub shared_bytes: u32,
 }
@@ -32,6 +34,7 @@ impl Target {
             fp8: capability >= 89,
             block_scales: is_hopper,
             mxfp8: capability >= 100,
+            library_attention: matches!(capability, 100..120),
             shared_bytes: shared_kib << 10,
         }
     }
@@ -46,7 +49,7 @@ impl Target {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Implementation {
-    /// cuBLASLt or NCCL.
+    /// cuBLASLt or NCCL; or cuDNN, beside `Untuned` for short documents.
     Library,
     /// A kernel of ours that only streams through memory.
     Streaming,
@@ -70,8 +73,11 @@ pub fn select(op: &Op, target: Target, deterministic: bool) -> Implementation {
         Op::Matmul(Matmul { scales: Some(scales), .. }) => match scales.scalings[0] {
             Scaling::Tensor => Library,
             Scaling::Runs128 if target.block_scales => Library,
+            Scaling::Runs32 if scales.packed.is_some() => Library,
             _ => Untuned,
         },
+        Op::Attention(Attention { long: Some(_), .. })
+        | Op::AttentionGrad(AttentionGrad { long: Some(_), .. }) => Library,
         Op::Matmul(_) | Op::Collective(_) => Library,
         Op::GatedMatmul { x, .. } | Op::GatedMatmulGrad { dy: x, .. } if is_tuned(x) => Tuned,
         Op::Head(op) if op.rule.is_value() => Streaming,

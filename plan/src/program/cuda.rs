@@ -1,9 +1,9 @@
-//! The side table that binds each op to CUDA launches. The runtime follows it and decides nothing but a GEMM's
-//! library algorithm.
+//! The side table that binds each op to CUDA launches. The runtime follows it and decides nothing but the
+//! libraries' algorithms.
 
 use serde::{Deserialize, Serialize};
 
-use crate::ops::op::{Collective, Matmul};
+use crate::ops::op::{Collective, LongAttention, Matmul};
 use crate::{Span, Tensor};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -47,7 +47,6 @@ pub struct KernelId(pub u32);
 pub struct Lowering {
     /// The implementation, in words.
     pub summary: String,
-    /// A rotation has none where the op before it does both.
     pub launches: Vec<Launch>,
     /// The head's launches, repeated after `launches` for each chunk of targets. They cannot be in a graph.
     /// Experts repeat theirs for each round after the first, with the round's number as `Arg::ChunkStart`.
@@ -67,6 +66,8 @@ pub enum Launch {
         matmul: Box<Matmul>,
         chunked: Option<GemmDim>,
     },
+    /// cuDNN.
+    Attention(Box<LongAttention>),
     /// Of a dense tensor.
     Zero(Tensor),
     /// NCCL, on the call's stream. It cannot be in a graph.

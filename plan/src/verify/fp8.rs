@@ -170,7 +170,10 @@ pub fn op(op: &Fp8) -> Checked {
 }
 
 /// The factors and the result of a product that has `scales`.
-pub fn product(op: &Matmul, Scales { scalings, fast, a_factors, b_factors }: &Scales) -> Checked {
+pub fn product(
+    op: &Matmul,
+    scales @ Scales { scalings, fast, a_factors, b_factors, packed }: &Scales,
+) -> Checked {
     use Scaling::*;
     let (a, b) = (&op.a, &op.b);
     ensure!(
@@ -184,6 +187,16 @@ pub fn product(op: &Matmul, Scales { scalings, fast, a_factors, b_factors }: &Sc
     );
     ensure!(!fast || scalings[0] == Tensor, "only a product with one scale a side can be fast");
     quantised("a", a, scalings[0], a_factors).and(quantised("b", b, scalings[1], b_factors))?;
+    if let Some(packed) = packed {
+        ensure!(scalings[0] == Runs32, "only factors for runs of 32 are packed");
+        dense(
+            "packed",
+            packed,
+            &[DType::I32],
+            scales.packed_factors(*packed).iter().map(|own| own.rows).sum(),
+            128,
+        )?;
+    }
     is("out", &op.out, &[DType::Bf16, DType::F32], a.rows, b.rows)
 }
 

@@ -1,7 +1,7 @@
 //! The CUDA table: each op has its launches, whose kernels exist and whose tensors lie inside the routine's bases.
 
 use super::{Checked, Within, ensure, ranks, routine, shapes};
-use crate::ops::op::{Collective, CollectiveKind};
+use crate::ops::op::{Collective, CollectiveKind, LongAttention, Scales, Scaling};
 use crate::ops::rounds::{Rounds, collectives};
 use crate::program::cuda::{Arg, Blocks, Launch, Lowering};
 use crate::{Body, HeadScratch, Op, Routine};
@@ -52,7 +52,7 @@ fn check_lowering(body: &Body, routine: &Routine, op: &Op, lowering: &Lowering) 
         .launches
         .iter()
         .chain(&lowering.per_chunk)
-        .try_for_each(|launch| check_launch(body, routine, launch))
+        .try_for_each(|launch| check_launch(body, routine, op, launch))
 }
 
 /// What is proved of the ops' collectives must hold for the launches.
@@ -85,13 +85,18 @@ fn needs_chunk(launch: &Launch) -> bool {
                 || args.iter().any(|arg| matches!(arg, Arg::ChunkStart | Arg::ChunkRows))
         }
         Launch::Gemm { chunked, .. } => chunked.is_some(),
-        Launch::Zero(_) | Launch::Collective(_) => false,
+        Launch::Attention(_) | Launch::Zero(_) | Launch::Collective(_) => false,
     }
 }
 
-fn check_launch(body: &Body, routine: &Routine, launch: &Launch) -> Checked {
+fn check_launch(body: &Body, routine: &Routine, of: &Op, launch: &Launch) -> Checked {
     let op = match launch {
-        Launch::Gemm { matmul, .. } => Op::Matmul((**matmul).clone()),
+        Launch::Attention(own) => return check_long(of, own, body.batch.seq),
+        Launch::Gemm { matmul, .. } => {
+            let is_read = |own: &Scales| own.scalings[0] != Scaling::Runs32 || own.packed.is_some();
+            ensure!(matmul.scales.iter().all(is_read), "the library reads only packed factors of runs of 32");
+            Op::Matmul((**matmul).clone())
+        }
         // It is one of its op's, and has an all-to-all's operands.
         Launch::Collective(op) if op.kind.is_routed() => {
             Op::Collective(Collective { kind: CollectiveKind::AllToAll, ..op.clone() })
@@ -108,6 +113,18 @@ fn check_launch(body: &Body, routine: &Routine, launch: &Launch) -> Checked {
     op.operands()
         .into_iter()
         .try_for_each(|(name, _, tensor)| routine::base_of(routine, name, tensor).map(drop))
+}
+
+/// It must be what follows from its op, whose operands have passed.
+fn check_long(op: &Op, own: &LongAttention, seq: u64) -> Checked {
+    let room = op.operands().into_iter().find(|(name, ..)| *name == "long").map(|(.., room)| *room);
+    let room = room
+        .filter(|room| room.is_dense() && room.extent_bytes() >= own.bytes && LongAttention::suits(op, seq));
+    ensure!(
+        room.and_then(|room| LongAttention::of(op, room, seq)).as_ref() == Some(own),
+        "the library's part is not that of the op"
+    );
+    Ok(())
 }
 
 fn check_argument(body: &Body, routine: &Routine, arg: &Arg) -> Checked {

@@ -136,6 +136,12 @@ impl Graph {
         self.add_value(Value { name: name.into(), home: Home::Temporary, ..self.value(other).clone() })
     }
 
+    /// A temporary whose dimensions mean nothing.
+    pub fn scratch(&mut self, name: &str, dtype: DType, rows: u64, cols: u64) -> ValueId {
+        let shape = Some(Shape::new(&[Axis::Scratch.of(rows)], &[Axis::Scratch.of(cols)]));
+        self.add_value(Value { name: name.into(), home: Home::Temporary, shape, dtype: Some(dtype) })
+    }
+
     /// Adds an op after all others, and gives its results their shapes.
     pub fn add(&mut self, label: impl Into<String>, purpose: Purpose, op: Op<ValueId>) -> OpId {
         self.next_rank += 1;

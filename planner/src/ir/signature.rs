@@ -131,7 +131,7 @@ fn signature<T>(op: &Op<T>) -> &'static str {
         Op::EmbedGrad { .. } => "ids:T, order:T, dy:T,N table:V,N",
         Op::Matmul(op) => match (op.transpose_a, op.transpose_b) {
             (false, false) => "a:M,K b:K,N bias:,N addend:M,N out:M,N",
-            (false, true) => "a:M,K b:N,K bias:,N addend:M,N out:M,N a_factors:A,B b_factors:C,D",
+            (false, true) => "a:M,K b:N,K bias:,N addend:M,N out:M,N a_factors:A,B b_factors:C,D packed:y,z",
             (true, false) => "a:K,M b:K,N bias:,N addend:M,N out:M,N",
             (true, true) => "a:K,M b:N,K bias:,N addend:M,N out:M,N",
         },
@@ -149,10 +149,12 @@ fn signature<T>(op: &Op<T>) -> &'static str {
         Op::LatentHeads(_) => {
             "positions:T, table:q,r queries:T,hd keys_values:T,hj shared:T,S q:T,hd k:T,hd v:T,he"
         }
-        Op::Attention(_) => "noise:U, key:, positions:U, q:T,Gd k:U,hd v:U,he sinks:T,G out:T,Ge stats:G,s",
+        Op::Attention(_) => {
+            "noise:U, key:, positions:U, q:T,Gd k:U,hd v:U,he sinks:T,G out:T,Ge stats:G,s long:l,m"
+        }
         Op::AttentionGrad(_) => {
             "noise:U, key:, positions:U, remaining:U, q:T,Gd k:U,hd v:U,he out:T,Ge stats:G,s \
-             dy:T,Ge dq:T,Gd dk:U,hd dv:U,he sinks:T,G dsinks:T,G scratch:G,s partial_kv:U,w pairs:y,z"
+             dy:T,Ge dq:T,Gd dk:U,hd dv:U,he sinks:T,G dsinks:T,G scratch:G,s partial_kv:U,w pairs:y,z long:l,m"
         }
         // A sampler's ops come last, with every shape given.
         Op::Decode(_) => "",

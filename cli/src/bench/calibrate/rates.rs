@@ -104,7 +104,8 @@ fn ops(probe: &mut Probe, work: Work) -> (Vec<Op>, u64, u64) {
                 _ => (F32, F32),
             };
             let [a_factors, b_factors] = [(); 2].map(|()| probe.floats(F32, 1, 1, std::iter::once(1.0)));
-            let scales = Scales { scalings: [Scaling::Tensor; 2], fast: true, a_factors, b_factors };
+            let scales =
+                Scales { scalings: [Scaling::Tensor; 2], fast: true, a_factors, b_factors, packed: None };
             let (a, b, out) =
                 (probe.normal(dtype, m, k, 1.0), probe.normal(dtype, n, k, 1.0), probe.blank(out_type, m, n));
             let matmul = Matmul {

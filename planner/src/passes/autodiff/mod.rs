@@ -220,6 +220,7 @@ impl Tape<'_> {
                     scratch: self.graph.fresh("row_sums"),
                     partial_kv: None,
                     pairs: None,
+                    long: None,
                 };
                 self.emit(Op::AttentionGrad(gradient));
             }

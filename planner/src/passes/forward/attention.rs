@@ -43,7 +43,7 @@ impl Builder<'_> {
         result.last_mut().expect("a head has elements").size =
             heads.value_dim.next_multiple_of(WIDTH_MULTIPLE);
         let out = self.per_token(super::leaf(label), &result);
-        let op = op::Attention { shape, dropout, positions, q, k, v, sinks, out, stats };
+        let op = op::Attention { long: None, shape, dropout, positions, q, k, v, sinks, out, stats };
         self.graph.add(label, Purpose::Forward, Op::Attention(op));
         self.with_head(&value.name, out, |_| heads.value_dim)
     }

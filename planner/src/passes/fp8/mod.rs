@@ -10,12 +10,12 @@ mod gather;
 mod head;
 mod producers;
 
-use shardwright_plan::Op;
 use shardwright_plan::op::{Matmul, Scales, Scaling};
+use shardwright_plan::{DType, Op};
 use shardwright_spec as spec;
 
 use self::casts::{Casts, Use};
-use crate::ir::{Graph, Home, ValueId};
+use crate::ir::{Graph, Home, OpId, ValueId};
 use crate::{Context, Error};
 
 /// What one of a module's tensors is to it.
@@ -59,10 +59,12 @@ pub fn quantise(context: &Context, graph: &mut Graph) -> Result<Vec<(usize, Tens
         let scalings = uses.map(|operand| operand.scaling().0);
         // A weight's gradient sums many terms that may share a sign, and a short accumulator would drop the late ones.
         let fast = scalings[0] == Scaling::Tensor && !op.transpose_a;
-        let scales = Some(Scales { scalings, fast, a_factors: a.factors, b_factors: b.factors });
+        let scales =
+            Some(Scales { scalings, fast, a_factors: a.factors, b_factors: b.factors, packed: None });
         let product =
             Matmul { a: a.values, b: b.values, transpose_a: false, transpose_b: true, scales, ..op };
         casts.graph.replace(gemm, Op::Matmul(product));
+        add_packing(casts.graph, gemm);
     }
     for id in casts.graph.ops() {
         match casts.graph.op(id) {
@@ -77,4 +79,18 @@ pub fn quantise(context: &Context, graph: &mut Graph) -> Result<Vec<(usize, Tens
         producers::fuse(graph, context.gpu.target().wgmma);
     }
     Ok(delayed)
+}
+
+/// Gives an MXFP8 product room for its factors as cuBLASLt reads them.
+fn add_packing(graph: &mut Graph, id: OpId) -> Option<()> {
+    let (Op::Matmul(mut op), Op::Matmul(Matmul { scales: Some(scales), out, .. })) =
+        (graph.op(id), graph.shaped(id))
+    else {
+        return None;
+    };
+    (scales.scalings[0] == Scaling::Runs32).then_some(())?;
+    let [a, b] = scales.packed_factors(out);
+    op.scales.as_mut()?.packed = Some(graph.scratch("packed_factors", DType::I32, a.rows + b.rows, a.cols));
+    graph.replace(id, Op::Matmul(op));
+    Some(())
 }

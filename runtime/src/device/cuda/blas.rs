@@ -6,7 +6,7 @@ use cudarc::cublaslt::result::{self, CublasError};
 use cudarc::cublaslt::sys::{
     self, cublasLtMatmulDescAttributes_t as Desc, cublasLtMatmulPreferenceAttributes_t as Pref,
 };
-use shardwright_plan::op::{Matmul, Scaling};
+use shardwright_plan::op::{Matmul, Scales, Scaling};
 use shardwright_plan::{DType, Tensor};
 
 use super::driver::Gpu;
@@ -84,7 +84,7 @@ impl Shape {
 
 pub struct Blas {
     handle: sys::cublasLtHandle_t,
-    workspace: u64,
+    pub workspace: u64,
     pub workspace_bytes: u64,
 }
 
@@ -143,9 +143,7 @@ impl Gemm {
                 Scaling::Tensor => None,
                 Scaling::Runs128 => Some(CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F),
                 Scaling::Tiles => Some(CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F),
-                Scaling::Runs32 => {
-                    return Err(DeviceError::Failed("cuBLASLt has no FP32 scales for runs of 32".into()));
-                }
+                Scaling::Runs32 => Some(CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0),
             };
             if let Some(kind) = kind {
                 libraries::block_scales()?;
@@ -246,10 +244,10 @@ impl Gemm {
         if let Some(bias) = &matmul.bias {
             self.set(Desc::CUBLASLT_MATMUL_DESC_BIAS_POINTER, address(bias))?;
         }
-        for (factors, (_, pointer)) in
-            matmul.scales.iter().flat_map(|scales| [&scales.a_factors, &scales.b_factors]).zip(SCALES)
-        {
-            self.set(pointer, address(factors))?;
+        let factors =
+            |own: &Scales| own.packed.map_or([own.a_factors, own.b_factors], |room| own.packed_factors(room));
+        for (factors, (_, pointer)) in matmul.scales.iter().flat_map(factors).zip(SCALES) {
+            self.set(pointer, address(&factors))?;
         }
         let at = |tensor: &Tensor| address(tensor) as *mut c_void;
         let (one, beta) = (1f32, f32::from(u8::from(self.adds)));

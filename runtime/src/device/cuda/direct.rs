@@ -90,7 +90,7 @@ impl CudaBackend {
                     let parts = self.parts(collective, (op, part), frame, chunk.start)?;
                     self.collective((collective, parts.as_ref()), frame)?
                 }
-                Launch::Kernel { .. } | Launch::Gemm { .. } | Launch::Zero(_) => {
+                Launch::Kernel { .. } | Launch::Gemm { .. } | Launch::Attention(_) | Launch::Zero(_) => {
                     self.launcher.launch(launch, frame, chunk)?
                 }
             }
@@ -98,6 +98,7 @@ impl CudaBackend {
                 let kernel = match launch {
                     Launch::Kernel { kernel, .. } => &body.cuda.kernels[kernel.0 as usize].entry,
                     Launch::Gemm { .. } => "cuBLASLt",
+                    Launch::Attention(_) => "cuDNN",
                     Launch::Zero(_) => "memset",
                     Launch::Collective(collective) => collective.kind.name(),
                 };

@@ -5,11 +5,12 @@ use std::ffi::c_void;
 
 use cudarc::driver::sys::{self, CUtensorMapDataType as MapType, CUtensorMapSwizzle as Swizzle};
 use shardwright_plan::cuda::{Arg, Blocks, GemmDim, Launch, TensorMap};
-use shardwright_plan::op::Matmul;
+use shardwright_plan::op::{LongAttention, Matmul};
 use shardwright_plan::{Call, DType, HEAD_ROW_MULTIPLE, Tensor, head_chunks};
 
 use super::arena::Arena;
 use super::blas::{Blas, Gemm, Shape};
+use super::cudnn::Cudnn;
 use super::driver::{Function, Gpu};
 use crate::device::backend::DeviceError;
 
@@ -60,6 +61,8 @@ impl Frame<'_> {
 pub struct Launcher {
     pub rank: u32,
     pub gemms: HashMap<Shape, Gemm>,
+    /// Only a plan that uses it needs the library.
+    pub cudnn: Option<Cudnn>,
     pub blas: Blas,
     pub functions: Vec<Function>,
     pub arena: Arena,
@@ -82,6 +85,11 @@ impl Launcher {
         Shape::of(matmul, (spared > 0).then(|| usable(self.gpu.multiprocessors, spared)))
     }
 
+    pub fn prepare_attention(&mut self, op: &LongAttention) -> Result<(), DeviceError> {
+        let cudnn = self.cudnn.take().map_or_else(|| Cudnn::new(&self.gpu), Ok)?;
+        self.cudnn.insert(cudnn).prepare(op, self.blas.workspace_bytes)
+    }
+
     pub fn launch(&self, launch: &Launch, frame: Frame, chunk: Chunk) -> Result<(), DeviceError> {
         self.start(launch, frame, chunk, false)
     }
@@ -102,6 +110,14 @@ impl Launcher {
                 })?;
                 // SAFETY: the GEMM was found by its shape, and the verifier placed the operands inside the arena.
                 unsafe { gemm.launch(&self.blas, &self.gpu, &matmul, address) }
+            }
+            Launch::Attention(op) => {
+                let cudnn = self
+                    .cudnn
+                    .as_ref()
+                    .ok_or_else(|| DeviceError::Failed("loading saw no attention by cuDNN".into()))?;
+                // SAFETY: the verifier placed the operands inside the arena, and launches use the workspace in turn.
+                unsafe { cudnn.launch(op, self.blas.workspace, address) }
             }
             Launch::Kernel { kernel, blocks, args } => {
                 let value = |arg: &Arg| {

@@ -8,11 +8,11 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
 
-use cudarc::{cublaslt, driver, nvrtc};
+use cudarc::{cublaslt, cudnn, driver, nvrtc};
 
 use super::nccl::Api;
 use super::versions::{
-    self, BLOCK_SCALES, CUBLAS_LT, CudaComponent, Driver, NCCL, NVRTC, OLDEST_DRIVER, Version,
+    self, BLOCK_SCALES, CUBLAS_LT, CUDNN, CudaComponent, Driver, NCCL, NVRTC, OLDEST_DRIVER, Version,
 };
 use crate::device::backend::DeviceError;
 
@@ -108,6 +108,24 @@ fn found_cublas_lt() -> Result<&'static (Library, Version), DeviceError> {
     })
 }
 
+/// Only plans for the B200's kind need it. It compiles its kernels with NVRTC, which it finds if that is loaded.
+pub fn cudnn() -> Result<&'static Library, DeviceError> {
+    static FOUND: OnceLock<Found> = OnceLock::new();
+    once(&FOUND, || {
+        if !on_path(CUDNN.stem) && !folders(CUDNN.folder).any(|folder| open(&folder.join("libcudnn.so.9"))) {
+            return Err(format!(
+                "libcudnn is missing, and only a B200's attention needs it. Run {}",
+                served().install(&CUDNN)
+            ));
+        }
+        // SAFETY: the library is loaded, and the calls take nothing.
+        let (code, cuda) = unsafe { (cudnn::sys::cudnnGetVersion(), cudnn::sys::cudnnGetCudartVersion()) };
+        let (path, (version, text)) = (mapped(CUDNN.stem), decode(code as u32));
+        served().check(&CUDNN, &path.to_string_lossy(), version, Some(cuda as u32 / 1000))?;
+        Ok(Library { path, version: text })
+    })
+}
+
 /// Only a job of several processes needs it.
 pub fn nccl() -> Result<&'static Library, DeviceError> {
     Ok(&found_nccl()?.0)
@@ -161,6 +179,10 @@ fn open(name: &Path) -> bool {
     unsafe { libloading::Library::new(name.as_os_str()) }.map(std::mem::forget).is_ok()
 }
 
+fn on_path(stem: &str) -> bool {
+    cudarc::get_lib_name_candidates(stem).iter().any(|name| open(name.as_ref()))
+}
+
 /// Loads the library that cudarc will pick, and returns its file. Of those in the folders, one that the driver cannot
 /// serve is taken last, to be refused by its name.
 fn find(part: &CudaComponent) -> Result<PathBuf, String> {
@@ -170,9 +192,7 @@ fn find(part: &CudaComponent) -> Result<PathBuf, String> {
             |folder: PathBuf| majors.iter().any(|major| open(&folder.join(format!("lib{stem}.so.{major}"))));
         !majors.is_empty() && folders(part.folder).any(holds)
     };
-    if cudarc::get_lib_name_candidates(stem).iter().any(|name| open(name.as_ref()))
-        || served().majors().iter().any(in_folders)
-    {
+    if on_path(stem) || served().majors().iter().any(in_folders) {
         return Ok(mapped(stem));
     }
     Err(format!(

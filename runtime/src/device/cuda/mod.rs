@@ -7,6 +7,7 @@ mod channels;
 mod cluster;
 mod communicators;
 pub mod compile;
+mod cudnn;
 mod direct;
 mod driver;
 mod launch;
@@ -277,6 +278,7 @@ fn open(body: &Body, rank: u32, local_rank: u32) -> Result<Launcher, DeviceError
     Ok(Launcher {
         rank,
         gemms: HashMap::new(),
+        cudnn: None,
         blas: Blas::new(address, bytes)?,
         functions: Vec::new(),
         arena,

@@ -2,7 +2,7 @@
 //! It runs before anything is loaded, and uses the arena for its operands.
 
 use shardwright_plan::cuda::Launch;
-use shardwright_plan::{Body, DType, HEAD_ROW_MULTIPLE, Op, Stage};
+use shardwright_plan::{Body, DType, HEAD_ROW_MULTIPLE, Op, Stage, Target};
 
 use super::blas::Gemm;
 use super::launch::{Chunk, Frame, Launcher};
@@ -63,7 +63,7 @@ fn gemms<'a>(body: &'a Body, stage: &'a Stage, overlap: bool) -> Vec<(&'a Launch
     found
 }
 
-/// Leaves every GEMM ready to launch with its code on the device, and the arena in no particular state.
+/// Leaves every call of a library ready to launch with its code on the device, and the arena in no particular state.
 pub fn prepare_gemms(
     launcher: &mut Launcher,
     transfers: &mut Transfers,
@@ -76,7 +76,19 @@ pub fn prepare_gemms(
         format!("{} {:?} {}", launcher.gpu.name, libraries::cublas_lt()?, launcher.blas.workspace_bytes);
     let mut noisy = false;
     for (launch, frame, chunk, effort) in gemms(body, stage, overlap) {
+        if let Launch::Attention(op) = launch {
+            launcher.prepare_attention(op)?;
+        }
         let Launch::Gemm { matmul, chunked } = launch else { continue };
+        if matmul.scales.as_ref().is_some_and(|own| own.packed.is_some())
+            && !Target::of(launcher.gpu.capability).mxfp8
+        {
+            let why = format!(
+                "mxfp8 needs Blackwell, and this is a {}; use fp8(blockwise), or --device cpu",
+                launcher.gpu.name
+            );
+            return Err(DeviceError::Unavailable(why));
+        }
         let shape = launcher.shape(&chunk.cut(matmul, *chunked), frame);
         if launcher.gemms.contains_key(&shape) {
             continue;

@@ -39,6 +39,13 @@ pub const CUBLAS_LT: CudaComponent = CudaComponent {
     oldest: Version(12, 0),
     wheels: ["'nvidia-cublas==13.*'", "nvidia-cublas-cu12"],
 };
+/// Earlier versions have faults in attention that NVIDIA lists.
+pub const CUDNN: CudaComponent = CudaComponent {
+    stem: "cudnn",
+    folder: "cudnn",
+    oldest: Version(9, 11),
+    wheels: ["nvidia-cudnn-cu13", "nvidia-cudnn-cu12"],
+};
 /// From 2.26, it keeps the kernels of several communicators in order.
 pub const NCCL: CudaComponent = CudaComponent {
     stem: "nccl",

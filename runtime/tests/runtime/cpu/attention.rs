@@ -35,6 +35,7 @@ fn check(shape: AttentionShape, documents: &[usize]) {
         let [qs, ks, vs, dys] = [q, k, v, dy].map(|tensor| rig.get(tensor));
 
         rig.run(Op::Attention(Attention {
+            long: None,
             shape,
             dropout: None,
             sinks: None,
@@ -48,6 +49,7 @@ fn check(shape: AttentionShape, documents: &[usize]) {
         rig.check(out, &attend(shape, &places, [&qs, &ks, &vs]));
 
         let op = AttentionGrad {
+            long: None,
             shape,
             dropout: None,
             sinks: None,
@@ -130,7 +132,18 @@ fn huge_scores_do_not_overflow_and_documents_share_nothing() {
     let [q, k, v] = [[f64::NAN, 1e4, 1e4, -1e4], [f64::NAN, 1.0, 2.0, 3.0], [f64::NAN, 5.0, 6.0, 7.0]]
         .map(|values| rig.dense(DType::F32, 4, 1, |row, _| values[row]));
     let (out, stats) = (rig.blank(DType::F32, 4, 1), rig.blank(DType::F32, 1, 128));
-    rig.run(Op::Attention(Attention { shape, dropout: None, sinks: None, positions, q, k, v, out, stats }));
+    rig.run(Op::Attention(Attention {
+        long: None,
+        shape,
+        dropout: None,
+        sinks: None,
+        positions,
+        q,
+        k,
+        v,
+        out,
+        stats,
+    }));
     assert!(rig.get(out)[0][0].is_nan());
     assert_eq!(rig.get(out)[1..], [[5.0], [6.0], [5.0]]);
 }

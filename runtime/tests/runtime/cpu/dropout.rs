@@ -78,7 +78,18 @@ fn attention_drops_probabilities_after_the_softmax() {
     let [none, off, on] = [None, Some(0), Some(5)].map(|key| {
         let (out, stats) = (rig.blank(DType::F32, SIZE, 2 * SIZE), rig.blank(DType::F32, 2, SIZE));
         let dropout = key.map(|key| mask(&mut rig, key, 1));
-        rig.run(Op::Attention(Attention { shape, dropout, sinks: None, positions, q, k, v, out, stats }));
+        rig.run(Op::Attention(Attention {
+            long: None,
+            shape,
+            dropout,
+            sinks: None,
+            positions,
+            q,
+            k,
+            v,
+            out,
+            stats,
+        }));
         rig.get(out)
     });
     assert_eq!(off, none);

@@ -75,6 +75,7 @@ fn bad_columns_are_errors() {
         ),
         (
             Op::Attention(Attention {
+                long: None,
                 shape,
                 dropout: None,
                 sinks: None,

@@ -128,6 +128,7 @@ fn folded_queries_give_their_rows_and_their_terms_of_the_whole() {
             let [stats, scratch] = [(); 2].map(|()| rig.blank(DType::F32, 4, stats_cols(rows) as usize));
             let [q, dy, out, dq] = [q, dy, out, dq].map(|tensor| tensor.row_range(0, rows));
             let gradient = AttentionGrad {
+                long: None,
                 shape,
                 dropout: None,
                 sinks: None,
@@ -148,6 +149,7 @@ fn folded_queries_give_their_rows_and_their_terms_of_the_whole() {
             };
             [
                 Op::Attention(Attention {
+                    long: None,
                     shape,
                     dropout: None,
                     sinks: None,
