@@ -53,7 +53,9 @@ pub fn lower(op: &Op, setting: Setting, kernels: &mut Kernels) -> Result<Lowerin
             gemm::gated_grad(formula, [dy, weight, gate_up, dgate_up, out], chosen, kernels)
         }
         Op::Head(op) if op.rule.is_value() => head_rules::value(op, kernels),
-        Op::Head(op) => head::head(op, chosen, kernels, &|op, kernels| lower(op, setting, kernels)),
+        Op::Head(op) => {
+            head::head(op, chosen, setting.target, kernels, &|op, kernels| lower(op, setting, kernels))
+        }
         Op::Dequantize { codec, out, .. } => generated(elementwise::dequantize(op, *codec, out, kernels)),
         Op::SumSquares { copies, x, partials } => {
             generated(optimizer::sum_squares(*copies, x, partials, kernels))

@@ -10,7 +10,7 @@ use crate::Error;
 use crate::base::kernels::{
     Kernels, Source, pointer, require_vectorised, tensor_map, unsupported, view, windows,
 };
-use crate::gemm::{operand, tiled};
+use crate::gemm::{in_warps, operand, tiled};
 
 /// A product, with the steps after it that its kernel takes too.
 struct Product<'a> {
@@ -85,11 +85,7 @@ fn on_hopper(product: &Product, terms: u64, constants: Value) -> (Source, Vec<Ar
 
 fn on_any_card(product: &Product, target: Target, constants: Value) -> (Source, Vec<Arg>) {
     let Product { form, starts, both: [[a, b, out], [a2, b2, _]], more, .. } = *product;
-    let bytes = |(depth, stages): (u32, u32)| stages * 2 * (128 + 256) * depth;
-    let (depth, stages) = if bytes((64, 3)) <= target.shared_bytes { (64, 3) } else { (32, 4) };
-    let shared_bytes = bytes((depth, stages));
-    let source =
-        Source::new("experts_mma", constants).named(&format!("experts_{form}")).shared_bytes(shared_bytes);
+    let source = in_warps("experts_mma", target).named(&format!("experts_{form}")).with(constants);
     let args = [a, b, a2, b2, starts, out].map(pointer).into_iter().chain(more.map(Arg::Pointer));
-    (source.with(json!({ "depth": depth, "stages": stages, "shared_bytes": shared_bytes })), args.collect())
+    (source, args.collect())
 }

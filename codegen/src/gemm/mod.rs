@@ -11,10 +11,11 @@ use crate::base::formula::function;
 use crate::base::kernels::lowering;
 use crate::base::kernels::{Kernels, Source, pointer, require_vectorised, tensor_map, view};
 use crate::elementwise::map::map;
-use shardwright_plan::Implementation;
+use shardwright_plan::{Implementation, Target};
 
-/// The columns of our GEMM's tiles.
+/// The columns of our GEMM's tiles, on Hopper and on other cards.
 pub const TILE_COLS: u64 = 192;
+pub const WARPS_COLS: u64 = 256;
 
 pub fn library(matmul: Matmul, chunked: Option<GemmDim>) -> Launch {
     Launch::Gemm { matmul: Box::new(matmul), chunked }
@@ -46,6 +47,15 @@ pub fn own(template: &'static str, a: &Tensor, col_tiles: u64, staging_pieces: u
     tiled(template, staging_pieces).with(json!({
         "rows": a.rows, "inner": a.cols, "col_tiles": col_tiles, "band": ((16 << 20) / (256 * 2 * a.cols)).clamp(1, 16),
     }))
+}
+
+/// One built on `gemm_warps.cuh`.
+pub fn in_warps(template: &'static str, target: Target) -> Source {
+    let bytes = |(depth, stages): (u32, u32)| stages * 2 * (128 + WARPS_COLS as u32) * depth;
+    let (depth, stages) = if bytes((64, 3)) < target.shared_bytes { (64, 3) } else { (32, 4) };
+    let shared_bytes = bytes((depth, stages));
+    Source::new(template, json!({ "depth": depth, "stages": stages, "shared_bytes": shared_bytes }))
+        .shared_bytes(shared_bytes)
 }
 
 /// An operand of our GEMM, loaded `rows` at a time.

@@ -9,7 +9,7 @@ use shardwright_plan::cuda::{Arg, Blocks, GemmDim, Launch, Lowering};
 use shardwright_plan::formula::Formula;
 use shardwright_plan::op::{Collective, CollectiveKind, Head, Matmul};
 use shardwright_plan::task::Rule;
-use shardwright_plan::{HeadScratch, Op, Tensor};
+use shardwright_plan::{HEAD_ROW_MULTIPLE, HeadScratch, Op, Target, Tensor};
 
 use crate::Error;
 use crate::base::formula::function;
@@ -59,12 +59,13 @@ type Lower<'a> = &'a dyn Fn(&Op, &mut Kernels) -> Result<Lowering, Error>;
 pub fn head(
     op: &Head,
     chosen: Implementation,
+    target: Target,
     kernels: &mut Kernels,
     lower: Lower,
 ) -> Result<Lowering, Error> {
     require_vectorised([&op.x, &op.weight])?;
     let scratch = HeadScratch::of(op);
-    let in_epilogue = chosen == Implementation::Tuned;
+    let in_epilogue = chosen != Implementation::Unfused;
 
     let args =
         in_chunk(op, [&op.x, &op.weight, &op.rows, &op.targets, &scratch.x, &scratch.rows].map(pointer));
@@ -81,7 +82,7 @@ pub fn head(
         per_chunk.push(gemm::library(logits, Some(GemmDim::Rows)));
     }
     per_chunk.extend(if in_epilogue {
-        exponentials(op, &scratch, kernels)?
+        exponentials(op, &scratch, target, kernels)?
     } else {
         softmax(op, &scratch, kernels)?
     });
@@ -123,9 +124,9 @@ pub fn head(
         }
     }
     let first = if in_epilogue && op.gradients.is_some() && head_rules::rewrites(op) {
-        "wgmma GEMM with the softmax in its epilogue, then a pass over the exponentials"
+        "our GEMM with the softmax in its epilogue, then a pass over the exponentials"
     } else if in_epilogue {
-        "wgmma GEMM with the softmax in its epilogue"
+        "our GEMM with the softmax in its epilogue"
     } else if op.fp8.is_some() {
         "GEMMs in FP8 on whole chunks, with a softmax pass and casts"
     } else {
@@ -146,8 +147,13 @@ fn launches_of(ops: &[Op], lower: Lower, kernels: &mut Kernels) -> Result<Vec<La
 }
 
 /// Two passes, of which the second returns at once unless a logit of the chunk lay far above its row's target.
-fn exponentials(op: &Head, scratch: &HeadScratch, kernels: &mut Kernels) -> Result<Vec<Launch>, Error> {
-    let col_tiles = op.weight.rows.div_ceil(gemm::TILE_COLS);
+fn exponentials(
+    op: &Head,
+    scratch: &HeadScratch,
+    target: Target,
+    kernels: &mut Kernels,
+) -> Result<Vec<Launch>, Error> {
+    let col_tiles = op.weight.rows.div_ceil(if target.wgmma { gemm::TILE_COLS } else { gemm::WARPS_COLS });
     let tiles = json!({
         "col_tiles": col_tiles, "fields": head_rules::tile_fields(op.rule),
         "temperature": float(op.rule.temperature().unwrap_or(1.0)),
@@ -156,15 +162,18 @@ fn exponentials(op: &Head, scratch: &HeadScratch, kernels: &mut Kernels) -> Resu
     let stores = op.gradients.is_some() || op.rule.top_k() > 0;
     let mut launches = Vec::new();
     for only_if in [None, Some(scratch.rows.row_range(AGAIN, 1))] {
-        let source = gemm::own("head_exp", &scratch.x, col_tiles, 3)
-            .with(constants(op))
-            .with(tiles.clone())
-            .with(json!({ "stores": stores }));
-        let maps = [
-            gemm::operand(&scratch.x, 128),
-            gemm::operand(&op.weight, 96),
-            gemm::pieces(&scratch.logits, op.weight.rows),
-        ];
+        let (source, maps) = if target.wgmma {
+            let logits = gemm::pieces(&scratch.logits, op.weight.rows);
+            let maps = [gemm::operand(&scratch.x, 128), gemm::operand(&op.weight, 96), logits];
+            (gemm::own("head_exp", &scratch.x, col_tiles, 3), maps)
+        } else {
+            let sizes = json!({ "gathered": view(&scratch.x), "weight": view(&op.weight), "row_multiple": HEAD_ROW_MULTIPLE });
+            (
+                gemm::in_warps("head_exp_mma", target).with(sizes),
+                [&scratch.x, &op.weight, &scratch.logits].map(pointer),
+            )
+        };
+        let source = source.with(constants(op)).with(tiles.clone()).with(json!({ "stores": stores }));
         let pointers = [Some(op.targets), Some(scratch.rows), Some(scratch.tiles), only_if].map(Arg::Pointer);
         launches.push(kernels.launch(
             source,

@@ -3,17 +3,16 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::ops::op::AttentionShape;
+use crate::ops::op::{Attention, AttentionGrad, AttentionShape};
 use crate::{ALIGNMENT, DType, Op, Tensor};
 
 /// The shortest document that can count as long.
 const LEAST: u64 = 512;
 /// The most long documents of a row. The library starts a block for each of them, and for each tile of a whole row.
 const IN_A_ROW: u64 = 8;
-/// The most strides among the operands.
-const STRIDES: u64 = 8;
 
-/// The library's part of an `Attention` or an `AttentionGrad`. All that it writes lies in that op's `long`.
+/// The library's part of an `Attention` or an `AttentionGrad`. All its tensors lie in that op's `long`, and hold the
+/// long documents end to end. Its gradient went wrong with operands of other strides than their gradients'.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct LongAttention {
     pub shape: AttentionShape,
@@ -22,6 +21,8 @@ pub struct LongAttention {
     pub most: u64,
     /// The op's `positions`, or for the gradient its `remaining`, with -1 in long documents.
     pub limits: Tensor,
+    /// The row here of each token of a long document.
+    pub rows: Tensor,
     /// I32: each document's length, and then zeros.
     pub lengths: Tensor,
     /// A row for each of `strides`, of 64-bit numbers: each document's first element, and then the end of the last.
@@ -64,10 +65,10 @@ impl LongAttention {
 
     /// Of an op that it suits, within `room`.
     pub fn of(op: &Op, room: Tensor, seq: u64) -> Option<Self> {
-        let (shape, q, k, v, given) = match op {
-            Op::Attention(op) => (op.shape, op.q, op.k, op.v, None),
-            Op::AttentionGrad(op) => (op.shape, op.q, op.k, op.v, Some((op.out, op.dy))),
-            _ => return None,
+        let (Op::Attention(Attention { shape, q, k, .. })
+        | Op::AttentionGrad(AttentionGrad { shape, q, k, .. })) = *op
+        else {
+            return None;
         };
         let (tokens, most, mut bytes) = (q.rows, seq.min(q.rows), 0u64);
         let mut take = |dtype, rows, cols| {
@@ -76,12 +77,13 @@ impl LongAttention {
             part
         };
         let least = LEAST.max(most / IN_A_ROW);
-        let (limits, lengths) = (take(DType::I32, tokens, 1), take(DType::I32, 1, tokens / least));
-        let offsets = take(DType::I32, STRIDES, (2 * (lengths.cols + 1)).next_multiple_of(4));
+        let ([limits, rows], lengths) =
+            ([1; 2].map(|cols| take(DType::I32, tokens, cols)), take(DType::I32, 1, tokens / least));
+        let offsets = take(DType::I32, 3, (2 * (lengths.cols + 1)).next_multiple_of(4));
         let stats = take(DType::F32, tokens, shape.heads);
-        let out = given.map_or_else(|| take(q.dtype, tokens, q.cols), |(out, _)| out);
-        let gradients = given.map(|(_, dy)| {
-            let [dq, dk, dv] = [q, k, v].map(|of| take(q.dtype, tokens, of.cols));
+        let [q, k, v, out] = [q, k, k, q].map(|of| take(of.dtype, tokens, of.cols));
+        let gradients = matches!(op, Op::AttentionGrad(_)).then(|| {
+            let [dq, dk, dv, dy] = [q, k, v, out].map(|of| take(of.dtype, tokens, of.cols));
             let (deltas, wide_dq) = (take(DType::F32, tokens, shape.heads), take(DType::F32, tokens, q.cols));
             // NVIDIA's front end gives these the room of FP32, though they are BF16.
             let by_query_head = [dk, dv].map(|own| match shape.heads == shape.kv_heads {
@@ -95,6 +97,7 @@ impl LongAttention {
             least,
             most,
             limits,
+            rows,
             lengths,
             offsets,
             q,
@@ -108,16 +111,7 @@ impl LongAttention {
     }
 
     /// The strides of the rows of `offsets`.
-    pub fn strides(&self) -> Vec<u64> {
-        let of_gradients = self.gradients.iter().flat_map(|own| [own.dy, own.dq, own.dk]);
-        let mut all = Vec::from_iter(
-            [self.q, self.k, self.v, self.out, self.stats]
-                .into_iter()
-                .chain(of_gradients)
-                .map(|own| own.stride),
-        );
-        all.sort_unstable();
-        all.dedup();
-        all
+    pub fn strides(&self) -> [u64; 3] {
+        [self.q, self.k, self.stats].map(|own| own.stride)
     }
 }

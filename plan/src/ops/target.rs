@@ -82,6 +82,7 @@ pub fn select(op: &Op, target: Target, deterministic: bool) -> Implementation {
         Op::GatedMatmul { x, .. } | Op::GatedMatmulGrad { dy: x, .. } if is_tuned(x) => Tuned,
         Op::Head(op) if op.rule.is_value() => Streaming,
         Op::Head(op) if is_tuned(&op.x) && fits_epilogue(op) => Tuned,
+        Op::Head(op) if op.x.dtype == DType::Bf16 && fits_epilogue(op) => Untuned,
         Op::GatedMatmul { .. } | Op::GatedMatmulGrad { .. } | Op::Head(_) => Unfused,
         Op::Attention(op) => attention(&op.shape, &op.q, &op.v, target),
         Op::Fp8(Fp8::Attention(op)) => select(&Op::Attention(op.sizes()), target, deterministic),

@@ -28,6 +28,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use cudarc::driver::CudaEvent;
+use shardwright_plan::cuda::Table;
 use shardwright_plan::{Body, Category, Op, Paging, Program, Target};
 
 use self::arena::Arena;
@@ -228,10 +229,7 @@ impl CudaBackend {
             let mut cubins = compiling.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
             let capability = launcher.gpu.capability;
             if capability != body.cuda.capability {
-                cubins = compile::compile_all(
-                    &shardwright_plan::cuda::Table { capability, ..body.cuda.clone() },
-                    &cache,
-                )?;
+                cubins = compile::compile_all(&Table { capability, ..body.cuda.clone() }, &cache)?;
             }
             for (kernel, cubin) in body.cuda.kernels.iter().zip(&cubins) {
                 launcher.functions.push(Function::load(kernel, cubin)?);
@@ -332,7 +330,8 @@ impl Backend for CudaBackend {
     }
 
     fn extend(&mut self, body: Arc<Body>) -> Result<(), DeviceError> {
-        let cubins = compile::compile_all(&body.cuda, &Cache::open()?)?;
+        let table = Table { capability: self.launcher.gpu.capability, ..body.cuda.clone() };
+        let cubins = compile::compile_all(&table, &Cache::open()?)?;
         self.finish()?;
         let (stage, overlap) = (stage_of(&body, self.launcher.rank)?, self.cluster().is_some());
         let (loading, Self { launcher, steps, .. }) = (turn(), &mut *self);

@@ -268,7 +268,7 @@ impl Graph {
     }
 
     fn offsets(&mut self, of: Tensor) -> Made {
-        let row = self.op.strides().partition_point(|&stride| stride < of.stride);
+        let row = self.op.strides().into_iter().take_while(|&stride| stride != of.stride).count();
         let own = Given::Memory(self.op.offsets.row_range(row as u64, 1));
         self.tensor(I64, [[self.op.lengths.cols as i64 + 1, 1, 1, 1], [1; 4]], Some(own), None)
     }
