@@ -35,7 +35,7 @@ pub fn lower(op: &Op, setting: Setting, kernels: &mut Kernels) -> Result<Lowerin
         Op::Matmul(matmul) => Ok(lowering("cuBLASLt", vec![gemm::library(matmul.clone(), None)])),
         Op::Norm(op) => generated(norm::norm(op, kernels)),
         Op::NormGrad(op) => generated(norm::norm_grad(op, kernels)),
-        Op::Rope(op) => generated(norm::rope(&[op], None, kernels)),
+        Op::Rope(op) => generated(norm::rope(&[op], kernels)),
         Op::RopeGrad(op) => generated(norm::rope_grad(op, kernels)),
         &Op::Attention(Attention { long: Some(room), .. })
         | &Op::AttentionGrad(AttentionGrad { long: Some(room), .. }) => {

@@ -172,6 +172,12 @@ fn run_rank(build: &Build, [cpu_link, gpu_link]: [Link; 2]) -> Result<(), Failed
     if faults.is_empty() { Ok(()) } else { Err(faults.join("; ").into()) }
 }
 
+fn idle() -> Result<CudaBackend, Failed> {
+    let mut probe = Probe::default();
+    let [x, out] = [(); 2].map(|()| probe.blank(DType::F32, 1, 64));
+    Ok(CudaBackend::new(probe.body(vec![Op::Copy { x, out }], 1, 1)?, 0)?)
+}
+
 fn main() {
     let mut cases = Cases::default();
     for add in [
@@ -199,6 +205,8 @@ fn main() {
         assert!(found.version.starts_with("12."), "{found:?} is not of CUDA 12");
     }
     let no_gpu = !matches!(cuda::describe_gpu(), Ok((_, 90, _)));
+    // Without it, the driver would make and end a context for each test.
+    let _open = (!no_gpu).then(idle).transpose().expect("the GPU opens");
     let mut trials =
         vec![Trial::test("runs::past_two_billion_elements", large::norm).with_ignored_flag(no_gpu)];
     trials.extend(fp8_step::trials().chain(skip::trials()).map(|trial| trial.with_ignored_flag(no_gpu)));

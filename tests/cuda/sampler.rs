@@ -3,6 +3,7 @@
 use libtest_mimic::{Failed, Trial};
 use shardwright::runtime::{Device, Plan, Sampling, Trainer};
 use shardwright_cli::probe::relative_error;
+use shardwright_plan::Precision;
 use shardwright_planner::Overrides;
 use shardwright_runtime::PlanInternals;
 
@@ -31,7 +32,11 @@ fn plan(block: &str) -> anyhow::Result<Plan> {
          role actor {{ loss = none }}{}",
         if block.contains("mla") { "\nlora { rank = 8, targets = [attention.kv_up, lm] }" } else { "" }
     );
-    let overrides = Overrides { seq: Some(384), sampler_bytes: Some(400 << 20), ..crate::cards::overrides() };
+    // These take their norms' results in two terms.
+    let residual =
+        ["head_dim = 64", "gated_delta"].iter().any(|own| block.contains(own)).then_some(Precision::Fp32);
+    let overrides =
+        Overrides { seq: Some(384), sampler_bytes: Some(400 << 20), residual, ..crate::cards::overrides() };
     Ok(Plan::from_compiled(shardwright_driver::compile(
         &shardwright_spec::parse("m.sw", &source)?,
         &overrides,

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use shardwright::runtime::{Device, Example, Plan, Sampling, Trainer};
 use shardwright_plan::op::Decode;
-use shardwright_plan::{DType, Op};
+use shardwright_plan::{Op, Precision};
 use shardwright_planner::{ComputeChoice, Overrides};
 use shardwright_runtime::PlanInternals;
 
@@ -64,18 +64,15 @@ pub fn check(fixture: &Fixture, device: Device) -> Result<()> {
     Ok(())
 }
 
-/// Queries and keys reach their rotation unrounded, through any bias or adapter, and so do the queries their attention.
+/// With an FP32 residual stream, the head reads its norm in two terms.
 pub fn in_bf16(fixture: &Fixture) -> Result<()> {
-    let precision = Some(ComputeChoice::Bf16);
-    let overrides = Overrides { precision, sampler_bytes: Some(4 << 20), ..Overrides::default() };
+    let (precision, residual) = (Some(ComputeChoice::Bf16), Some(Precision::Fp32));
+    let overrides = Overrides { precision, residual, sampler_bytes: Some(4 << 20), ..Overrides::default() };
     let plan = Plan::from_compiled(shardwright_driver::compile(&fixture.spec, &overrides)?)?;
     let sampler = shardwright_driver::compile_sampler(plan.envelope(), plan.body())?.body;
-    let types = sampler.routines.iter().flat_map(|routine| &routine.ops).filter_map(|op| match op {
-        Op::Decode(Decode::Rotate { q, k, .. }) => Some([q.x, q.out, k.x, k.out].map(|own| own.dtype)),
-        _ => None,
-    });
-    let (types, due) = (Vec::from_iter(types), [DType::F32, DType::F32, DType::F32, DType::Bf16]);
-    ensure!(!types.is_empty() && types.iter().all(|own| *own == due), "the rotations have {types:?}");
+    let mut ops = sampler.routines.iter().flat_map(|routine| &routine.ops);
+    let is_split = |op: &Op| matches!(op, Op::Decode(Decode::SplitProduct { activated: None, .. }));
+    ensure!(ops.any(is_split), "the head's input is rounded");
 
     let mut trainer = Trainer::new(&plan, Device::Cpu)?;
     trainer.set_poison(true);

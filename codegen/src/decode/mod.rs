@@ -5,13 +5,13 @@ mod product;
 
 use serde_json::json;
 use shardwright_plan::cuda::{Launch, Lowering};
-use shardwright_plan::op::{Decode, PAGE};
+use shardwright_plan::op::{Decode, Matmul, Norm, PAGE};
 use shardwright_plan::{DType, Op, Routine, Target};
 
 use self::product::Products;
 use crate::base::formula::function;
 use crate::base::kernels::{Kernels, Source, blocks, float, lowering, operands, require_vectorised};
-use crate::{Error, norm};
+use crate::{Error, gemm, norm};
 
 /// The most blocks of a cluster.
 const CLUSTER: u64 = 8;
@@ -25,18 +25,20 @@ pub fn lower(
     target: Target,
     kernels: &mut Kernels,
 ) -> Result<Option<Lowering>, Error> {
+    let products = Products { routine, target };
     let launches = match op {
-        Op::Matmul(op) => vec![Products { routine, target }.plain(op, kernels)?],
+        Op::Matmul(op) => vec![products.plain(op, kernels)?],
         Op::GatedMatmul { formula, x, weight, gate_up, out } => {
-            Products { routine, target }.gated(formula, [x, weight, gate_up, out], kernels)?
+            products.gated(formula, [x, weight, gate_up, out], kernels)?
         }
-        Op::Decode(op) => decode(op, target, kernels)?,
+        Op::Decode(op) => decode(op, products, kernels)?,
         _ => return Ok(None),
     };
     Ok(Some(lowering("generated kernel", launches)))
 }
 
-fn decode(op: &Decode, target: Target, kernels: &mut Kernels) -> Result<Vec<Launch>, Error> {
+fn decode(op: &Decode, products: Products, kernels: &mut Kernels) -> Result<Vec<Launch>, Error> {
+    let target = products.target;
     let (constants, args) = operands(&Op::Decode(op.clone()));
     let source = |template, more| Source::new(template, constants.clone()).named(op.name()).with(more);
     let cluster = |wanted: bool| if wanted && target.wgmma { CLUSTER } else { 1 };
@@ -47,7 +49,18 @@ fn decode(op: &Decode, target: Target, kernels: &mut Kernels) -> Result<Vec<Laun
         (source(template, sizes).threads(1024), places * cluster)
     };
     let launches = match op {
-        Decode::Rotate { q, k, v } => return Ok(vec![norm::rope(&[q, k], *v, kernels)?]),
+        Decode::Rotate { q, k } => return Ok(vec![norm::rope(&[q, k], kernels)?]),
+        &Decode::SplitNorm { kind, eps, x, weight, bias, out } => {
+            let op = Norm { kind, eps, x, weight, bias, addend: None, gate: None, out };
+            return Ok(vec![norm::norm(&op, kernels)?]);
+        }
+        Decode::SplitProduct { x, weight, bias, out, activated: None } => {
+            let op = Matmul { bias: *bias, ..gemm::product(x, weight, true, out) };
+            return Ok(vec![products.plain(&op, kernels)?]);
+        }
+        Decode::SplitProduct { x, weight, out, activated: Some((formula, activated)), .. } => {
+            return products.gated(formula, [x, weight, out, activated], kernels);
+        }
         Decode::Attention { shape, q, k, v, out, .. } => {
             require_vectorised([q, k, v, out])?;
             let (group, value_dim) = (shape.heads / shape.kv_heads, v.cols / shape.kv_heads);

@@ -1,4 +1,5 @@
-//! A sampler's products, whose rows are few and whose time is that of reading the weights.
+//! A sampler's products, whose rows are few and whose time is that of reading the weights. An `a` that is twice as wide as
+//! the weights has two halves to add up, as in `Decode::SplitProduct`.
 
 use serde_json::{Value, json};
 use shardwright_plan::cuda::{Arg, Launch};
@@ -9,7 +10,8 @@ use shardwright_plan::{BaseRole, DType, Implementation, Op, Routine, Target, Ten
 use super::CLUSTER;
 use crate::base::formula::function;
 use crate::base::kernels::{
-    Kernels, Source, blocks, is_vectorised, operands, pointer, require_vectorised, vector_width, view,
+    Kernels, Source, blocks, is_vectorised, operands, pointer, require_vectorised, tensor_map, vector_width,
+    view,
 };
 use crate::{Error, gemm};
 
@@ -30,6 +32,11 @@ fn suits_mma(op: &Matmul) -> bool {
     op.transpose_b && op.a.dtype == DType::Bf16 && is_vectorised(&op.a) && is_vectorised(&op.b)
 }
 
+/// How many times as wide as the weights `a` is.
+fn pieces(op: &Matmul) -> u64 {
+    if op.transpose_b { op.a.cols / op.b.cols } else { 1 }
+}
+
 impl Products<'_> {
     pub fn plain(self, op: &Matmul, kernels: &mut Kernels) -> Result<Launch, Error> {
         if self.target.wgmma && suits_mma(op) {
@@ -43,8 +50,9 @@ impl Products<'_> {
             17..=64 => (32, 64),
             _ => (64, 64),
         };
-        let source = Source::new("decode_product", constants)
-            .with(json!({ "mma": suits_mma(op), "transposed": op.transpose_b, "cols": cols, "rows": rows }));
+        let source = Source::new("decode_product", constants).with(json!({
+            "mma": suits_mma(op), "transposed": op.transpose_b, "cols": cols, "rows": rows, "pieces": pieces(op),
+        }));
         kernels.launch(source, blocks(out.cols.div_ceil(cols) * out.rows.div_ceil(rows), 1)?, args)
     }
 
@@ -75,7 +83,7 @@ impl Products<'_> {
     ) -> Result<Launch, Error> {
         let Matmul { a, b, out, addend, bias, .. } = op;
         // Only this decides the order of a sum, and the places have no part in it.
-        let (terms, tiles) = (a.cols.div_ceil(64), b.rows.div_ceil(128));
+        let (terms, tiles) = (b.cols.div_ceil(64), b.rows.div_ceil(128));
         let parts = ENOUGH_BLOCKS
             .div_ceil(tiles)
             .next_power_of_two()
@@ -85,13 +93,13 @@ impl Products<'_> {
         let is_wide = rows > 16 && tiles * parts * out.rows.div_ceil(rows) >= ENOUGH_BLOCKS;
         let halves = if gate.is_some() || is_wide { 2 } else { 1 };
         let (width, cols) = gate.map_or((out.cols, 64 * halves), |(_, activated)| (activated.cols, 64));
-        let stage = (64 * halves + rows) * 128;
+        let stage = (64 * halves + pieces(op) * rows) * 128;
         let stages = (SHARED_BYTES / stage).max(3).min(terms.div_ceil(parts));
         let shared_bytes = (stages * stage).max(rows * (64 * halves + 4) * 4) + 16 * stages;
         let role = self.routine.bases[usize::from(b.base.0)].role;
         let others = [Some(out), gate.map(|(_, activated)| activated), addend.as_ref(), bias.as_ref()];
         let mut constants = json!({
-            "width": width, "inner": a.cols, "rows": rows, "cols": cols, "halves": halves, "blocks": parts, "stages": stages,
+            "width": width, "inner": b.cols, "pieces": pieces(op), "rows": rows, "cols": cols, "halves": halves, "blocks": parts, "stages": stages,
             "vector": vector_width(others.into_iter().flatten()).min(4), "mma_widths": [rows], "shared_bytes": shared_bytes,
             "settled": matches!(role, BaseRole::Weights | BaseRole::ComputeWeights | BaseRole::GatheredWeights),
             "formula": gate.map(|(formula, _)| function("formula", formula, out.dtype)),
@@ -99,7 +107,7 @@ impl Products<'_> {
         for (name, tensor) in ["out", "activated", "addend", "bias"].into_iter().zip(others) {
             constants[name] = tensor.map_or(Value::Null, view);
         }
-        let maps: [Arg; 2] = [gemm::operand(a, rows as u32), gemm::operand(b, 64)];
+        let maps: [Arg; 2] = [tensor_map(a, b.cols, rows as u32, 64), gemm::operand(b, 64)];
         let args = maps.into_iter().chain(others.into_iter().flatten().map(pointer)).collect();
         let source = Source::new("decode_stream", constants).threads(160).shared_bytes(shared_bytes as u32);
         kernels.launch(source, blocks(width.div_ceil(cols) * out.rows.div_ceil(rows) * parts, 1)?, args)

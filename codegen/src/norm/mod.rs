@@ -25,6 +25,7 @@ fn tight_team(width: u64) -> u64 {
     if usual > 32 && width <= 3 * 8 * usual / 2 { usual / 2 } else { usual }
 }
 
+/// An `out` that is twice as wide as `x` gets two terms, as in `Decode::SplitNorm`.
 pub fn norm(op: &Norm, kernels: &mut Kernels) -> Result<Launch, Error> {
     let other = op.gate.as_ref().map(|gate| gate.x).or(op.addend);
     require_vectorised([&op.out].into_iter().chain(&other))?;
@@ -114,20 +115,17 @@ fn rope_source<'a>(
     Ok((Source::new("rope", constants), THREADS / team))
 }
 
-/// One launch for rotations that are alike, and for a `copy` of whole heads.
-pub fn rope(ops: &[&Rope], copy: Option<[Tensor; 2]>, kernels: &mut Kernels) -> Result<Launch, Error> {
+/// One launch for rotations that are alike.
+pub fn rope(ops: &[&Rope], kernels: &mut Kernels) -> Result<Launch, Error> {
     let Rope { head_dim, interleaved, ref norm, ref positions, ref table, ref out, .. } = *ops[0];
-    let weights = ops.iter().map(|op| op.norm.as_ref().map(|norm| norm.weight)).chain([None]);
-    let all = Vec::from_iter(ops.iter().map(|op| [op.x, op.out]).chain(copy));
-    let (source, per_block) =
-        rope_source((head_dim, interleaved), norm.as_ref(), table, out, all.iter().flatten())?;
+    let all = ops.iter().flat_map(|op| [&op.x, &op.out]);
+    let (source, per_block) = rope_source((head_dim, interleaved), norm.as_ref(), table, out, all)?;
     let (mut args, mut sides, mut grid) = ([positions, table].map(pointer).to_vec(), Vec::new(), 0);
-    for ([x, out], weight) in all.iter().zip(weights) {
+    for Rope { norm, x, out, .. } in ops {
         let each = if out.cols.is_multiple_of(2 * head_dim) { 2 } else { 1 };
         let end = grid + (out.elements() / head_dim).div_ceil(each * per_block);
-        let turns = sides.len() < ops.len();
-        sides.push(json!({ "turns": turns, "each": each, "first": grid, "end": end, "x": view(x), "out": view(out) }));
-        args.extend([weight, Some(*x), Some(*out)].map(Arg::Pointer));
+        sides.push(json!({ "each": each, "first": grid, "end": end, "x": view(x), "out": view(out) }));
+        args.extend([norm.as_ref().map(|norm| norm.weight), Some(*x), Some(*out)].map(Arg::Pointer));
         grid = end;
     }
     kernels.launch(source.with(json!({ "gradient": false, "sides": sides })), blocks(grid, 1)?, args)

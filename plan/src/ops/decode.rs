@@ -6,7 +6,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::formula::Formula;
-use crate::ops::op::{AttentionShape, Rope};
+use crate::ops::op::{AttentionShape, NormKind, Rope};
 use crate::{Access, Tensor};
 
 /// The tokens of a page of keys and values.
@@ -88,7 +88,7 @@ impl Draw {
 pub enum Decode<T = Tensor> {
     /// Stores each place's `k` and `v`, and then does as `Attention` does, with `reach` for its `positions`. Position `p`
     /// of a sequence has the row `PAGE pages[sequence, p / PAGE] + p % PAGE` of `cache`, of `k.cols + v.cols`. Where
-    /// there is one key head and `v` is its last columns, a row can be `k` alone. `q` may be F32.
+    /// there is one key head and `v` is its last columns, a row can be `k` alone.
     Attention {
         shape: AttentionShape,
         places: T,
@@ -101,8 +101,12 @@ pub enum Decode<T = Tensor> {
         cache: T,
         out: T,
     },
-    /// Fused. Two rotations that are alike, and a copy of `v`'s first tensor to its second. Each tensor may be F32.
-    Rotate { q: Rope<T>, k: Rope<T>, v: Option<[T; 2]> },
+    /// Fused. Two rotations that are alike.
+    Rotate { q: Rope<T>, k: Rope<T> },
+    /// As `Norm`, over whole rows. `out` (BF16) is twice as wide as `x`: the result, and then what its rounding left.
+    SplitNorm { kind: NormKind, eps: f32, x: T, weight: T, bias: Option<T>, out: T },
+    /// `out = (the sum of x's halves) weightᵀ + bias`. With `activated` it has no `bias`, and goes on as `GatedMatmul` does.
+    SplitProduct { x: T, weight: T, bias: Option<T>, out: T, activated: Option<(Formula, T)> },
     /// As `Convolve`. A sequence's row of `cache` has its last inputs, `weight.cols` for each column.
     Convolve { activation: Formula, places: T, x: T, weight: T, bias: Option<T>, cache: T, out: T },
     /// As `Delta`. A sequence's row of `cache` (F32) has its states.
@@ -126,6 +130,8 @@ impl<T> Decode<T> {
         match self {
             Decode::Attention { .. } => "cached_attention",
             Decode::Rotate { .. } => "rotate",
+            Decode::SplitNorm { .. } => "split_norm",
+            Decode::SplitProduct { .. } => "split_product",
             Decode::Convolve { .. } => "cached_convolve",
             Decode::Delta { .. } => "cached_delta",
             Decode::Absorb { .. } => "absorb",
@@ -151,10 +157,21 @@ impl<T> Decode<T> {
                     out: f("out", Write, out),
                 }
             }
-            Decode::Rotate { q, k, v } => Decode::Rotate {
-                q: q.map(&mut f),
-                k: k.map(&mut f),
-                v: v.as_ref().map(|[x, out]| [f("x", Read, x), f("out", Write, out)]),
+            Decode::Rotate { q, k } => Decode::Rotate { q: q.map(&mut f), k: k.map(f) },
+            Decode::SplitNorm { kind, eps, x, weight, bias, out } => Decode::SplitNorm {
+                kind: *kind,
+                eps: *eps,
+                x: f("x", Read, x),
+                weight: f("weight", Read, weight),
+                bias: bias.as_ref().map(|t| f("bias", Read, t)),
+                out: f("out", Write, out),
+            },
+            Decode::SplitProduct { x, weight, bias, out, activated } => Decode::SplitProduct {
+                x: f("x", Read, x),
+                weight: f("weight", Read, weight),
+                bias: bias.as_ref().map(|t| f("bias", Read, t)),
+                out: f("out", Write, out),
+                activated: activated.as_ref().map(|(formula, t)| (formula.clone(), f("activated", Write, t))),
             },
             Decode::Convolve { activation, places, x, weight, bias, cache, out } => Decode::Convolve {
                 activation: activation.clone(),

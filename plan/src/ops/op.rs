@@ -245,8 +245,7 @@ impl Shuffle {
 pub const SQUARE_PARTIALS: u64 = 1024;
 
 /// `out = op(a) op(b) + bias + addend`, or with `accumulate`, `out += op(a) op(b)` (and neither of the others).
-/// `a` and `b` share a type; `out` has that type or F32; `bias` and `addend` have `out`'s, though a sampler's `bias` may have `a`'s.
-/// With `scales`, `a` and `b`
+/// `a` and `b` share a type; `out` has that type or F32; `bias` and `addend` have `out`'s. With `scales`, `a` and `b`
 /// are FP8 and stand for themselves times their factors, only `b` is transposed, and `out` is BF16 or F32.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Matmul<T = Tensor> {

@@ -247,9 +247,6 @@ fn check_indices(body: &Body, tables: &Tables, call: &Call, op: &Op) -> Checked 
             inputs.chain(results).chain(extras).try_for_each(|(tensor, due)| shared(tensor, due, share))
         }
         Op::Decode(_) => Err("it is an op of generation".into()),
-        Op::Matmul(op) if op.bias.is_some_and(|bias| bias.dtype != op.out.dtype) => {
-            Err("only in a sampler may `bias` differ in type from `out`".into())
-        }
         Op::LatentHeads(op) => rope(&op.positions, &op.table),
         Op::Routing(Routing::DocumentLoad { positions, remaining, .. }) => whole(positions, Some(remaining)),
         Op::Routing(_)

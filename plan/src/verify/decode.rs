@@ -1,10 +1,10 @@
 //! The contracts of the ops of generation.
 
 use super::maps::formula;
-use super::shapes::{F32, FLOAT, I32, alike, dense, float, head_norm, is, rope};
+use super::shapes::{self, F32, FLOAT, I32, alike, dense, float, is, norm, row};
 use super::{Checked, ensure};
-use crate::Tensor;
 use crate::ops::op::{Convolve, Decode, Delta, Draw, MAX_TOP, PAGE, RunPlace};
+use crate::{DType, Op, Tensor};
 
 pub fn check(op: &Decode) -> Checked {
     let runs = |places: &Tensor, x: &Tensor| dense("places", places, I32, x.rows, RunPlace::WORDS);
@@ -15,7 +15,7 @@ pub fn check(op: &Decode) -> Checked {
                 heads > 0 && heads.is_multiple_of(shape.kv_heads) && v.cols.is_multiple_of(shape.kv_heads);
             ensure!(fits && shape.folded.is_one(), "its heads do not fit");
             float("v", v).and(runs(places, v))?;
-            is("q", q, &[v.dtype, crate::DType::F32], v.rows, heads.saturating_mul(shape.head_dim))?;
+            is("q", q, dtype, v.rows, heads.saturating_mul(shape.head_dim))?;
             is("k", k, dtype, v.rows, shape.kv_heads.saturating_mul(shape.head_dim))?;
             is("out", out, dtype, v.rows, heads.saturating_mul(v.cols / shape.kv_heads))?;
             sinks.iter().try_for_each(|sinks| is("sinks", sinks, FLOAT, v.rows, heads))?;
@@ -26,18 +26,28 @@ pub fn check(op: &Decode) -> Checked {
             let cols = if is_within && cache.cols == k.cols { k.cols } else { k.cols + v.cols };
             dense("cache", cache, dtype, cache.rows / PAGE * PAGE, cols)
         }
-        Decode::Rotate { q, k, v } => {
-            let weights = [q, k].map(|op| op.norm.as_ref().map(|norm| norm.weight.dtype));
-            ensure!(q.is_like(k) && weights[0] == weights[1], "its rotations are not alike");
-            for [x, out] in [[q.x, q.out], [k.x, k.out]].iter().chain(v) {
-                is("x", x, FLOAT, q.x.rows, x.cols).and(is("out", out, FLOAT, x.rows, x.cols))?;
-                rope(x, q.head_dim, &q.positions, &q.table)?;
-            }
-            [q, k].into_iter().try_for_each(|op| {
-                let Some(norm) = &op.norm else { return Ok(()) };
-                float("weight", &norm.weight)?;
-                head_norm(&Tensor { dtype: norm.weight.dtype, ..op.x }, op.head_dim, norm, None)
-            })
+        Decode::Rotate { q, k } => {
+            ensure!(q.is_like(k) && q.x.dtype == k.x.dtype, "its rotations are not alike");
+            [q, k].into_iter().try_for_each(|op| shapes::check(&Op::Rope(op.clone())))
+        }
+        Decode::SplitNorm { eps, x, weight, bias, out, .. } => {
+            is("x", x, F32, x.rows, weight.cols).and(is("out", out, &[DType::Bf16], x.rows, 2 * x.cols))?;
+            norm(&out.columns(0, x.cols), weight, *eps, None)?;
+            row("bias", bias.as_ref(), weight.dtype, weight.cols)
+        }
+        Decode::SplitProduct { x, weight, bias, out, activated } => {
+            is("x", x, &[DType::Bf16], x.rows, 2 * weight.cols)?;
+            dense("weight", weight, &[x.dtype], weight.rows, weight.cols)?;
+            is("out", out, FLOAT, x.rows, weight.rows).and(row(
+                "bias",
+                bias.as_ref(),
+                out.dtype,
+                out.cols,
+            ))?;
+            let Some((formula, activated)) = activated.clone() else { return Ok(()) };
+            ensure!(bias.is_none(), "`activated` comes with no `bias`");
+            let x = x.columns(0, weight.cols);
+            shapes::check(&Op::GatedMatmul { formula, x, weight: *weight, gate_up: *out, out: activated })
         }
         Decode::Absorb { heads, key_rows, values, x, weight, adapter, out } => {
             let (dtype, latent) = (&[x.dtype], weight.cols + adapter.map_or(0, |own| own.cols));

@@ -292,8 +292,7 @@ fn matmul(op: &Matmul) -> Checked {
         !op.accumulate || (op.bias.is_none() && op.addend.is_none()),
         "`accumulate` excludes `bias` and `addend`"
     );
-    let is_narrow = op.scales.is_none() && op.bias.is_some_and(|bias| bias.dtype == a.dtype);
-    row("bias", op.bias.as_ref(), if is_narrow { a.dtype } else { out.dtype }, out.cols)?;
+    row("bias", op.bias.as_ref(), out.dtype, out.cols)?;
     alike(("out", out), &[("addend", op.addend.as_ref())])
 }
 
@@ -309,11 +308,11 @@ pub fn norm(x: &Tensor, weight: &Tensor, eps: f32, partials: Option<&Tensor>) ->
     partials.map_or(Ok(()), |partials| dense("partials", partials, F32, partial_rows(x.rows), weight.cols))
 }
 
-pub fn head_norm(x: &Tensor, head_dim: u64, fused: &HeadNorm, partials: Option<&Tensor>) -> Checked {
+fn head_norm(x: &Tensor, head_dim: u64, fused: &HeadNorm, partials: Option<&Tensor>) -> Checked {
     row("weight", Some(&fused.weight), x.dtype, head_dim).and(norm(x, &fused.weight, fused.eps, partials))
 }
 
-pub fn rope(x: &Tensor, head_dim: u64, positions: &Tensor, table: &Tensor) -> Checked {
+fn rope(x: &Tensor, head_dim: u64, positions: &Tensor, table: &Tensor) -> Checked {
     ensure!(x.cols.is_multiple_of(head_dim), "`head_dim` {head_dim} does not divide {} columns", x.cols);
     ensure!(
         table.cols.is_multiple_of(2) && head_dim.is_multiple_of(2) && table.cols <= head_dim,

@@ -179,7 +179,7 @@ impl Space {
         let mut chunked = self.clone();
         let chunks = is_free(Field::ChunkTokens) && !self.base.fp8;
         chunked.base.chunk_tokens = self.base.chunk_tokens.or(chunks.then_some(layout::CHUNK_TOKENS));
-        let states = [[false; 3], [true, false, false], [true, true, false], [true; 3]];
+        let states = [[false; 3], [true, false, false], [false, true, false], [true, true, false], [true; 3]];
         let all = states.into_iter().flat_map(|[optimizer, weights, gradients]| {
             [false, true].map(|activations| Offload { optimizer, activations, weights, gradients })
         });

@@ -10,7 +10,7 @@ use crate::target::samples::Kernel;
 use crate::target::shapes::{Shape, roofline, traffic};
 
 /// Of the library's rate, for the grouped GEMM of cards other than Hopper.
-const GROUPED_SHARE: f64 = 0.3;
+const GROUPED_SHARE: f64 = 0.5;
 /// How many times as long these took on Hopper, forward and backward: attention's `mma` kernels beside the model of
 /// Hopper's own, and the convolution beside a pass over its memory.
 const MMA_ATTENTION: [f64; 2] = [2.0, 2.1];

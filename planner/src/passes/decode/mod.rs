@@ -3,6 +3,7 @@
 
 mod latent;
 mod rotate;
+mod split;
 
 use shardwright_plan::op::{
     Attention, Collective, CollectiveKind, Convolve, Decode, Delta, Draw, Head, HeadAdapter, MAX_TOP, Matmul,
@@ -37,6 +38,8 @@ pub fn forward(context: &Context, name: &str, kind: &Kind, storage: &Storage) ->
     latent::absorb(&mut graph);
     keep_what_a_token_needs(&mut graph);
     rotate::join(&mut graph);
+    split::norms(&mut graph);
+    graph.sweep();
     if graph
         .values()
         .any(|value| matches!(&graph.value(value).home, Home::Weight(slots) if !joins_alike(slots)))
@@ -155,13 +158,14 @@ fn draw(routine: &mut Unbound, head: &Head) -> Vec<Op> {
         let key = Key::Own(BaseRole::Scratch);
         routine.dense(key.clone(), align(routine.bytes(&key)), DType::F32, rows, cols)
     };
-    let own = scratch(places);
+    let (bias, own) = (head.bias.map(|bias| (bias, scratch(1))), scratch(places));
+    let mut ops = Vec::from_iter(bias.map(|(x, out)| Op::Copy { x, out }));
     let product = Matmul {
         a: head.x,
         b: head.weight,
         transpose_a: false,
         transpose_b: true,
-        bias: head.bias,
+        bias: bias.map(|(_, wide)| wide),
         addend: None,
         accumulate: false,
         scales: None,
@@ -174,8 +178,14 @@ fn draw(routine: &mut Unbound, head: &Head) -> Vec<Op> {
         addend: Some(own),
         ..product.clone()
     };
-    let mut ops =
-        Vec::from_iter([product.clone()].into_iter().chain(head.adapter.map(adapted)).map(Op::Matmul));
+    // As `split` leaves it.
+    ops.push(if head.x.cols == 2 * head.weight.cols {
+        let Matmul { a: x, b: weight, bias, out, .. } = product;
+        Op::Decode(Decode::SplitProduct { x, weight, bias, out, activated: None })
+    } else {
+        Op::Matmul(product.clone())
+    });
+    ops.extend(head.adapter.map(adapted).map(Op::Matmul));
     let logits = if head.ranks.is_one() { own } else { scratch(places * u64::from(head.ranks.size)) };
     let gather =
         Collective { kind: CollectiveKind::AllGather, group: head.ranks.into(), x: Some(own), out: logits };

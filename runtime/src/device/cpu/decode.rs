@@ -3,12 +3,14 @@
 use std::ops::Range;
 
 use rayon::prelude::*;
-use shardwright_plan::op::{AttentionShape, Decode, Delta, Draw, PAGE, RunPlace};
+use shardwright_plan::op::{AttentionShape, Decode, Delta, Draw, Norm, PAGE, RunPlace};
 
 use super::formula::Machine;
-use super::math::{combine, dot, exp, max, sum, tanh, update};
+use super::math::{add_to, combine, dot, exp, max, sum, tanh, update};
+use super::matmul::{Factor, product};
 use super::memory::View;
-use super::{Checked, elementwise, norm};
+use super::tile::Tile;
+use super::{Checked, formula, norm};
 use crate::base::random::Key;
 
 fn words<const N: usize>(of: View, row: usize) -> [u32; N] {
@@ -49,9 +51,20 @@ impl Run {
 
 pub fn decode(op: &Decode<View>) -> Checked {
     match *op {
-        Decode::Rotate { ref q, ref k, v } => {
-            norm::rope(q).and(norm::rope(k))?;
-            v.into_iter().for_each(|[x, out]| elementwise::copy(x, out));
+        Decode::Rotate { ref q, ref k } => norm::rope(q).and(norm::rope(k))?,
+        Decode::SplitNorm { kind, eps, x, weight, bias, out } => {
+            let (mut whole, [rounded, rest]) = (Tile::default(), out.halves());
+            let out = whole.shape(x.rows(), x.cols()).view();
+            norm::norm(&Norm { kind, eps, x, weight, bias, addend: None, gate: None, out });
+            whole.store(rounded);
+            combine(&mut whole, &Tile::of(rounded), |whole, rounded| whole - rounded);
+            whole.store(rest);
+        }
+        Decode::SplitProduct { x, weight, bias, out, ref activated } => {
+            let [mut whole, rest] = x.halves().map(Tile::of);
+            add_to(&mut whole, &rest);
+            product(out, Factor::plain(whole.view()), Factor::transposed(weight), bias.as_slice());
+            activated.iter().for_each(|(own, activated)| formula::plain(own, &out.halves(), &[*activated]));
         }
         Decode::Attention { shape, places, reach, pages, q, k, v, sinks, cache, out } => {
             out.zero();

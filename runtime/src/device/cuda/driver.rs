@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
-use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError};
+use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError, result};
 use shardwright_plan::cuda::Kernel;
 
 use super::libraries;
@@ -49,22 +49,40 @@ pub unsafe fn copy(stream: &CudaStream, from: u64, to: u64, bytes: u64) -> Resul
 impl Gpu {
     /// The visible GPU of that number. More ranks than GPUs take them in turn.
     pub fn open(local_rank: u32) -> Result<Self, DeviceError> {
-        libraries::driver()?;
-        let open = |count: i32| CudaContext::new(local_rank as usize % count.max(1) as usize);
-        let context = CudaContext::device_count().and_then(open).map_err(|error| {
-            let why = DeviceError::from(error);
-            DeviceError::Unavailable(format!(
-                "the driver offers no usable GPU; check CUDA_VISIBLE_DEVICES. {why}"
-            ))
-        })?;
-        let attribute = |name| context.attribute(name).map(|value| value as u32);
+        let context = Self::with_ordinal(local_rank, CudaContext::new)?;
         Ok(Gpu {
             name: context.name()?,
-            capability: 10 * attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
-                + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
-            multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+            capability: Self::capability_of(local_rank)?,
+            multiprocessors: context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as u32,
             stream: context.new_stream()?,
         })
+    }
+
+    /// It makes no context, which takes far longer.
+    pub fn capability_of(local_rank: u32) -> Result<u32, DeviceError> {
+        Self::with_ordinal(local_rank, |ordinal| {
+            let device = result::device::get(ordinal as i32)?;
+            // SAFETY: the driver has just given this device.
+            let attribute =
+                |name| unsafe { result::device::get_attribute(device, name) }.map(|value| value as u32);
+            Ok(10 * attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
+                + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?)
+        })
+    }
+
+    fn with_ordinal<T>(
+        local_rank: u32,
+        then: impl FnOnce(usize) -> Result<T, DriverError>,
+    ) -> Result<T, DeviceError> {
+        libraries::driver()?;
+        CudaContext::device_count()
+            .and_then(|count| then(local_rank as usize % count.max(1) as usize))
+            .map_err(|error| {
+                let why = DeviceError::from(error);
+                DeviceError::Unavailable(format!(
+                    "the driver offers no usable GPU; check CUDA_VISIBLE_DEVICES. {why}"
+                ))
+            })
     }
 
     /// Makes this GPU current on the calling thread, which every other call needs.
@@ -80,7 +98,7 @@ impl Gpu {
 
     /// Free and total bytes.
     pub fn memory(&self) -> Result<(u64, u64), DeviceError> {
-        let (free, total) = cudarc::driver::result::mem_get_info()?;
+        let (free, total) = result::mem_get_info()?;
         Ok((free as u64, total as u64))
     }
 

@@ -68,8 +68,7 @@ pub fn describe_gpu() -> Result<(String, u32, u64), DeviceError> {
 
 /// Of the GPU of that number.
 pub fn capability(gpu: u32) -> Result<u32, DeviceError> {
-    let _turn = turn();
-    Ok(Gpu::open(gpu)?.capability)
+    Gpu::capability_of(gpu)
 }
 
 /// Of the GPU that `describe_gpu` describes.
@@ -221,16 +220,17 @@ impl CudaBackend {
         let _turn = turn();
         let (cache, plan) = (Cache::open()?, stage_of(&body, rank)?);
         let (launcher, transfers) = std::thread::scope(|scope| {
-            let compiling = scope.spawn(|| compile::compile_all(&body.cuda, &cache));
+            let compiling = scope.spawn(|| {
+                compile::compile_all(
+                    &Table { capability: Gpu::capability_of(local_rank)?, ..body.cuda.clone() },
+                    &cache,
+                )
+            });
             let mut launcher = open(&body, rank, local_rank)?;
             let mut transfers = Transfers::new()?;
             tune::prepare_gemms(&mut launcher, &mut transfers, &cache, &body, plan, overlap)?;
             launcher.arena.fill(&launcher.gpu, 0, plan.arena_bytes, 0)?;
-            let mut cubins = compiling.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
-            let capability = launcher.gpu.capability;
-            if capability != body.cuda.capability {
-                cubins = compile::compile_all(&Table { capability, ..body.cuda.clone() }, &cache)?;
-            }
+            let cubins = compiling.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
             for (kernel, cubin) in body.cuda.kernels.iter().zip(&cubins) {
                 launcher.functions.push(Function::load(kernel, cubin)?);
             }
