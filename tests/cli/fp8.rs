@@ -284,6 +284,26 @@ fn named_gradients(plan: shardwright_plan::Plan) -> Vec<(Vec<f32>, String)> {
     names.into_iter().map(|name| (trainer.gradient(&name).unwrap(), name)).collect()
 }
 
+/// A second rounding of the rows and of their gradients would make the error of `mlp.experts.up` a tenth larger or more.
+#[test]
+fn rows_that_travel_in_fp8_are_rounded_once() {
+    let error = |recipe: &str, ep| {
+        let run = |precision: &str| {
+            let all = named_gradients(
+                mixture(precision, Overrides { dp: Some(2), ep: Some(ep), ..Overrides::default() }).unwrap(),
+            );
+            Vec::from_iter(
+                all.into_iter().filter(|(_, name)| name.contains("experts.up")).flat_map(|(own, _)| own),
+            )
+        };
+        relative_error(&run(&format!("mlp.experts = fp8({recipe})")), &run(""))
+    };
+    for recipe in ["tensorwise", "delayed", "blockwise"] {
+        let (sent, kept) = (error(recipe, 2), error(recipe, 1));
+        assert!(sent < 1.05 * kept, "{recipe}: {sent} against {kept}");
+    }
+}
+
 #[test]
 fn experts_routers_and_the_output_layer_are_near_bf16_in_each_of_their_gradients() {
     let b200 = || Overrides { gpu: Some("b200".into()), ..Overrides::default() };

@@ -83,6 +83,8 @@ pub fn add(cases: &mut Cases) {
         ("blockwise", blockwise, F32, [256, 128], 1, 1, 3 * TOKENS),
         ("many_tiles", blockwise, Bf16, [2432, 384], 1, 1, 3 * TOKENS),
         ("rounds", blockwise, F32, [256, 128], 4, 2, 900),
+        ("sent_delayed", delayed, F32, [640, 128], 2, 1, 3 * TOKENS),
+        ("sent_tensorwise", tensorwise, F32, [256, 128], 2, 1, 3 * TOKENS),
         ("tensorwise", tensorwise, Bf16, [384, 256], 1, 1, 3 * TOKENS),
         ("delayed", delayed, F32, [256, 128], 1, 1, 3 * TOKENS),
         ("mxfp8", mxfp8, F32, [256, 128], 1, 1, 3 * TOKENS),

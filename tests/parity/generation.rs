@@ -64,7 +64,7 @@ pub fn check(fixture: &Fixture, device: Device) -> Result<()> {
     Ok(())
 }
 
-/// With an FP32 residual stream, the head reads its norm in two terms.
+/// With an FP32 residual stream, the head reads its norm in two terms, and the sampler is no further from FP32 than `score`.
 pub fn in_bf16(fixture: &Fixture) -> Result<()> {
     let (precision, residual) = (Some(ComputeChoice::Bf16), Some(Precision::Fp32));
     let overrides = Overrides { precision, residual, sampler_bytes: Some(4 << 20), ..Overrides::default() };
@@ -82,7 +82,9 @@ pub fn in_bf16(fixture: &Fixture) -> Result<()> {
     let sampling = Sampling { max_tokens: Some(1), prompt_logprobs: true, ..Sampling::default() };
     let ours =
         trainer.generate(&[prompt], &sampling, None)?.concat().remove(0).prompt_logprobs.unwrap_or_default();
-    let error = relative_error(&ours, &fixture.expected["logprobs"][..prompt.len() - 1]);
-    ensure!(error <= 4e-3, "the prompt is {error:.1e} from PyTorch");
+    let scores = trainer.score(&[Example::new(prompt.to_vec())])?.concat();
+    let [error, of_scores] =
+        [ours, scores].map(|own| relative_error(&own, &fixture.expected["logprobs"][..prompt.len() - 1]));
+    ensure!(error <= of_scores, "the prompt is {error:.1e} from PyTorch, and its scores {of_scores:.1e}");
     Ok(())
 }

@@ -2,24 +2,34 @@
 
 use serde_json::json;
 use shardwright_plan::cuda::{Arg, Blocks, Launch};
-use shardwright_plan::op::{Cast, EXPERT_RUN, Fp8Step, Quantized, Rows, Scaling};
+use shardwright_plan::op::{Cast, Dispatch, EXPERT_RUN, Fp8Step, Quantized, Rows, Scaling};
 use shardwright_plan::rounds::Grouped;
 
 use crate::Error;
 use crate::base::kernels::{Kernels, Source, blocks, pointer, require_vectorised, view};
 use crate::fp8::{describe, in_warps, pairs, with_stash};
 use crate::gemm;
-use shardwright_plan::{Implementation, Target, Tensor};
+use shardwright_plan::{DType, Implementation, Target, Tensor};
 
 /// `activation` is the text of the op's formula.
 pub fn step(
     step: &Fp8Step,
-    (local, activation): (u64, &str),
+    (dispatch, activation): (Dispatch, &str),
     chosen: Implementation,
     target: Target,
     kernels: &mut Kernels,
 ) -> Result<Vec<Launch>, Error> {
+    let local = dispatch.local();
     let (source, grid, args) = match step {
+        Fp8Step::Send { index, copies, x, out } => {
+            require_vectorised([x])?;
+            let constants = json!({
+                "index": view(index), "x": view(x), "out": view(&out.values), "e5m2": out.values.dtype == DType::E5m2,
+                "copies": copies, "capacity": dispatch.capacity,
+            });
+            let args = [index, x, &out.values].map(pointer).into();
+            (Source::new("fp8_experts_send", constants), blocks(x.elements(), 256 * 8)?, args)
+        }
         Fp8Step::Invert { index, picks } => (
             Source::new("fp8_experts_invert", json!({ "index": view(index) })),
             blocks(index.elements(), 256)?,
@@ -66,7 +76,7 @@ fn quantize(
     kernels: &mut Kernels,
 ) -> Result<Vec<Launch>, Error> {
     let (name, x, cols, others) = match *rows {
-        Rows::Picked { x, picks } => ("picked", x, x.cols, [Some(picks), None, None, None]),
+        Rows::Picked { x, picks, .. } => ("picked", x, x.cols, [Some(picks), None, None, None]),
         Rows::Activate { gate_up, weights } => {
             ("activate", gate_up, gate_up.cols / 2, [None, Some(weights), None, None])
         }
@@ -84,7 +94,7 @@ fn quantize(
         let described: Vec<_> = casts.iter().map(|cast| describe(cast, &mut args)).collect();
         let constants = json!({
             "source": name, "x": view(&x), "rows": height, "cols": cols, "local": local,
-            "amaxes": amaxes.len(), "casts": described, "formula": activation,
+            "amaxes": amaxes.len(), "casts": described, "formula": activation, "format": x.dtype,
         });
         let source = Source::new("fp8_experts_cast", constants).named(&format!("fp8_experts_{verb}_{name}"));
         kernels.launch(

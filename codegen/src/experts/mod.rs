@@ -48,13 +48,7 @@ pub fn experts(
         let mut launches = Vec::new();
         while let Some(first) = steps.first() {
             if let RoundStep::Fp8(step) = first {
-                launches.extend(fp8_experts::step(
-                    step,
-                    (dispatch.local(), activation),
-                    chosen,
-                    target,
-                    kernels,
-                )?);
+                launches.extend(fp8_experts::step(step, (dispatch, activation), chosen, target, kernels)?);
                 steps = &steps[1..];
                 continue;
             }

@@ -45,8 +45,8 @@ impl<T> ExpertsFp8<T> {
 /// The experts' rows, which are rounded to BF16 and never reach memory.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Rows {
-    /// Row `i` is `x[picks[i]]`.
-    Picked { x: Tensor, picks: Tensor },
+    /// Row `i` is `x[picks[i]]`. With `factors`, `x` is what `Fp8Step::Send` made.
+    Picked { x: Tensor, factors: Option<Tensor>, picks: Tensor },
     /// The result of `Step::Activate`.
     Activate { gate_up: Tensor, weights: Tensor },
     /// The `dgate_up` of `Step::ActivateGrad`, and again the activation. It writes `dweights`.
@@ -57,6 +57,8 @@ pub enum Rows {
 pub enum Fp8Step {
     /// `picks[index[i, j]] = i`.
     Invert { index: Tensor, picks: Tensor },
+    /// `RoundStep::Scatter`, and a cast of each run of 128 by a power of two. The factors have a row for each row too.
+    Send { index: Tensor, copies: u32, x: Tensor, out: Quantized },
     /// To spread operands: `casts` has one for the rows, and may have one for what they give again. With `measures`, it
     /// first writes their amaxes.
     Quantize { starts: Tensor, rows: Rows, measures: bool, casts: Vec<Cast> },

@@ -292,14 +292,6 @@ impl Builder<'_> {
         self.steps.push(RoundStep::Scatter { index: rows, copies: 1, x: arriving, out });
     }
 
-    /// The first half of `send`: gives the matrix whose rows are then the experts', in no order.
-    fn deliver(&mut self, index: Tensor, x: Tensor) -> Tensor {
-        let Some([leaving, arriving]) = self.wires else { return x };
-        self.steps.push(RoundStep::Scatter { index, copies: self.op.dispatch.sharing, x, out: leaving });
-        self.exchange(CollectiveKind::Dispatch, Some(leaving), arriving);
-        arriving
-    }
-
     /// The transpose of `send`.
     fn bring(&mut self, held: Held, index: Tensor, mut x: Tensor, out: Tensor, add: bool) {
         if let Some(([leaving, arriving], rows)) = self.route(held, x) {

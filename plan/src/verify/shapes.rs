@@ -226,8 +226,9 @@ fn collective(op: &Collective) -> Checked {
     ranks::well_formed_group(&op.group)?;
     let (out, members) = (&op.out, u64::from(op.group.size()));
     ensure!(members > 1, "the group has one member");
-    let gathers_fp8 = (op.kind, out.dtype) == (CollectiveKind::AllGather, DType::E4m3);
-    dense("out", out, if gathers_fp8 { &[DType::E4m3] } else { FLOAT }, out.rows, out.cols)?;
+    let moves_fp8 =
+        matches!(op.kind, CollectiveKind::AllGather | CollectiveKind::AllToAll) && out.dtype.bytes() == 1;
+    dense("out", out, if moves_fp8 { &[DType::E4m3, DType::E5m2] } else { FLOAT }, out.rows, out.cols)?;
     let (x, count) = (op.x.as_ref(), out.elements());
     let (whole, due) = match op.kind {
         CollectiveKind::AllReduce => (members, count),

@@ -3,7 +3,7 @@
 use shardwright_plan::op::Experts;
 use shardwright_plan::rounds::{Rounds, collectives};
 use shardwright_plan::{Category, Op, Precision};
-use shardwright_planner::{Overrides, explain, sent_bytes};
+use shardwright_planner::{ComputeChoice, Overrides, explain, sent_bytes};
 
 use crate::refusals::check as refused;
 use crate::{flags, llama, plan};
@@ -41,6 +41,20 @@ fn each_pass_sends_the_routed_tokens_out_and_back() {
     let (rows, weights) = (("all_to_all", 96 * 64), ("all_to_all", 96 * 4));
     assert_eq!(sent(&ops[0]), [("all_gather", 3 * 8 * 4), rows, weights, rows]);
     assert_eq!(sent(&ops[1]), [rows, rows, weights]);
+}
+
+#[test]
+fn rows_go_to_fp8_experts_in_fp8() {
+    let source = crate::example("qwen3-30b-a3b-4l");
+    let row_bytes = |precision| {
+        let ops = experts(&source, flags!(dp = 4, ep = 4, precision = precision));
+        let steps = Vec::from_iter(ops[..2].iter().flat_map(|op| Rounds::of(op).first));
+        let rows = collectives(&steps).filter(|op| op.kind.is_routed() && op.out.cols > 1);
+        Vec::from_iter(rows.map(|op| op.out.cols * op.out.dtype.bytes()))
+    };
+    assert_eq!(row_bytes(ComputeChoice::Bf16), [4096; 4]);
+    // A factor for each 128. The results, and the rows' gradients, come back in BF16.
+    assert_eq!(row_bytes(ComputeChoice::Fp8), [2048 + 64, 4096, 2048 + 64, 4096]);
 }
 
 #[test]

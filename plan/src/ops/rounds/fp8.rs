@@ -1,7 +1,10 @@
 //! A round's steps in FP8. Rows are cast on their way to the experts, and activations as they are made.
 
 use super::{Builder, Carver, Grouped, Held, RoundStep, by_choice, halves};
-use crate::ops::op::{Cast, ExpertGradients, Experts, ExpertsFp8, Fp8Step, Quantized, Rows, Scaling, spread};
+use crate::ops::op::{
+    Cast, CollectiveKind, EXPERT_RUN, ExpertGradients, Experts, ExpertsFp8, Fp8Step, Quantized, Rows,
+    Scaling, spread,
+};
 use crate::{DType, Tensor};
 
 /// What a round casts, in the order of `InnerCasts::delayed`.
@@ -26,6 +29,15 @@ fn room(
     let (rows, cols) = if transposed { (cols, rows) } else { (rows, cols) };
     let (down, across) = fp8.recipe.scalings[0].factors(rows, cols);
     Quantized { values: memory.take(dtype, rows, cols), factors: memory.take(DType::F32, down, across) }
+}
+
+/// A wire's rows in FP8, as they are sent, and their two parts: each has its values and then their factors.
+fn packed(wire: Tensor, dtype: DType) -> (Tensor, Quantized) {
+    let runs = wire.cols / EXPERT_RUN;
+    let whole =
+        Tensor::dense(wire.base, wire.offset, dtype, wire.rows, wire.cols + 4 * runs.next_multiple_of(4));
+    let factors = Tensor { dtype: DType::F32, stride: whole.cols / 4, ..whole.columns(wire.cols, runs) };
+    (whole, Quantized { values: whole.columns(0, wire.cols), factors })
 }
 
 /// What a round holds in place of its rows.
@@ -100,10 +112,19 @@ impl Fp8Builder<'_, '_> {
         [0, 1, 2].map(|at| Quantized { values: op.matrices()[at], factors: self.fp8.factors[at] })
     }
 
-    /// From the tokens' rows to the experts'.
+    /// From the tokens' rows to the experts'. Between ranks they are FP8, and both casts scale by powers of two, so that
+    /// the second rounds only what underflows.
     fn send(&mut self, x: Tensor, cast: Cast) {
-        let x = self.builder.deliver(self.held.slots, x);
-        self.quantize(Rows::Picked { x, picks: self.own.picks }, vec![cast]);
+        let picks = self.own.picks;
+        let Some(wires) = self.builder.wires else {
+            return self.quantize(Rows::Picked { x, factors: None, picks }, vec![cast]);
+        };
+        let dtype = cast.plain.expect("a product reads the rows").values.dtype;
+        let [(leaving, out), (arriving, arrived)] = wires.map(|wire| packed(wire, dtype));
+        self.push(Fp8Step::Send { index: self.held.slots, copies: self.builder.op.dispatch.sharing, x, out });
+        self.builder.exchange(CollectiveKind::Dispatch, Some(leaving), arriving);
+        let rows = Rows::Picked { x: arrived.values, factors: Some(arrived.factors), picks };
+        self.quantize(rows, vec![Cast { power_of_two: true, ..cast }]);
     }
 
     /// Up to the input of the activation.

@@ -30,6 +30,14 @@ pub fn groups(starts: View) -> Vec<Range<usize>> {
     (1..starts.rows()).map(|next| starts.index(next - 1)..starts.index(next)).collect()
 }
 
+/// The rows that one row of an index names.
+pub fn named(index: View, row: usize, copies: u32, dispatch: Dispatch) -> impl Iterator<Item = usize> {
+    let firsts = (0..index.cols()).map(move |col| index_at(index, row, col)).filter(|&first| first != NONE);
+    firsts.flat_map(move |first| {
+        (0..copies as usize).map(move |copy| first + copy * dispatch.capacity as usize)
+    })
+}
+
 fn grouped_rows<'a>(starts: View, view: View<'a>) -> View<'a> {
     view.row_range(0..starts.index(starts.rows() - 1))
 }
@@ -41,13 +49,7 @@ pub fn step<'a>(
     round: usize,
     view: impl Fn(&Tensor) -> View<'a>,
 ) {
-    let (member, capacity) = (dispatch.ranks.index(rank) as usize, dispatch.capacity as usize);
-    // The rows that one row of an index names.
-    let named = |index: View<'a>, row: usize, copies: u32| {
-        let firsts =
-            (0..index.cols()).map(move |col| index_at(index, row, col)).filter(|&first| first != NONE);
-        firsts.flat_map(move |first| (0..copies as usize).map(move |copy| first + copy * capacity))
-    };
+    let member = dispatch.ranks.index(rank) as usize;
     match step {
         RoundStep::Sort { choices, order, counts } => {
             let ([choices, order, counts], mut seen) =
@@ -69,7 +71,7 @@ pub fn step<'a>(
             let [index, x, out] = [index, x, out].map(view);
             rows_of(x).for_each_init(Tile::default, |values, row| {
                 let values = values.load(x.row_range(row..row + 1));
-                named(index, row, *copies).for_each(|to| out.store(to, 0, values));
+                named(index, row, *copies, dispatch).for_each(|to| out.store(to, 0, values));
             });
         }
         RoundStep::Collect { index, copies, add, x, out } => {
@@ -80,7 +82,7 @@ pub fn step<'a>(
                 } else {
                     total.shape(1, out.cols()).fill(0.0)
                 }
-                named(index, row, *copies)
+                named(index, row, *copies, dispatch)
                     .for_each(|from| add_to(total, values.load(x.row_range(from..from + 1))));
                 out.store(row, 0, total);
             });
@@ -119,7 +121,7 @@ pub fn step<'a>(
             let dy = grouped_rows(view(starts), view(dy));
             activate_grad(activation, gate_up, weights, dy, dgate_up, dweights);
         }
-        RoundStep::Fp8(step) => super::fp8_experts::step(step, activation, view),
+        RoundStep::Fp8(step) => super::fp8_experts::step(step, dispatch, activation, view),
         RoundStep::Collective(_) => unreachable!("collectives go through the link"),
     }
 }

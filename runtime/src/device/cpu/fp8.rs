@@ -29,7 +29,7 @@ pub fn narrow_fp8(dtype: DType, values: &[f32], bytes: &mut [u8]) {
 }
 
 /// By its bits, under which NaN is above infinity.
-fn magnitude(values: &[f32]) -> u32 {
+pub fn magnitude(values: &[f32]) -> u32 {
     values.iter().map(|value| value.abs().to_bits()).max().unwrap_or(0)
 }
 

@@ -4,11 +4,12 @@ use std::ops::Range;
 
 use shardwright_plan::Tensor;
 use shardwright_plan::formula::Formula;
-use shardwright_plan::op::{Cast, Fp8Step, Quantized, Rows, spread};
+use shardwright_plan::op::{Cast, Dispatch, EXPERT_RUN, Fp8Step, Quantized, Rows, fp8_scale, spread};
 use shardwright_plan::rounds::Grouped;
 
-use super::experts::{NONE, activate, activate_grad, groups, index_at, put_index};
-use super::fp8::{bf16_in, cast, raise, widened};
+use super::experts::{NONE, activate, activate_grad, groups, index_at, named, put_index};
+use super::fp8::{bf16_in, cast, magnitude, raise, widened};
+use super::math::update;
 use super::matmul::{Factor, product};
 use super::memory::View;
 use super::tile::Tile;
@@ -22,13 +23,35 @@ fn places(starts: View) -> Vec<[Range<usize>; 2]> {
     (0..).zip(groups(starts)).map(place).collect()
 }
 
-pub fn step<'a>(step: &Fp8Step, activation: &Formula, view: impl Fn(&Tensor) -> View<'a>) {
+pub fn step<'a>(
+    step: &Fp8Step,
+    dispatch: Dispatch,
+    activation: &Formula,
+    view: impl Fn(&Tensor) -> View<'a>,
+) {
     match step {
         Fp8Step::Invert { index, picks } => {
             let [index, picks] = [index, picks].map(view);
             for row in 0..index.rows() {
                 let places = (0..index.cols()).map(|col| index_at(index, row, col));
                 places.filter(|&place| place != NONE).for_each(|place| put_index(picks, place, 0, row));
+            }
+        }
+        Fp8Step::Send { index, copies, x, out } => {
+            let ([index, x, out, factors], mut values) =
+                ([index, x, &out.values, &out.factors].map(view), Tile::default());
+            for row in 0..x.rows() {
+                let cast = |run: &mut [f32]| {
+                    let scale = fp8_scale(out.dtype(), f32::from_bits(magnitude(run)), true);
+                    update(run, |value| value * scale);
+                    1.0 / scale
+                };
+                values.load(x.row_range(row..row + 1));
+                let own = Vec::from_iter(values.chunks_mut(EXPERT_RUN as usize).map(cast));
+                for to in named(index, row, *copies, dispatch) {
+                    out.store(to, 0, &values);
+                    factors.store(to, 0, &own);
+                }
             }
         }
         Fp8Step::Quantize { starts, rows, measures, casts } => {
@@ -61,10 +84,15 @@ fn quantize<'a>(
         let (own, [out, recomputed]) =
             (|all| view(all).row_range(rows.clone()), results.map(|all| all.row_range(spread.clone())));
         match source {
-            Rows::Picked { x, picks } => {
-                let (x, picks) = (view(x), own(picks));
+            Rows::Picked { x, factors, picks } => {
+                let (x, factors, picks) = (view(x), factors.as_ref().map(&view), own(picks));
                 for (row, from) in (0..rows.len()).map(|row| (row, picks.index(row))) {
-                    out.store(row, 0, tile.load(x.row_range(from..from + 1)));
+                    tile.load(x.row_range(from..from + 1));
+                    for (run, values) in tile.chunks_mut(EXPERT_RUN as usize).enumerate() {
+                        let factor = factors.map_or(1.0, |factors| factors.get(from, run));
+                        update(values, |value| value * factor);
+                    }
+                    out.store(row, 0, &tile);
                 }
             }
             Rows::Activate { gate_up, weights } => activate(activation, own(gate_up), own(weights), out),
