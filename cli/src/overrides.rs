@@ -126,6 +126,7 @@ pub struct OverrideArgs {
 pub enum RecomputeArg {
     None,
     Selective,
+    Most,
     Full,
     Auto,
 }
@@ -215,6 +216,7 @@ impl OverrideArgs {
             recompute: self.recompute.map(|choice| match choice {
                 RecomputeArg::None => Recompute::None,
                 RecomputeArg::Selective => Recompute::Selective,
+                RecomputeArg::Most => Recompute::Most,
                 RecomputeArg::Full => Recompute::Full,
                 RecomputeArg::Auto => Recompute::Auto,
             }),

@@ -341,7 +341,7 @@ fn attention_is_near_bf16_in_each_gradient_and_rounds_alike_whatever_is_recomput
         };
         let fp8 = |overrides| run("attention.core = fp8", overrides);
         let (bf16, plain) = (run("", Overrides::default()), fp8(Overrides::default()));
-        for recompute in [Recompute::Selective, Recompute::Full] {
+        for recompute in [Recompute::Selective, Recompute::Most, Recompute::Full] {
             assert_eq!(fp8(Overrides { recompute: Some(recompute), ..Overrides::default() }), plain);
         }
         let split = fp8(Overrides { tp: Some(2), cp: Some(2), ..Overrides::default() });

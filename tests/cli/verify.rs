@@ -21,7 +21,7 @@ fn models() -> Folder {
 fn every_layout_passes(precision: &str, tolerance: f64) {
     let folder = models();
     for model in ["m", "gpt2", "odd"] {
-        for (seed, recompute) in ["none", "selective", "full"].into_iter().enumerate() {
+        for (seed, recompute) in ["none", "selective", "full", "most"].into_iter().enumerate() {
             for flags in ["--micro-batch 3", "--micro-batch 2 --no-fusion"] {
                 let flags = format!("{precision} --recompute {recompute} {flags} --global-batch 6");
                 folder.ok(&format!("compile {model}.sw -o m.plan --force {flags}"));

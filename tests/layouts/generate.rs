@@ -137,7 +137,7 @@ impl Random {
             micro_batch: Some(micro_batch.into()),
             recompute: Some(self.pick(&[
                 Recompute::None,
-                Recompute::None,
+                Recompute::Most,
                 Recompute::Selective,
                 Recompute::Full,
             ])),

@@ -164,6 +164,7 @@ fn recompute(layout: &Layout) -> spec::Recompute {
     match layout.recompute.first().filter(|&first| layout.recompute.iter().all(|layer| layer == first)) {
         Some(Recompute::None) => spec::Recompute::None,
         Some(Recompute::Selective) => spec::Recompute::Selective,
+        Some(Recompute::Most) => spec::Recompute::Most,
         Some(Recompute::Full) => spec::Recompute::Full,
         None => spec::Recompute::Auto,
     }

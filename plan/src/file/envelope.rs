@@ -117,6 +117,8 @@ fn one() -> u32 {
 pub enum Recompute {
     None,
     Selective,
+    /// `Selective`, and the GEMMs that lead into attention or an MLP.
+    Most,
     Full,
 }
 

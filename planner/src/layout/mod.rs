@@ -108,6 +108,7 @@ pub fn resolve(spec: &Spec, flags: &Overrides) -> Result<(Layout, Vec<usize>), E
     let fixed = |asked: spec::Recompute| match asked {
         spec::Recompute::None | spec::Recompute::Auto => Recompute::None,
         spec::Recompute::Selective => Recompute::Selective,
+        spec::Recompute::Most => Recompute::Most,
         spec::Recompute::Full => Recompute::Full,
     };
     let dp = dp.unwrap_or((gpus / replica.max(1)).max(1));

@@ -273,6 +273,7 @@ impl Chain {
         name += match kind.recompute {
             Recompute::None => "",
             Recompute::Selective => "/selective",
+            Recompute::Most => "/most",
             Recompute::Full => "/full",
         };
         if kind.slots.iter().any(Slot::has_fp8) {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use shardwright_plan::op::{Collective, CollectiveKind, Shuffle};
 use shardwright_plan::{Access, Op, Recompute};
 
-use crate::ir::{Graph, OpId, Purpose, ValueId};
+use crate::ir::{Axis, Graph, OpId, Purpose, ValueId};
 
 /// Whatever the policy, with `regather` what was gathered from other ranks is gathered again rather than saved.
 pub fn recompute(graph: &mut Graph, policy: Recompute, regather: bool) {
@@ -59,6 +59,7 @@ impl Pass<'_> {
                 && match self.policy {
                     Recompute::None => self.regathers(id),
                     Recompute::Selective => self.regathers(id) || self.is_cheap(id),
+                    Recompute::Most => self.regathers(id) || self.is_cheap(id) || self.leads_in(id),
                     Recompute::Full => true,
                 }
         })
@@ -76,6 +77,17 @@ impl Pass<'_> {
                 Op::Splice(op) => op.splits,
                 op => matches!(op, Op::Shuffle { how: Shuffle::Unfold, .. }),
             }
+    }
+
+    /// Whether it is a product, or joins products, that does not return to the residual stream.
+    fn leads_in(&self, id: OpId) -> bool {
+        let op = self.graph.op(id);
+        let returns = |&(_, access, &value): &(_, Access, &ValueId)| {
+            access != Access::Read && self.graph.shape(value).has(Axis::Hidden)
+        };
+        let is_product = matches!(op, Op::Matmul(_) | Op::GatedMatmul { .. });
+        let joins = matches!(op, Op::Add { .. } | Op::Scale { .. } | Op::Columns { .. } | Op::LatentHeads(_));
+        (is_product || joins) && !op.operands().iter().any(returns)
     }
 
     fn is_cheap(&self, id: OpId) -> bool {

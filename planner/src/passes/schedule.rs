@@ -65,10 +65,10 @@ pub fn schedule(graph: &Graph, delayed: bool, recompute: Recompute, chunked: boo
     let of = |wanted| roots.iter().filter(move |(section, _)| *section == wanted).map(|&(_, id)| id);
     let last_collective = of(Section::InputGradient)
         .rfind(|&id| is_collective(graph, id))
-        .filter(|_| !(delayed || chunked && recompute == Recompute::Full));
+        .filter(|_| !(delayed || chunked && recompute >= Recompute::Most));
     let spare = of(Section::WeightGradient).filter(|&id| last_collective.is_some() && is_product(graph, id));
     let mut placer = Placer { graph, timeline: Vec::new(), placed: BTreeSet::new(), spare: spare.collect() };
-    let is_eager = recompute == Recompute::Full && !delayed && last_collective.is_none();
+    let is_eager = recompute >= Recompute::Most && !delayed && last_collective.is_none();
     let mut waiting = Vec::from_iter(of(Section::WeightGradient).filter(|_| is_eager));
     for &(section, id) in &roots {
         if section == Section::InputGradient && is_product(graph, id) {

@@ -97,26 +97,44 @@ fn with_paired(searcher: &mut Searcher, space: &Space, found: Found, top: usize)
     })
 }
 
-/// At least one, with the space that it is of. Chunks and host memory are used only where nothing fits without them.
-fn fastest<'a>(spec: &'a Spec, space: &Space, top: usize) -> Result<(Space, Searcher<'a>, Found), Error> {
+/// Layouts, with the space that they are of.
+type Searched<'a> = (Space, Searcher<'a>, Found);
+
+/// At least one. Chunks and host memory are used only where nothing fits without them.
+fn fastest<'a>(spec: &'a Spec, space: &Space, top: usize) -> Result<Searched<'a>, Error> {
     if space.megatron {
         crate::megatron::check_model(spec, &space.base)?;
     }
     let mut searcher = Searcher::new(spec);
     let found = searcher.fastest(space, top)?;
-    if !found.best.is_empty() {
-        return Ok((space.clone(), searcher, found));
-    }
-    let mut fitting = Vec::new();
-    for space in space.leaner().into_iter().filter(|_| found.leanest.is_some()) {
+    let best = if found.best.is_empty() {
+        let leaner = if found.leanest.is_some() { space.leaner() } else { Vec::new() };
+        match fastest_of(spec, leaner, None, top)? {
+            Some(best) => best,
+            None => return Err(reasons::nothing_fits(spec, &mut searcher, space, found)?),
+        }
+    } else {
+        (space.clone(), searcher, found)
+    };
+    Ok(fastest_of(spec, best.0.richer(), Some(best), top)?.expect("the first still fits"))
+}
+
+/// Of what fits in those spaces, and of `best`.
+fn fastest_of<'a>(
+    spec: &'a Spec,
+    spaces: Vec<Space>,
+    mut best: Option<Searched<'a>>,
+    top: usize,
+) -> Result<Option<Searched<'a>>, Error> {
+    let seconds = |found: &Found| found.best.first().map_or(f64::INFINITY, |(_, step)| step.seconds);
+    for space in spaces {
         let mut searcher = Searcher::new(spec);
         let found = searcher.run(&space, top)?;
-        fitting.extend((!found.best.is_empty()).then_some((space, searcher, found)));
+        if seconds(&found) < best.as_ref().map_or(f64::INFINITY, |(.., known)| seconds(known)) {
+            best = Some((space, searcher, found));
+        }
     }
-    match fitting.into_iter().min_by(|a, b| a.2.best[0].1.seconds.total_cmp(&b.2.best[0].1.seconds)) {
-        Some(best) => Ok(best),
-        None => Err(reasons::nothing_fits(spec, &mut searcher, space, found)?),
-    }
+    Ok(best)
 }
 
 impl Candidate {

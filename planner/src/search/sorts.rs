@@ -41,7 +41,7 @@ pub struct Loaded<'a> {
     pub exact: bool,
     paired: bool,
     /// By delay and recompute.
-    figures: [[Vec<Figures>; 3]; 2],
+    figures: [[Vec<Figures>; 4]; 2],
 }
 
 impl<'a> Loaded<'a> {

@@ -87,6 +87,8 @@ pub struct Space {
     pub base: Layout,
     pub free: BTreeSet<Field>,
     pub automatic: Vec<usize>,
+    /// Those that were automatic, and have full recompute since their activations are offloaded.
+    repeated: Vec<usize>,
     pub megatron: bool,
     /// Of a GPU.
     pub memory_bytes: u64,
@@ -139,6 +141,7 @@ impl Space {
             base,
             free,
             automatic,
+            repeated: Vec::new(),
             megatron: flags.megatron,
             memory_bytes,
             host_bytes: flags.host_bytes.unwrap_or(if flags.offload.is_some() {
@@ -168,7 +171,8 @@ impl Space {
         let mut space = self.clone();
         space.base.offload = offload;
         if offload.activations {
-            space.automatic.drain(..).for_each(|layer| space.base.recompute[layer] = Recompute::Full);
+            space.repeated.append(&mut space.automatic);
+            space.repeated.iter().for_each(|&layer| space.base.recompute[layer] = Recompute::Full);
         }
         space
     }
@@ -186,6 +190,20 @@ impl Space {
         let offloading =
             all.skip(1).filter(|_| is_free(Field::Offload)).map(|parts| chunked.offloading(parts));
         chunks.then(|| chunked.clone()).into_iter().chain(offloading).collect()
+    }
+
+    /// What may be faster in the room that offloading has made: no chunks, less recompute, or both.
+    pub fn richer(&self) -> Vec<Space> {
+        let mut all = vec![self.clone()];
+        let chose_chunks = self.free.contains(&Field::ChunkTokens) && self.base.chunk_tokens.is_some();
+        if chose_chunks && !self.base.offload.is_none() {
+            all.push(Space { base: Layout { chunk_tokens: None, ..self.base.clone() }, ..self.clone() });
+        }
+        for mut space in all.clone().into_iter().filter(|_| !self.repeated.is_empty()) {
+            self.repeated.iter().for_each(|&layer| space.base.recompute[layer] = Recompute::Most);
+            all.push(space);
+        }
+        all.split_off(1)
     }
 
     /// Whether there is more to choose than recompute, or than `dp` as the rest of the GPUs.

@@ -59,7 +59,7 @@ impl Want {
         (self.sizes, Variant { delayed: self.variant.delayed && self.exact, ..self.variant })
     }
 
-    /// The keys of the rest and of the experts, which selective recompute leaves alone.
+    /// The keys of the rest and of the experts, which only full recompute repeats.
     fn halves(self) -> Option<((Tokens, Variant), (Routed, Variant))> {
         let (Sizes { tokens, routed }, variant) = self.whole();
         let recompute = if variant.recompute == Recompute::Full { Recompute::Full } else { Recompute::None };

@@ -158,7 +158,10 @@ fn host_memory_is_chosen_only_where_nothing_else_fits() {
     let chosen = |spec: &_, flags: Overrides| compile(spec, &flags).map(|plan| plan.envelope.layout);
     let lean = |gib| Overrides { state: Some(Precision::Bf16), ..capped(gib) };
     assert!(chosen(&spec, lean(79)).unwrap().offload.is_none());
-    assert!(chosen(&spec, lean(22)).unwrap().offload.optimizer);
+    let roomy = chosen(&spec, lean(22)).unwrap();
+    assert!(roomy.offload.optimizer && roomy.recompute == [shardwright_plan::Recompute::Most; 36]);
+    let less_host = chosen(&spec, Overrides { host_bytes: Some(55 << 30), ..lean(22) }).unwrap();
+    assert_eq!((less_host.recompute[0], less_host.chunk_tokens), (shardwright_plan::Recompute::Full, None));
     let refusal =
         chosen(&spec, Overrides { host_bytes: Some(16 << 30), ..lean(22) }).unwrap_err().to_string();
     assert!(refusal.starts_with("no layout fits"), "{refusal}");

@@ -101,17 +101,19 @@ pub enum Curve {
 pub enum Recompute {
     None,
     Selective,
+    Most,
     Full,
     Auto,
 }
 
 impl Recompute {
-    pub const ALL: [Self; 4] = [Self::None, Self::Selective, Self::Full, Self::Auto];
+    pub const ALL: [Self; 5] = [Self::None, Self::Selective, Self::Most, Self::Full, Self::Auto];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::None => "none",
             Self::Selective => "selective",
+            Self::Most => "most",
             Self::Full => "full",
             Self::Auto => "auto",
         }
