@@ -2,7 +2,8 @@
 
 use shardwright_plan::DType::{Bf16, F32};
 use shardwright_plan::op::{
-    AdamW, AttentionShape, Collective, CollectiveKind, Muon, SQUARE_PARTIALS, ShardedSlice, Shuffle, Splice,
+    AdamW, AttentionShape, Collective, CollectiveKind, Fill, Frame, Muon, Relay, RelayGradients,
+    SQUARE_PARTIALS, ShardedSlice, Shuffle, Splice,
 };
 use shardwright_plan::{Codec, Extent, HYPER_WIDTH, Op, Slice, Span, Tensor};
 
@@ -76,6 +77,37 @@ pub fn add(cases: &mut Cases) {
         ];
         Case { tolerance: 0.0, ..Case::new(Bf16, ops) }
     });
+
+    cases.add("ranks::frames", |probe| {
+        let [before, own] = [16, 30].map(|rows| probe.normal(Bf16, rows, 80, 1.0).columns(8, 48));
+        let [started, wide, asking] = [48, 72, 48].map(|cols| probe.blank(Bf16, 62, cols));
+        let (after, back) = (probe.blank(Bf16, 16, 72), probe.blank(Bf16, 30, 48));
+        let (beta, gates) = (probe.normal(F32, 30, 3, 1.0), probe.blank(F32, 62, 3));
+        let frame = |splits, fill, parts, whole| {
+            Op::Frame(Frame { runs: 2, margin: 8, heads: 3, splits, fill, parts, whole })
+        };
+        let ops = [
+            frame(false, Fill::Zeros, [Some(before), Some(own), None], started),
+            frame(false, Fill::Diagonal { after: false, value: 1.0 }, [None, Some(own), None], wide),
+            frame(false, Fill::Diagonal { after: true, value: 1024.0 }, [None, Some(own), None], asking),
+            frame(false, Fill::Ones, [None, Some(beta), None], gates),
+            frame(true, Fill::Zeros, [Some(after), Some(back), None], wide),
+        ];
+        Case { tolerance: 0.0, ..Case::new(Bf16, ops) }
+    });
+    for (dtype, folded, key_dim, value_dim) in [(Bf16, 1, 128, 128), (F32, 3, 24, 40)] {
+        cases.add_ranks(format!("ranks::relay_{dtype}"), 3, move |probe, _| {
+            let (rows, values, both) =
+                (key_dim * if folded > 1 { 2 } else { 1 }, 2 * value_dim, 2 * (value_dim + key_dim));
+            let [ends, dstates] = [both, values].map(|cols| probe.normal(dtype, 3 * rows, cols, 0.1));
+            let [states, out] = [values, both].map(|cols| probe.blank(dtype, rows, cols));
+            let forward =
+                Relay { ranks, folded, key_dim, heads: 2, scale: 1.5, ends, out: states, gradients: None };
+            let backward =
+                Relay { out, gradients: Some(RelayGradients { states, dstates }), ..forward.clone() };
+            Case::new(dtype, [forward, backward].map(Op::Relay))
+        });
+    }
 
     // Padded halves of a tensor's rows, of its columns, of a vector and of a stack of experts, in a bucket of three pieces.
     let whole = |size| Extent { size, local: size, ranks: Span::ONE };

@@ -19,6 +19,8 @@ pub struct Random {
     is_hybrid: bool,
     /// Context parallelism, with rows so long that windows and convolutions take a halo.
     has_halos: bool,
+    /// With those, recurrent layers on links so slow that they send their states.
+    has_states: bool,
     /// Whether its experts' widths may be padded, which needs an activation that keeps zeros.
     pads_experts: bool,
 }
@@ -52,6 +54,7 @@ impl Random {
             is_smooth: false,
             is_hybrid: false,
             has_halos: false,
+            has_states: false,
             pads_experts: false,
         }
     }
@@ -66,6 +69,10 @@ impl Random {
 
     pub fn with_halos(seed: u64) -> Self {
         Random { key: Key::new(seed, "halos"), has_halos: true, ..Random::hybrid(seed) }
+    }
+
+    pub fn with_states(seed: u64) -> Self {
+        Random { key: Key::new(seed, "states"), has_states: true, ..Random::with_halos(seed) }
     }
 
     pub fn smooth(seed: u64) -> Self {
@@ -115,7 +122,8 @@ impl Random {
         });
         self.pads_experts = experts.is_some_and(|[_, etp]| etp > 1);
         let unit = 2 * cp * if sp || experts.is_some() { tp } else { 1 };
-        let seq = unit * (if self.has_halos { 10 * cp } else { 6 } + self.below(12)).div_ceil(unit);
+        let least = if self.has_halos { cp * if self.has_states { 32 } else { 10 } } else { 6 };
+        let seq = unit * (least + self.below(12)).div_ceil(unit);
         let vocab = self.pick(&[16, 67, 128, 301]);
         let single =
             Overrides { seq: Some(seq.into()), precision: Some(ComputeChoice::Fp32), ..Overrides::default() };
@@ -170,6 +178,12 @@ impl Random {
             profile.node_gpus = ep * etp / if ep.is_multiple_of(4) && etp > 1 { 4 } else { 2 };
             parallel.gpu_profile = Some(profile);
         }
+        if self.has_states {
+            let profile = parallel
+                .gpu_profile
+                .get_or_insert_with(|| (*gpu::find(gpu::DEFAULT).expect("it is built in")).clone());
+            profile.node_gpus = profile.node_gpus.min(tp * cp / 2).max(1);
+        }
         let talks = tp * cp > 1 || experts.is_some_and(|sizes| sizes != [1, 1]);
         if talks && parallel.offload.is_none() && self.below(3) > 0 {
             (parallel.overlap, parallel.zero_bubble) = (Some(true), None);
@@ -218,7 +232,7 @@ impl Random {
             format!("{heads}, kv_heads = {kv_heads}, head_dim = {}", self.pick(&[8, 8, 6, 12])),
             if self.has_halos { self.pick(&["2", "3", "5"]) } else { self.pick(&["none", "5"]) },
         );
-        match self.below(11) {
+        match self.below(if self.has_states { 5 } else { 11 }) {
             0..3 => format!(
                 "gated_delta(key_heads = {kv_heads}, value_heads = {heads}, key_dim = 8, value_dim = {value_dim}, taps = {taps}, eps = 0.01)"
             ),

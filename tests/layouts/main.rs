@@ -319,6 +319,8 @@ fn main() {
                 residual::is_no_worse(seed, Device::Cuda)
             })
             .with_ignored_flag(no_gpu),
+            trial("states", Random::with_states, seed, Device::Cpu),
+            trial("cuda::states", Random::with_states, seed, Device::Cuda).with_ignored_flag(no_gpu),
             trial("halos", Random::with_halos, seed, Device::Cpu),
             trial("cuda::halos", Random::with_halos, seed, Device::Cuda).with_ignored_flag(no_gpu),
         ]);

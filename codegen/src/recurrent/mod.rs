@@ -1,5 +1,7 @@
 //! The causal convolution, and the gated delta rule in chunks.
 
+pub mod relay;
+
 use serde_json::json;
 use shardwright_plan::cuda::Lowering;
 use shardwright_plan::op::{Convolve, Delta};

@@ -103,6 +103,10 @@ pub struct Share {
     /// it. Only `Position` and `Remaining` can have one.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub halo: u64,
+    /// Each run has so many more places at either end, as in `Frame`. Those before it start its first document if that began
+    /// earlier, and else are one themselves. Those after it end its last. It is for the same two columns, without a halo.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub margin: u64,
 }
 
 fn is_zero(count: &u64) -> bool {
@@ -147,11 +151,18 @@ impl Counting {
 }
 
 impl Share {
-    pub const ALL: Share =
-        Share { folded: Span::ONE, parts: Span::ONE, depth: 0, counting: Counting::Documents, halo: 0 };
+    pub const ALL: Share = Share {
+        folded: Span::ONE,
+        parts: Span::ONE,
+        depth: 0,
+        counting: Counting::Documents,
+        halo: 0,
+        margin: 0,
+    };
 
     pub fn count(&self, tokens: u64) -> u64 {
-        self.own(tokens).saturating_add(self.halo.saturating_mul(self.run_count().into()))
+        let more = self.halo.saturating_add(self.margin.saturating_mul(2));
+        self.own(tokens).saturating_add(more.saturating_mul(self.run_count().into()))
     }
 
     fn own(&self, tokens: u64) -> u64 {

@@ -38,6 +38,15 @@ impl Ring {
         (fold * self.parts + own / runs, own % runs)
     }
 
+    /// All runs in the order of their places, each as its index among the members' runs.
+    pub fn order(self) -> Vec<u32> {
+        let all = std::iter::successors(Some((0, 0)), |&(member, run)| Some(self.next(member, run, false)));
+        let runs = self.runs();
+        all.take((runs * self.folded * self.parts) as usize)
+            .map(|(member, run)| member * runs + run)
+            .collect()
+    }
+
     /// What a member sends, and what it receives. Two members list what passes between them in one order.
     pub fn routes(self, member: u32, back: bool) -> [Vec<Route>; 2] {
         let sends = (0..self.runs()).map(|run| (self.next(member, run, back).0, run));

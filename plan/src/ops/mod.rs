@@ -18,6 +18,7 @@ pub mod norm;
 pub mod op;
 pub mod operands;
 pub mod recurrent;
+pub mod relay;
 pub mod rounds;
 pub mod routing;
 pub mod target;

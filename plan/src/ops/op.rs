@@ -23,6 +23,7 @@ pub use crate::ops::map::*;
 pub use crate::ops::muon::*;
 pub use crate::ops::norm::*;
 pub use crate::ops::recurrent::*;
+pub use crate::ops::relay::{Fill, Frame, Relay, RelayGradients};
 pub use crate::ops::routing::*;
 use crate::ops::task::Rule;
 use crate::{Codec, Column, Group, Slice, Span, Tensor};
@@ -155,6 +156,8 @@ pub enum Op<T = Tensor> {
         out: T,
     },
     Splice(Splice<T>),
+    Frame(Frame<T>),
+    Relay(Relay<T>),
     /// Copies `x` to `out`, of the same type, with its blocks in other places.
     Shuffle {
         how: Shuffle,

@@ -102,6 +102,9 @@ impl<T> Op<T> {
             Op::Shuffle { .. } => "shuffle",
             Op::Piece { .. } => "piece",
             Op::Splice(_) => "splice",
+            Op::Frame(_) => "frame",
+            Op::Relay(op) if op.gradients.is_some() => "relay_grad",
+            Op::Relay(_) => "relay",
             Op::Scale { .. } => "scale",
             Op::Dropout { .. } => "dropout",
             Op::Columns { .. } => "columns",
@@ -307,6 +310,8 @@ impl<T> Op<T> {
             Op::Fp8(op) => Op::Fp8(op.map(f)),
             Op::Experts(op) => Op::Experts(op.map(f)),
             Op::Splice(op) => Op::Splice(op.map(f)),
+            Op::Frame(op) => Op::Frame(op.map(f)),
+            Op::Relay(op) => Op::Relay(op.map(f)),
             Op::Piece { ranks, spread, x, out } => {
                 Op::Piece { ranks: *ranks, spread: *spread, x: f("x", Read, x), out: f("out", Write, out) }
             }
@@ -396,6 +401,8 @@ impl<T> Op<T> {
             | Op::Experts(_)
             | Op::Piece { .. }
             | Op::Splice(_)
+            | Op::Frame(_)
+            | Op::Relay(_)
             | Op::Zero { .. }
             | Op::Copy { .. }
             | Op::ColumnSum { .. }

@@ -140,6 +140,8 @@ pub fn select(op: &Op, target: Target, deterministic: bool) -> Implementation {
         | Op::Routing(_)
         | Op::Piece { .. }
         | Op::Splice(_)
+        | Op::Frame(_)
+        | Op::Relay(_)
         | Op::Shuffle { .. } => Streaming,
     }
 }

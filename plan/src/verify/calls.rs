@@ -222,7 +222,12 @@ fn check_indices(body: &Body, tables: &Tables, call: &Call, op: &Op) -> Checked 
             near(&op.positions, Some(&op.remaining), Some(op.shape.window.unwrap_or(u64::MAX)))
         }
         Op::Convolve(op) => near(&op.positions, None, Some(op.weight.cols)),
-        Op::Delta(op) => whole(&op.positions, Some(&op.remaining)),
+        Op::Delta(op) => match column(&op.positions, &[Position])?.share {
+            own if own.margin == op.key_dim && own.counting.is_plain() => {
+                shared(&op.remaining, Remaining, own)
+            }
+            _ => whole(&op.positions, Some(&op.remaining)),
+        },
         Op::Head(op) => {
             ensure!(
                 op.vocab == batch.vocab || op.rule.is_value(),
@@ -257,6 +262,8 @@ fn check_indices(body: &Body, tables: &Tables, call: &Call, op: &Op) -> Checked 
         | Op::Experts(_)
         | Op::Piece { .. }
         | Op::Splice(_)
+        | Op::Frame(_)
+        | Op::Relay(_)
         | Op::Zero { .. }
         | Op::Copy { .. }
         | Op::Add { .. }

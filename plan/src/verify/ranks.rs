@@ -88,6 +88,7 @@ pub fn spans(op: &Op) -> Vec<Span> {
         Op::AttentionGrad(op) => vec![op.shape.folded],
         Op::Map(op) => op.padding.iter().map(|padding| padding.ranks).collect(),
         Op::Head(op) => vec![op.ranks],
+        Op::Relay(op) => vec![op.ranks],
         Op::Experts(op) => vec![op.dispatch.ranks, op.dispatch.nodes],
         Op::Fp8(
             crate::ops::op::Fp8::MeasurePiece { shard, .. }
@@ -124,6 +125,7 @@ pub fn spans(op: &Op) -> Vec<Span> {
         | Op::Collective(_)
         | Op::Dropout { .. }
         | Op::Splice(_)
+        | Op::Frame(_)
         | Op::Shuffle { .. } => Vec::new(),
     };
     spans.extend(op.mask().into_iter().flat_map(|mask| mask.ranks));

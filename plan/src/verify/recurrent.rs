@@ -4,7 +4,7 @@ use super::maps::formula;
 use super::shapes::{F32, FLOAT, I32, alike, dense, is};
 use super::{Checked, ensure};
 use crate::DType;
-use crate::ops::op::{Convolve, Delta};
+use crate::ops::op::{Convolve, Delta, Fill, Frame, Relay};
 
 pub fn convolve(op: &Convolve) -> Checked {
     let (x, taps) = (&op.x, op.weight.cols);
@@ -46,4 +46,42 @@ pub fn delta(op: &Delta) -> Checked {
         [op.memory().saved_bytes, op.memory().scratch_bytes].map(|bytes| bytes / DType::F32.bytes());
     dense("saved", &op.saved, F32, 1, saved)?;
     gradients.map_or(Ok(()), |own| dense("scratch", &own.scratch, F32, 1, scratch))
+}
+
+pub fn frame(op: &Frame) -> Checked {
+    let (whole, runs) = (&op.whole, u64::from(op.runs));
+    is("whole", whole, FLOAT, whole.rows, whole.cols)?;
+    ensure!((1..=2).contains(&runs) && whole.rows.is_multiple_of(runs), "`runs` is {runs}");
+    ensure!(
+        op.margin > 0 && op.margin < whole.rows / runs / 2,
+        "a run has no room for margins of {}",
+        op.margin
+    );
+    ensure!(op.heads > 0 && whole.cols.is_multiple_of(op.heads), "its heads do not fit");
+    let is_diagonal = matches!(op.fill, Fill::Diagonal { .. });
+    ensure!(!is_diagonal || op.margin <= whole.cols / op.heads, "a head has no room for the diagonal");
+    let (margins, names) = (runs * op.margin, Frame::<()>::PARTS);
+    for ((part, name), rows) in op.parts.iter().zip(names).zip([margins, whole.rows - 2 * margins, margins]) {
+        let Some(part) = part else { continue };
+        ensure!(part.cols <= whole.cols && part.cols.is_multiple_of(op.heads), "`{name}` has other heads");
+        is(name, part, &[whole.dtype], rows, part.cols)?;
+    }
+    Ok(())
+}
+
+pub fn relay(op: &Relay) -> Checked {
+    let (ends, members) = (&op.ends, u64::from(op.ranks.size));
+    super::ranks::well_formed(op.ranks)?;
+    ensure!(op.folded > 0 && op.ranks.size.is_multiple_of(op.folded), "its fold does not divide its ranks");
+    let fits = (1..=Delta::MAX_KEY_DIM).contains(&op.key_dim) && op.heads > 0;
+    ensure!(
+        fits && ends.cols.is_multiple_of(op.heads) && ends.cols / op.heads > op.key_dim,
+        "its heads do not fit"
+    );
+    let (own, values) = (u64::from(op.ring().runs()) * op.key_dim, ends.cols - op.heads * op.key_dim);
+    is("ends", ends, FLOAT, members * own, ends.cols)?;
+    let Some(gradients) = &op.gradients else { return is("out", &op.out, &[ends.dtype], own, values) };
+    is("states", &gradients.states, &[ends.dtype], own, values)?;
+    is("dstates", &gradients.dstates, &[ends.dtype], members * own, values)?;
+    is("out", &op.out, &[ends.dtype], own, ends.cols)
 }

@@ -217,6 +217,8 @@ pub fn check(op: &Op) -> Checked {
             ))
         }
         Op::Splice(op) => splice(op),
+        Op::Frame(op) => super::recurrent::frame(op),
+        Op::Relay(op) => super::recurrent::relay(op),
         Op::Collective(op) => collective(op),
         Op::Shuffle { how, parts, x, out } => shuffle(*how, (*parts).into(), x, out),
     }

@@ -45,7 +45,8 @@ pub fn check(body: &Body, index: u32, stage: &Stage) -> Checked {
         ensure!(seen.insert((place.column, place.share)), "{name} has two places");
         check_share(body, place.share).within(&name)?;
         let counts = matches!(place.column, crate::Column::Position | crate::Column::Remaining);
-        ensure!(counts || place.share.halo == 0, "{name} has a halo");
+        let more = [place.share.halo, place.share.margin].into_iter().filter(|&rows| rows > 0).count();
+        ensure!(more <= usize::from(counts), "{name} has a halo or margins");
         ensure!(place.at.piece.is_none(), "{name} is cut into pieces");
         let bytes = place.share.count(tokens) * body.task.width(place.column) * place.column.dtype().bytes();
         taken.push((check_binding(body, stage, place.at, bytes, &[Category::Batch]).within(&name)?, name));
@@ -64,7 +65,10 @@ pub fn check(body: &Body, index: u32, stage: &Stage) -> Checked {
     disjoint(taken)
 }
 
-fn check_share(body: &Body, share @ Share { folded, parts, depth, counting, halo }: Share) -> Checked {
+fn check_share(
+    body: &Body,
+    share @ Share { folded, parts, depth, counting, halo, margin }: Share,
+) -> Checked {
     ensure!(counting != crate::Counting::Chunks(0), "its chunks are empty");
     ensure!((depth as usize) < body.task.heads(), "there is no head of depth {depth}");
     ranks::inside_stage(&body.mesh, folded).and(ranks::inside_stage(&body.mesh, parts))?;
@@ -79,6 +83,8 @@ fn check_share(body: &Body, share @ Share { folded, parts, depth, counting, halo
         halo == 0 || tokens.is_multiple_of(runs) && halo <= tokens / runs,
         "a halo of {halo} is no part of a run"
     );
+    let has_runs = tokens.is_multiple_of(runs) && margin <= crate::op::Delta::MAX_KEY_DIM;
+    ensure!(margin == 0 || has_runs, "its runs cannot have margins of {margin}");
     Ok(())
 }
 

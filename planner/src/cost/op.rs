@@ -88,6 +88,8 @@ pub fn cost(op: &Op, batch: &Batch) -> Cost {
         | Op::Shuffle { .. }
         | Op::Piece { .. }
         | Op::Splice(_)
+        | Op::Frame(_)
+        | Op::Relay(_)
         | Op::Routing(_)
         | Op::Fp8(_)
         | Op::Scale { .. }

@@ -1,6 +1,6 @@
 //! Gives each value and each kind of state its type, and makes an op of every cast.
 
-use shardwright_plan::op::{Collective, Routing};
+use shardwright_plan::op::{Collective, Frame, Routing};
 use shardwright_plan::{Access, BaseRole, DType, Layout, Op, Precision};
 
 use crate::ir::{Axis, Graph, Home, Purpose, ValueId};
@@ -121,9 +121,10 @@ fn widen_decay(graph: &mut Graph, decay: ValueId) -> Option<()> {
     loop {
         let &writer = graph.writers(*chain.last()?).first()?;
         match graph.op(writer) {
-            Op::Collective(Collective { x: Some(x), .. }) | Op::Shuffle { x, .. } | Op::Piece { x, .. } => {
-                chain.push(x)
-            }
+            Op::Collective(Collective { x: Some(x), .. })
+            | Op::Shuffle { x, .. }
+            | Op::Piece { x, .. }
+            | Op::Frame(Frame { parts: [_, Some(x), _], .. }) => chain.push(x),
             Op::Map(_) => break,
             _ => return None,
         }

@@ -93,7 +93,12 @@ impl Pass<'_> {
     fn is_cheap(&self, id: OpId) -> bool {
         match self.graph.op(id) {
             Op::Norm(norm) => norm.addend.is_none(),
-            Op::Map(_) | Op::Copy { .. } | Op::Dropout { .. } | Op::Convolve(_) | Op::Splice(_) => true,
+            Op::Map(_)
+            | Op::Copy { .. }
+            | Op::Dropout { .. }
+            | Op::Convolve(_)
+            | Op::Splice(_)
+            | Op::Frame(_) => true,
             // A plain rotation overwrites its input, which no gradient reads. Repeating it would save nothing.
             Op::Rope(rope) => rope.norm.is_some() || self.repeated_origin(rope.x).is_some(),
             // A sum follows a GEMM and takes the place of its result.
@@ -106,6 +111,7 @@ impl Pass<'_> {
             | Op::Columns { .. }
             | Op::LatentHeads(_)
             | Op::Delta(_)
+            | Op::Relay(_)
             | Op::Decode(_)
             | Op::Experts(_)
             | Op::Piece { .. }

@@ -9,6 +9,9 @@ const NODE_SHARE: f64 = 0.8;
 const NETWORK_SHARE: f64 = 0.92;
 /// The most of the direct way's time that a way through nodes may take.
 const RELAY_SHARE: f64 = 0.85;
+/// As passes over their operands: the delta rule's time on Hopper, and that of the copies around it.
+const DELTA_PASSES: f64 = 8.0;
+const COPY_PASSES: f64 = 2.0;
 
 /// How a group lies over nodes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,6 +59,33 @@ pub fn expert_nodes(gpu: &Gpu, mesh: Mesh, ranks: Span, sharing: u32, top_k: u64
     let relayed = others / far + routed * inside / f64::from(local) / near;
     let pays = local > 1 && local.is_multiple_of(sharing) && relayed < RELAY_SHARE * direct;
     if pays { ranks.factor(local).0 } else { Span::ONE }
+}
+
+/// A context-parallel rank's part of a delta rule or a scan: its rows, and the columns of its operands.
+pub struct Recurrence {
+    pub tokens: u64,
+    /// The rows of its runs' states.
+    pub margins: u64,
+    pub keys: u64,
+    pub values: u64,
+    /// The values, with the keys' width more for each head.
+    pub widened: u64,
+    /// The ranks that would each compute all of it, once heads run out.
+    pub folded: u32,
+}
+
+/// Whether it is quicker to run the rule twice and gather the states than to exchange tokens for heads.
+pub fn relays_states(gpu: &Gpu, mesh: Mesh, of: Recurrence) -> bool {
+    let Reach { local, nodes } = reach(&mesh.context().into(), mesh.ranks(), gpu.node_gpus);
+    let ([(near, _), (far, _)], members, folded) = (links(gpu), f64::from(mesh.cp), f64::from(of.folded));
+    let [direct, ring] = if nodes > 1 { [far, near.min(f64::from(local) * far)] } else { [near; 2] };
+    // Elements of both passes.
+    let of_rows = |rows: u64, values: u64| 4.0 * rows as f64 * (of.keys + values) as f64;
+    let computed = |elements: f64| (DELTA_PASSES + COPY_PASSES) * elements / gpu.byte_rate();
+    let (own, framed) = (of_rows(of.tokens, of.values), of.tokens + 2 * of.margins);
+    let exchanged = folded * (computed(own) + own * (members - 1.0) / members / direct);
+    let gathered = (members - 1.0) * of.margins as f64 * (2 * of.widened + of.values) as f64;
+    computed(of_rows(framed, of.values) + of_rows(framed, of.widened)) + gathered / ring < exchanged
 }
 
 #[cfg(test)]

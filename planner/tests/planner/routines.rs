@@ -242,9 +242,12 @@ fn recompute_saves_less_and_less() {
         "attention_norm qkv q_rope k_rope attention stats h mlp_norm gate_up"
     );
     assert_eq!(saved(&qwen, Recompute::Selective, "b/selective"), "qkv attention stats h gate_up");
-    for source in [&qwen, &llama, &format!("{qwen}\nlora {{ rank = 8, targets = [layers] }}"), GPT2] {
+    for source in [&qwen, &llama, GPT2] {
         assert_eq!(saved(source, Recompute::Most, "b/most"), "attention stats h");
     }
+    // The last three are one sum, in one place.
+    let adapted = format!("{qwen}\nlora {{ rank = 8, targets = [layers] }}");
+    assert_eq!(saved(&adapted, Recompute::Most, "b/most"), "attention stats o_b o_adapted h");
     assert_eq!(saved(&qwen, Recompute::Full, "b/full"), "");
     // Here the rotated Q and K take the place of the plain ones.
     assert_eq!(

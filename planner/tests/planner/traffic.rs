@@ -171,3 +171,34 @@ fn backward_collectives_run_beside_gemms() {
     assert_eq!(hidden_under(flags!(tp = 2, sp = true)), [0, 1, 1, 1, 1, 2]);
     assert_eq!(hidden_under(flags!(tp = 2, sp = true, recompute = Recompute::Selective)), [0, 1, 1, 1, 1, 2]);
 }
+
+#[test]
+fn across_nodes_a_delta_layer_sends_its_states_at_any_length() {
+    let source = "model m { vocab = 64, hidden = 1024, max_positions = 1048576, layers = [b]
+                    block b { attention = gated_delta(key_heads = 16, value_heads = 32), mlp = swiglu(64) } }";
+    let sent = |cp, seq| {
+        let body = plan(source, &flags!(cp = cp, seq = seq, micro_batch = 1)).body;
+        let passes = body
+            .routines
+            .iter()
+            .filter(|own| own.name.starts_with("b.") && own.phase != shardwright_plan::Phase::Exchange);
+        let all = passes.flat_map(|routine| &routine.ops).filter_map(|op| match op {
+            Op::Collective(op) if op.kind.name() != "shift" => {
+                Some((op.kind.name(), shardwright_planner::sent_bytes(op)))
+            }
+            _ => None,
+        });
+        Vec::from_iter(all)
+    };
+    // `[E | M]` in each pass, and the states' gradients.
+    let state = 15 * 32 * 128 * 128 * 2;
+    for seq in [1 << 16, 1 << 18] {
+        let mut sent = sent(16, seq);
+        sent.sort();
+        assert_eq!(sent, [state, 2 * state, 2 * state].map(|bytes| ("all_gather", bytes)));
+    }
+    assert!(
+        sent(8, 1 << 16).iter().all(|(kind, _)| *kind == "all_to_all"),
+        "within a node, one pass is quicker"
+    );
+}

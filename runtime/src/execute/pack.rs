@@ -302,6 +302,22 @@ impl<'a> Packing<'a> {
     }
 }
 
+/// A run's positions and what remains after each, as `Share::margin` has them.
+fn with_margins(position: &[u32], remaining: &[u32], margin: u32) -> Vec<(u32, u32)> {
+    let last = position.len() as u32 - 1;
+    let own = |at: u32| {
+        let (before, after) = (position[at as usize], remaining[at as usize]);
+        (
+            if before > at { margin + at } else { before },
+            if after >= last - at { last - at + margin } else { after },
+        )
+    };
+    let joined = if position[0] > 0 { 1 + own(0).1 } else { 0 };
+    let before = (0..margin).map(|at| (at, margin - 1 - at + joined));
+    let after = (0..margin).map(|at| (own(last).0 + 1 + at, margin - 1 - at));
+    before.chain((0..=last).map(own)).chain(after).collect()
+}
+
 impl MicroBatch<'_> {
     /// A rank's places alone. They keep their order, and so the targets keep theirs.
     pub(crate) fn share(&self, share: Share, rank: u32) -> Self {
@@ -326,8 +342,13 @@ impl MicroBatch<'_> {
                 (before.min(at), after.min(last - at))
             })
         };
-        let (position, remaining) = match share.halo {
-            0 => cut(&self.position).into_iter().zip(cut(&self.remaining)).map(counted).unzip(),
+        let framed = |run: std::ops::Range<u64>| {
+            let run = run.start as usize..run.end as usize;
+            with_margins(&self.position[run.clone()], &self.remaining[run], share.margin as u32)
+        };
+        let (position, remaining) = match (share.halo, share.margin) {
+            (0, 0) => cut(&self.position).into_iter().zip(cut(&self.remaining)).map(counted).unzip(),
+            (0, _) => share.runs(tokens, rank).flat_map(framed).unzip(),
             _ => share.runs(tokens, rank).flat_map(with_halo).unzip(),
         };
         MicroBatch {

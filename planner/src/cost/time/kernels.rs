@@ -169,6 +169,8 @@ impl Prices<'_> {
             | Op::Decode(_)
             | Op::Piece { .. }
             | Op::Splice(_)
+            | Op::Frame(_)
+            | Op::Relay(_)
             | Op::Shuffle { .. } => Shape::Stream { width },
         };
         tag(fp8, "fp8");

@@ -7,8 +7,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use shardwright_plan::op::{
     AttentionGrad, Collective, CollectiveKind, Convolve, Delta, DeltaGradients, ExpertAdapters,
-    ExpertGradients, Experts, Head, HeadAdapter, HeadGradients, LatentHeads, Matmul, NormGrad, RopeGrad,
-    Routing, Splice,
+    ExpertGradients, Experts, Fill, Frame, Head, HeadAdapter, HeadGradients, LatentHeads, Matmul, NormGrad,
+    Relay, RelayGradients, RopeGrad, Routing, Splice,
 };
 use shardwright_plan::{Access, BaseRole, Column, Op};
 
@@ -115,6 +115,21 @@ impl Tape<'_> {
             );
             out
         }))
+    }
+
+    /// The gradient goes straight to the rank's own ends, from the states' gradients of all ranks. That sends less than to
+    /// transpose their gather would.
+    fn relay(&mut self, op: Relay<ValueId>) -> Result<(), String> {
+        let gather = self.graph.writers(op.ends).first().map(|&id| self.graph.op(id));
+        let Some(Op::Collective(gather @ Collective { x: Some(own), .. })) = gather else {
+            return Err(format!("{}: its ends are not gathered", self.label));
+        };
+        let shape = Shape::new(&self.graph.shape(op.ends).rows, &self.graph.shape(op.out).cols);
+        let (dy, dstates) = (self.total(op.out)?, self.graph.source("dstates", Home::Temporary, shape));
+        self.emit(Op::Collective(Collective { x: Some(dy), out: dstates, ..gather }));
+        let (gradients, out) = (Some(RelayGradients { states: op.out, dstates }), self.term(own));
+        self.emit(Op::Relay(Relay { out, gradients, ..op }));
+        Ok(())
     }
 
     fn step(&mut self, op: Op<ValueId>) -> Result<(), String> {
@@ -339,6 +354,17 @@ impl Tape<'_> {
                 let (head, tail) = (op.head.map(|head| self.term(head)), self.term(op.tail));
                 self.emit(Op::Splice(Splice { splits: true, head, tail, whole, ..op }));
             }
+            Op::Frame(op) => {
+                let mut parts = [None; 3];
+                for (gradient, part) in parts.iter_mut().zip(op.parts) {
+                    *gradient = part
+                        .map(|part| if op.splits { self.total(part) } else { Ok(self.term(part)) })
+                        .transpose()?;
+                }
+                let whole = if op.splits { self.term(op.whole) } else { self.total(op.whole)? };
+                self.emit(Op::Frame(Frame { splits: !op.splits, fill: Fill::Zeros, parts, whole, ..op }));
+            }
+            Op::Relay(op) => self.relay(op)?,
             Op::Shuffle { how, parts, x, out } => {
                 let (dy, dx) = (self.total(out)?, self.term(x));
                 self.emit(Op::Shuffle { how: how.inverse(), parts, x: dy, out: dx });

@@ -13,7 +13,7 @@ const TILE: u64 = 128;
 
 impl Pass<'_> {
     /// The places of a context-parallel rank.
-    fn context_share(&self) -> Share {
+    pub(super) fn context_share(&self) -> Share {
         let of = |wanted: fn(Role) -> bool| span(self.factors.iter().filter(|factor| wanted(factor.role)));
         Share {
             folded: of(|role| role == Role::Folded),

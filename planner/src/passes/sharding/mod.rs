@@ -8,6 +8,7 @@ mod experts;
 pub mod factors;
 mod halo;
 mod moves;
+mod relay;
 
 use std::collections::BTreeMap;
 
@@ -108,9 +109,9 @@ impl Pass<'_> {
 
     fn op(&mut self, id: OpId) -> Result<(), String> {
         let (op, step) = (self.old.op(id), self.old.step(id));
-        let halo = self.halo(&op);
+        let (halo, relays) = (self.halo(&op), self.relays(&op));
         let cut = |factor: &Factor| match factor.role {
-            Role::Folded | Role::Context(_) if halo.is_some() => Some(Axis::Tokens),
+            Role::Folded | Role::Context(_) if halo.is_some() || relays => Some(Axis::Tokens),
             _ => self.cut(&op, factor),
         };
         let cuts: Vec<_> = self.factors.iter().map(cut).collect();
@@ -144,6 +145,7 @@ impl Pass<'_> {
         self.localise(&mut op, &cuts);
         match (op, halo) {
             (Op::Experts(op), _) => self.add_experts(&step.label, op),
+            (Op::Delta(op), _) if relays => self.add_relayed(&step.label, op),
             (op, Some(halo)) => self.add_with_halo(&step.label, op, halo),
             (op, None) => _ = self.new.add(step.label.clone(), step.purpose, op),
         }

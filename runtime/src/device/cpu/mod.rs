@@ -22,6 +22,7 @@ mod memory;
 mod muon;
 mod norm;
 mod optimizer;
+mod relay;
 mod routing;
 mod sums;
 mod tile;
@@ -248,6 +249,8 @@ fn execute(op: &Op<View>, targets: &[u32], rank: u32, peers: &Peers) -> Checked 
         })?,
         Op::SumSquares { copies, x, partials } => optimizer::sum_squares(copies, x, partials),
         Op::ClipScale { partials, max_norm, out } => optimizer::clip_scale(partials, max_norm, out),
+        Op::Frame(ref op) => relay::frame(op),
+        Op::Relay(ref op) => relay::relay(op, rank),
         Op::Muon(ref op) => muon::run(op, rank),
         Op::AdamW(ref op) => optimizer::adamw(op, rank),
         Op::Shuffle { how, parts, x, out } => elementwise::shuffle(how, parts, x, out),
