@@ -284,7 +284,7 @@ fn named_gradients(plan: shardwright_plan::Plan) -> Vec<(Vec<f32>, String)> {
     names.into_iter().map(|name| (trainer.gradient(&name).unwrap(), name)).collect()
 }
 
-/// A second rounding of the rows and of their gradients would make the error of `mlp.experts.up` a tenth larger or more.
+/// A second rounding of the rows and of their gradients would make the error of `mlp.experts.up` about a tenth larger.
 #[test]
 fn rows_that_travel_in_fp8_are_rounded_once() {
     let error = |recipe: &str, ep| {

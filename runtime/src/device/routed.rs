@@ -74,17 +74,23 @@ impl Routed {
         }
     }
 
+    /// The bytes of an op's counts, which lie at `offset`.
+    pub fn put(&mut self, op: &Experts, offset: u64, counts: &[u8]) {
+        let queued = Queued::of(op.dispatch, &Vec::from_iter(floats(counts)));
+        self.0.insert(offset, (Arc::new(queued), op.gradients.is_none()));
+    }
+
     pub fn get<B: Backend>(
         device: &mut B,
         own: fn(&mut B) -> &mut Routed,
         op: &Experts,
         offset: impl Fn(&Tensor) -> u64,
     ) -> Result<Arc<Queued>, DeviceError> {
-        let (counts, dispatch) = (Rounds::counts(op), op.dispatch);
+        let counts = Rounds::counts(op);
         let offset = offset(&counts);
         if !own(device).0.contains_key(&offset) {
-            let values = Vec::from_iter(floats(&device.read(offset, counts.extent_bytes())?));
-            own(device).0.insert(offset, (Arc::new(Queued::of(dispatch, &values)), op.gradients.is_none()));
+            let bytes = device.read(offset, counts.extent_bytes())?;
+            own(device).put(op, offset, &bytes);
         }
         Ok(own(device).0[&offset].0.clone())
     }

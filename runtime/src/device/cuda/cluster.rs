@@ -171,6 +171,11 @@ impl Cluster {
         Ok(self.paused[side].record(&self.side)?)
     }
 
+    /// That of `pause`.
+    pub fn side_stream(&self) -> &CudaStream {
+        &self.side
+    }
+
     pub fn resume(&self, side: usize) -> Result<(), DeviceError> {
         Ok(self.compute.wait(&self.paused[side])?)
     }

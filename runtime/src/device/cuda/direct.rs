@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use shardwright_plan::cuda::{Launch, Lowering};
-use shardwright_plan::op::{Collective, Experts};
+use shardwright_plan::op::{Collective, CollectiveKind, Experts};
+use shardwright_plan::rounds::Rounds;
 use shardwright_plan::{Lane, Op, Stream};
 
 use super::cluster::Cluster;
@@ -88,7 +89,8 @@ impl CudaBackend {
             match launch {
                 Launch::Collective(collective) => {
                     let parts = self.parts(collective, (op, part), frame, chunk.start)?;
-                    self.collective((collective, parts.as_ref()), frame)?
+                    self.collective((collective, parts.as_ref()), frame)?;
+                    self.after_collective(collective, op, frame, None)?
                 }
                 Launch::Kernel { .. } | Launch::Gemm { .. } | Launch::Attention(_) | Launch::Zero(_) => {
                     self.launcher.launch(launch, frame, chunk)?
@@ -111,7 +113,32 @@ impl CudaBackend {
 
     fn queued(&mut self, op: &Experts, frame: Frame) -> Result<Arc<Queued>, DeviceError> {
         let rank = self.launcher.rank;
+        let offset = frame.offset(&Rounds::counts(op), rank);
+        if let Some(counts) = self.counts.iter().find_map(|own| own.take(offset).transpose()).transpose()? {
+            self.routed.put(op, offset, &counts);
+        }
         Routed::get(self, |this| &mut this.routed, op, |tensor| frame.offset(tensor, rank))
+    }
+
+    /// Of one of an op's, which paused that `side` of a pair if there is one.
+    pub(super) fn after_collective(
+        &self,
+        one: &Collective,
+        op: usize,
+        frame: Frame,
+        side: Option<usize>,
+    ) -> Result<(), DeviceError> {
+        match (&self.body.routines[frame.call.routine.0 as usize].ops[op], self.cluster()) {
+            (Op::Experts(op), Some(cluster))
+                if one.kind == CollectiveKind::AllGather && !op.dispatch.pads =>
+            {
+                let (offset, bytes) = (frame.offset(&one.out, self.launcher.rank), one.out.extent_bytes());
+                let stream =
+                    if side.is_some() { cluster.side_stream() } else { cluster.stream(frame.call.stream) };
+                self.counts[side.unwrap_or(0)].fetch(&self.launcher.arena, offset, bytes, stream)
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Of a collective that is an op's launch number `part`, if it is routed.

@@ -7,6 +7,7 @@ mod channels;
 mod cluster;
 mod communicators;
 pub mod compile;
+mod counts;
 mod cudnn;
 mod direct;
 mod driver;
@@ -35,6 +36,7 @@ use self::arena::Arena;
 use self::blas::Blas;
 use self::channels::Channels;
 use self::cluster::{Cluster, Wire};
+use self::counts::Counts;
 pub(crate) use self::driver::download;
 use self::driver::{Function, Gpu};
 use self::launch::Launcher;
@@ -98,6 +100,8 @@ pub struct CudaBackend {
     /// None if the plan keeps nothing in host memory.
     pager: Option<Pager>,
     routed: Routed,
+    /// With streams, one for each pass of a pair. A pass by itself has the first.
+    counts: Vec<Counts>,
     transfers: Transfers,
     launcher: Launcher,
     /// Taken as the back end drops, and let go after the fields above.
@@ -244,6 +248,10 @@ impl CudaBackend {
             }
         }
         let pager = (plan.host_bytes() > 0).then(|| Pager::new(&launcher.gpu)).transpose()?;
+        let counts = (0..2)
+            .filter(|_| overlap)
+            .map(|_| Counts::new(&body, &launcher.gpu))
+            .collect::<Result<_, _>>()?;
         let (peers, steps) = (Peers::None, Arc::new(steps));
         Ok(CudaBackend {
             body,
@@ -253,6 +261,7 @@ impl CudaBackend {
             watch: None,
             pager,
             routed: Routed::default(),
+            counts,
             transfers,
             launcher,
             closing: None,

@@ -96,7 +96,8 @@ impl CudaBackend {
                 pauses.map(|op| self.parts(op, (at.1, side.launched - 1), frame, 0)).transpose()?.flatten();
             match pauses.zip(self.cluster()) {
                 Some((op, cluster)) => {
-                    cluster.pause(side.number, &self.launcher, (op, parts.as_ref()), frame)?
+                    cluster.pause(side.number, &self.launcher, (op, parts.as_ref()), frame)?;
+                    self.after_collective(op, at.1, frame, Some(side.number))?
                 }
                 None => self.launch_parts(
                     std::slice::from_ref(launch),
