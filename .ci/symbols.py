@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 # The features of the oldest versions in runtime/src/device/cuda/versions.rs.
-OLDEST = {"driver": "cuda-12080", "nvrtc": "cuda-12000", "cublaslt": "cuda-12000"}
+OLDEST = {"driver": "cuda-12080", "nvrtc": "cuda-12000", "cublaslt": "cuda-12000", "cudnn": "cudnn-09010"}
 
 
 def output(*command: str) -> str:

@@ -158,10 +158,10 @@ fn host_memory_is_chosen_only_where_nothing_else_fits() {
     let chosen = |spec: &_, flags: Overrides| compile(spec, &flags).map(|plan| plan.envelope.layout);
     let lean = |gib| Overrides { state: Some(Precision::Bf16), ..capped(gib) };
     assert!(chosen(&spec, lean(79)).unwrap().offload.is_none());
-    let roomy = chosen(&spec, lean(22)).unwrap();
-    assert!(roomy.offload.optimizer && roomy.recompute == [shardwright_plan::Recompute::Most; 36]);
-    let less_host = chosen(&spec, Overrides { host_bytes: Some(55 << 30), ..lean(22) }).unwrap();
-    assert_eq!((less_host.recompute[0], less_host.chunk_tokens), (shardwright_plan::Recompute::Full, None));
+    let whole = chosen(&spec, lean(22)).unwrap();
+    assert!(whole.offload.optimizer && whole.chunk_tokens.is_none());
+    // The weights leave the link no time for more activations.
+    assert_eq!(whole.recompute, [shardwright_plan::Recompute::Full; 36]);
     let refusal =
         chosen(&spec, Overrides { host_bytes: Some(16 << 30), ..lean(22) }).unwrap_err().to_string();
     assert!(refusal.starts_with("no layout fits"), "{refusal}");
@@ -170,7 +170,10 @@ fn host_memory_is_chosen_only_where_nothing_else_fits() {
 
     spec = parse(&example("qwen3-8b-lora"));
     spec.precision.base = Some(Base::Nf4);
-    assert!(chosen(&spec, capped(8)).is_ok());
+    spec.train.micro_batch = shardwright_spec::Choice::Unnamed;
+    assert_eq!(chosen(&spec, capped(8)).unwrap().recompute, [shardwright_plan::Recompute::Most; 36]);
+    let less_host = chosen(&spec, Overrides { host_bytes: Some(12 << 30), ..capped(8) }).unwrap();
+    assert!(!less_host.recompute.contains(&shardwright_plan::Recompute::Most));
 }
 
 #[test]

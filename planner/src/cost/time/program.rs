@@ -7,6 +7,10 @@ use shardwright_plan::{Call, Lane, Paging, Stream, spared_by_calls};
 
 use super::Prices;
 
+/// What the host's link carries both ways at once, over its rate one way: in copies, and for kernels that work in host
+/// memory. They are from offloaded steps on H100s.
+const COPIES_BOTH_WAYS: f64 = 1.15;
+const KERNELS_BOTH_WAYS: f64 = 1.5;
 /// The least that a kernel is slowed by while a collective runs beside it. It is assumed.
 pub const OVERLAP_SLOWDOWN: f64 = 0.1;
 
@@ -57,12 +61,18 @@ impl Prices<'_> {
         // NCCL starts collectives in the order of the calls. A routine's own are taken to span all of it.
         let mut launched = 0.0f64;
         let (mut moved, mut queues, rate) = (Vec::new(), [0.0f64; 2], self.gpu.host_rate());
+        let mut link = 0.0f64;
         let mut issue = |before: usize, spans: &[(f64, f64)]| {
             for one in &paging.moves[paging.before(before)] {
                 let ends =
                     one.calls.iter().map(|&call| spans[call].1).chain(one.moves.iter().map(|&at| moved[at]));
                 let queue = &mut queues[one.way.queue()];
-                *queue = ends.fold(*queue, f64::max) + one.ends(0).map_or(0.0, |_| one.bytes as f64 / rate);
+                *queue = ends.fold(*queue, f64::max);
+                if one.ends(0).is_some() {
+                    let alone = one.bytes as f64 / rate;
+                    link = link.max(*queue) + alone / COPIES_BOTH_WAYS;
+                    *queue = link.max(*queue + alone);
+                }
                 moved.push(*queue);
             }
             paging.awaited(before).iter().map(|&at| moved[at]).fold(0.0, f64::max)
@@ -71,7 +81,8 @@ impl Prices<'_> {
             let mut alone = routines[call.routine.0 as usize];
             let in_order = alone.communication > 0.0 && self.keeps_order();
             let [read, written] = paging.in_place(index);
-            alone.communication += (read.max(written) as f64 / rate - alone.compute).max(0.0);
+            let bytes = (read.max(written) as f64).max((read + written) as f64 / KERNELS_BOTH_WAYS);
+            alone.communication += (bytes / rate - alone.compute).max(0.0);
             let ready = call.after.map_or(0.0, |earlier| spans[earlier as usize].1).max(issue(index, &spans));
             let ready = if in_order { ready.max(launched) } else { ready };
             let (start, end) = match call.stream {
