@@ -89,6 +89,7 @@ pub fn lower(op: &Op, setting: Setting, kernels: &mut Kernels) -> Result<Lowerin
                 op.copies().into_iter().map(copy).collect::<Result<_, _>>()?,
             ))
         }
+        Op::Ferry(op) => experts::ferry(op, setting.target, kernels),
         Op::Frame(op) => generated(recurrent::relay::frame(op, kernels)),
         Op::Relay(op) => recurrent::relay::relay(op, kernels),
         Op::Collective(op) => Ok(lowering("NCCL", vec![Launch::Collective(op.clone())])),

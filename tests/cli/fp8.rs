@@ -268,9 +268,13 @@ fn fused_producers_are_near_bf16_with_and_without_the_gemms_epilogues() {
 
 /// One layer, in which every token takes both of its experts, so that rounding changes no choice.
 fn mixture(precision: &str, overrides: Overrides) -> anyhow::Result<shardwright_plan::Plan> {
+    mixture_of(2, precision, overrides)
+}
+
+fn mixture_of(experts: u32, precision: &str, overrides: Overrides) -> anyhow::Result<shardwright_plan::Plan> {
     let source = format!(
         "model m {{ vocab = 64, hidden = 128, layers = [b], head lm {{ tied = true }}
-           block b {{ attention = gqa(heads = 4, kv_heads = 2), mlp = moe(experts = 2, top_k = 2, ffn = 128) }} }}
+           block b {{ attention = gqa(heads = 4, kv_heads = 2), mlp = moe(experts = {experts}, top_k = {experts}, ffn = 128) }} }}
          precision {{ {precision} }}
          train {{ seq = 36, micro_batch = 4, optimizer = adamw(lr = 1e-4) }}"
     );
@@ -287,20 +291,26 @@ fn named_gradients(plan: shardwright_plan::Plan) -> Vec<(Vec<f32>, String)> {
 /// A second rounding of the rows and of their gradients would make the error of `mlp.experts.up` about a tenth larger.
 #[test]
 fn rows_that_travel_in_fp8_are_rounded_once() {
-    let error = |recipe: &str, ep| {
+    let error = |recipe: &str, ep, node_gpus| {
+        let mut profile = (*shardwright_planner::gpu::find("h100-80gb").unwrap()).clone();
+        profile.node_gpus = node_gpus;
+        let flags =
+            Overrides { dp: Some(4), ep: Some(ep), gpu_profile: Some(profile), ..Overrides::default() };
         let run = |precision: &str| {
-            let all = named_gradients(
-                mixture(precision, Overrides { dp: Some(2), ep: Some(ep), ..Overrides::default() }).unwrap(),
-            );
-            Vec::from_iter(
-                all.into_iter().filter(|(_, name)| name.contains("experts.up")).flat_map(|(own, _)| own),
-            )
+            let plan = mixture_of(4, precision, flags.clone()).unwrap();
+            let mut ops = plan.body.routines.iter().flat_map(|routine| &routine.ops);
+            assert_eq!(ops.any(|op| matches!(op, Op::Ferry(_))), node_gpus < ep);
+            let all = named_gradients(plan).into_iter().filter(|(_, name)| name.contains("experts.up"));
+            Vec::from_iter(all.flat_map(|(own, _)| own))
         };
         relative_error(&run(&format!("mlp.experts = fp8({recipe})")), &run(""))
     };
-    for recipe in ["tensorwise", "delayed", "blockwise"] {
-        let (sent, kept) = (error(recipe, 2), error(recipe, 1));
-        assert!(sent < 1.05 * kept, "{recipe}: {sent} against {kept}");
+    // Other scales make each run's largest value exact, which is a gain of its own.
+    for recipe in ["tensorwise", "delayed", "blockwise, power_of_two = true"] {
+        let kept = error(recipe, 1, 4);
+        for sent in [error(recipe, 4, 4), error(recipe, 4, 2)] {
+            assert!(sent < 1.05 * kept, "{recipe}: {sent} against {kept}");
+        }
     }
 }
 

@@ -3,8 +3,8 @@
 use shardwright_cli::probe::Probe;
 use shardwright_plan::DType::{self, Bf16, F32};
 use shardwright_plan::op::{
-    Dispatch, ExpertAdapters, ExpertGradients, ExpertGroups, Experts, RouterRule, Routing, choice_cols,
-    expert_cols, statistics_cols,
+    Dispatch, ExpertAdapters, ExpertGradients, ExpertGroups, Experts, Ferry, RouterRule, Routing,
+    choice_cols, expert_cols, statistics_cols,
 };
 use shardwright_plan::rounds::Rounds;
 use shardwright_plan::{Op, Span, Tensor};
@@ -196,6 +196,41 @@ pub fn add(cases: &mut Cases) {
             Dispatch { experts: 6, top_k: 3, ranks, sharing: 1, nodes, capacity: 900, pads: false };
         Case::new(Bf16, experts(probe, [Bf16, F32], [192, 128], dispatch, rank))
     });
+    for (name, format) in [
+        ("mixture::ferry", None),
+        ("fp8::ferry_e4m3", Some(DType::E4m3)),
+        ("fp8::ferry_e5m2", Some(DType::E5m2)),
+    ] {
+        cases.add_ranks(name, 3, move |probe, rank| {
+            // Of four experts a node, and with some places that chose none.
+            let ids = Vec::from_iter(
+                probe.ids(40).take(3 * 1100 * 8).map(|id| if id < 12 { id as f32 } else { -1.0 }),
+            );
+            let choices = Some(probe.floats(F32, 3 * 1100, 8, ids.into_iter()));
+            let noise = probe.noise(1.0).skip(rank as usize);
+            let x = probe.floats(Bf16, 1100, 256, noise);
+            let ([out, sums], [saved, scratch]) = (
+                [3300, 1100].map(|rows| probe.blank(Bf16, rows, 256)),
+                [1 << 13, 1 << 20].map(|cols| probe.blank(F32, 1, cols)),
+            );
+            let nodes = Span::new(1, 3);
+            let there = Ferry {
+                nodes,
+                experts: 4,
+                share: 0.5,
+                pads: false,
+                back: false,
+                format,
+                choices,
+                saved,
+                scratch,
+                x,
+                out,
+            };
+            let back = Ferry { back: true, format: None, choices: None, x: out, out: sums, ..there };
+            Case { tolerance: 0.0, ..Case::new(Bf16, [there, back].map(Op::Ferry)) }
+        });
+    }
     for (name, dtype, ranks, is_gated, lora) in [
         ("ungated", Bf16, 1, false, None),
         ("adapted", Bf16, 1, true, Some(16)),

@@ -30,6 +30,12 @@ pub fn step(
             let args = [index, x, &out.values].map(pointer).into();
             (Source::new("fp8_experts_send", constants), blocks(x.elements(), 256 * 8)?, args)
         }
+        Fp8Step::Receive { index, x, out } => {
+            require_vectorised([out])?;
+            let constants = json!({ "x": view(&x.values), "out": view(out), "format": x.values.dtype });
+            let args = [index, &x.values, out].map(pointer).into();
+            (Source::new("fp8_experts_receive", constants), blocks(out.elements(), 256 * 8)?, args)
+        }
         Fp8Step::Invert { index, picks } => (
             Source::new("fp8_experts_invert", json!({ "index": view(index) })),
             blocks(index.elements(), 256)?,

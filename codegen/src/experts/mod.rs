@@ -5,7 +5,7 @@ pub mod grouped;
 
 use serde_json::json;
 use shardwright_plan::cuda::{Arg, Launch, Lowering};
-use shardwright_plan::op::{Dispatch, Experts, Routing, choice_cols, expert_cols};
+use shardwright_plan::op::{Dispatch, Experts, Ferry, Routing, choice_cols, expert_cols};
 use shardwright_plan::rounds::{Grouped, RoundStep, Rounds};
 use shardwright_plan::{DType, Op, Target, Tensor};
 
@@ -85,6 +85,20 @@ pub fn experts(
     Ok(Lowering { per_chunk: lower(later, true)?, ..first })
 }
 
+pub fn ferry(op: &Ferry, target: Target, kernels: &mut Kernels) -> Result<Lowering, Error> {
+    let (dispatch, mut launches) = (op.dispatch(), Vec::new());
+    for own in &op.rounds().first {
+        launches.extend(match own {
+            RoundStep::Fp8(own) => {
+                fp8_experts::step(own, (dispatch, ""), Implementation::Untuned, target, kernels)?
+            }
+            _ => vec![step(own, dispatch, "", false, target, kernels)?],
+        });
+    }
+    let format = op.format.map_or(String::new(), |format| format!(", in {format}"));
+    Ok(lowering(&format!("NCCL, for the tokens that chose a node's experts{format}"), launches))
+}
+
 fn step(
     step: &RoundStep,
     dispatch: Dispatch,
@@ -159,6 +173,12 @@ fn step(
             args.extend([Arg::Pointer(*rows), pointer(starts), member, Arg::Index(dispatch.nodes)]);
             args.extend(later.then_some(Arg::ChunkStart));
             (assign(choices, false), blocks(ranks * local + choices.elements().div_ceil(256), 1), args)
+        }
+        RoundStep::Board { choices, experts, counts, slots, places } => {
+            require_vectorised([choices])?;
+            let constants = json!({ "choices": view(choices), "experts": experts, "counts": view(counts), "slots": view(slots) });
+            let args = [choices, counts, slots, places].map(pointer).into_iter().chain([member]).collect();
+            (Source::new("experts_board", constants).threads(1024), blocks(counts.elements(), 1), args)
         }
         RoundStep::Scatter { index, copies, x, out } => moved([index, x, out], *copies, true, false),
         RoundStep::Collect { index, copies, add, x, out } => moved([index, x, out], *copies, false, *add),

@@ -24,6 +24,7 @@ pub use crate::ops::muon::*;
 pub use crate::ops::norm::*;
 pub use crate::ops::recurrent::*;
 pub use crate::ops::relay::{Fill, Frame, Relay, RelayGradients};
+pub use crate::ops::rounds::Ferry;
 pub use crate::ops::routing::*;
 use crate::ops::task::Rule;
 use crate::{Codec, Column, Group, Slice, Span, Tensor};
@@ -156,6 +157,7 @@ pub enum Op<T = Tensor> {
         out: T,
     },
     Splice(Splice<T>),
+    Ferry(Ferry<T>),
     Frame(Frame<T>),
     Relay(Relay<T>),
     /// Copies `x` to `out`, of the same type, with its blocks in other places.

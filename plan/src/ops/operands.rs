@@ -102,6 +102,8 @@ impl<T> Op<T> {
             Op::Shuffle { .. } => "shuffle",
             Op::Piece { .. } => "piece",
             Op::Splice(_) => "splice",
+            Op::Ferry(op) if op.back => "from_nodes",
+            Op::Ferry(_) => "to_nodes",
             Op::Frame(_) => "frame",
             Op::Relay(op) if op.gradients.is_some() => "relay_grad",
             Op::Relay(_) => "relay",
@@ -310,6 +312,7 @@ impl<T> Op<T> {
             Op::Fp8(op) => Op::Fp8(op.map(f)),
             Op::Experts(op) => Op::Experts(op.map(f)),
             Op::Splice(op) => Op::Splice(op.map(f)),
+            Op::Ferry(op) => Op::Ferry(op.map(f)),
             Op::Frame(op) => Op::Frame(op.map(f)),
             Op::Relay(op) => Op::Relay(op.map(f)),
             Op::Piece { ranks, spread, x, out } => {
@@ -403,6 +406,7 @@ impl<T> Op<T> {
             | Op::Splice(_)
             | Op::Frame(_)
             | Op::Relay(_)
+            | Op::Ferry(_)
             | Op::Zero { .. }
             | Op::Copy { .. }
             | Op::ColumnSum { .. }

@@ -5,13 +5,15 @@
 //! and keeps what its gradient needs. A greater imbalance takes more, whose gradients compute their forward again.
 
 mod adapters;
+mod ferry;
 mod fp8;
 
+pub use self::ferry::Ferry;
 use self::fp8::{Fp8Builder, HeldFp8};
 use crate::ops::op::{
     Collective, CollectiveKind, Dispatch, ExpertGradients, Experts, Fp8Step, choice_cols, expert_cols,
 };
-use crate::{ALIGNMENT, BaseId, DType, Tensor};
+use crate::{ALIGNMENT, BaseId, DType, Op, Tensor};
 
 /// In a grouped step, expert `e` has rows `starts[e]..starts[e + 1]`, and no other row is touched. An index of -1 is none.
 #[derive(Clone, Debug, PartialEq)]
@@ -33,6 +35,16 @@ pub enum RoundStep {
         slots: Tensor,
         rows: Option<Tensor>,
         starts: Tensor,
+    },
+    /// For a `Ferry`, whose nodes have so many `experts` each. `counts[s, n]` is how many of member `s`'s tokens go to node `n`,
+    /// which they do in their order. `slots[t, n]` is the row of the rank's own token among those that it sends, and `places`
+    /// has the row of each member's token among those that arrive.
+    Board {
+        choices: Tensor,
+        experts: u64,
+        counts: Tensor,
+        slots: Tensor,
+        places: Tensor,
     },
     /// `out[index[i, j] + c capacity] = x[i]`, for each `j`, and each `c` below `copies`.
     Scatter {
@@ -108,7 +120,7 @@ pub enum Grouped {
     Weight,
 }
 
-/// An `Experts` op as steps.
+/// An `Experts` or a `Ferry` as steps.
 pub struct Rounds {
     pub first: Vec<RoundStep>,
     /// The steps of each later round. None if one round always holds everything.
@@ -174,12 +186,41 @@ struct Builder<'a> {
     steps: Vec<RoundStep>,
 }
 
-impl Rounds {
-    /// Those of `Sort`, with a row for each rank.
-    pub fn counts(op: &Experts) -> Tensor {
-        Carver::of(&op.saved).counts(op.dispatch)
+/// What decides how many rows the routed collectives of an op carry.
+#[derive(Clone, Copy)]
+pub struct Routes {
+    pub dispatch: Dispatch,
+    /// With a row for each sender.
+    pub counts: Tensor,
+    /// Whether the op itself makes them.
+    pub is_fresh: bool,
+    /// The rows that a rank sends to each under even routing.
+    pub even: f64,
+}
+
+impl Op {
+    pub fn rounds(&self) -> Option<Rounds> {
+        match self {
+            Op::Experts(op) => Some(Rounds::of(op)),
+            Op::Ferry(op) => Some(op.rounds()),
+            _ => None,
+        }
     }
 
+    /// Of an op that has `rounds`.
+    pub fn routes(&self) -> Option<Routes> {
+        let (dispatch, saved, is_fresh, even) = match self {
+            Op::Experts(op) => (op.dispatch, &op.saved, op.gradients.is_none(), op.dispatch.even(op.x.rows)),
+            Op::Ferry(op) => {
+                (op.dispatch(), &op.saved, op.choices.is_some(), op.tokens() as f64 * f64::from(op.share))
+            }
+            _ => return None,
+        };
+        Some(Routes { dispatch, counts: Carver::of(saved).counts(dispatch), is_fresh, even })
+    }
+}
+
+impl Rounds {
     /// Of an op whose dispatch and shapes are valid, whatever the size of `saved` and `scratch`.
     pub fn of(op: &Experts) -> Self {
         let (dispatch, Tensor { dtype, rows: tokens, cols: hidden, .. }) = (op.dispatch, op.x);

@@ -142,6 +142,7 @@ pub fn select(op: &Op, target: Target, deterministic: bool) -> Implementation {
         | Op::Splice(_)
         | Op::Frame(_)
         | Op::Relay(_)
+        | Op::Ferry(_)
         | Op::Shuffle { .. } => Streaming,
     }
 }

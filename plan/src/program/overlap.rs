@@ -19,7 +19,7 @@ pub fn overlaps(ops: &[Op]) -> impl Iterator<Item = Range<usize>> {
 /// Operands in different bases never alias.
 fn must_wait(op: &Op, collective: &Op) -> bool {
     let moved = collective.operands();
-    matches!(op, Op::Collective(_) | Op::Experts(_) | Op::Head(_))
+    matches!(op, Op::Collective(_) | Op::Experts(_) | Op::Ferry(_) | Op::Head(_))
         || op.operands().into_iter().any(|(_, access, tensor)| {
             moved.iter().any(|&(_, other_access, other)| {
                 (access, other_access) != (Access::Read, Access::Read)

@@ -6,7 +6,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::ops::rounds::{Rounds, collectives};
+use crate::ops::rounds::collectives;
 use crate::{Op, Stage, forks};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -23,8 +23,7 @@ impl Op {
     pub fn pauses(&self) -> usize {
         match self {
             Op::Collective(_) => 1,
-            Op::Experts(op) => collectives(&Rounds::of(op).first).count(),
-            _ => 0,
+            _ => self.rounds().map_or(0, |rounds| collectives(&rounds.first).count()),
         }
     }
 }

@@ -264,6 +264,7 @@ fn check_indices(body: &Body, tables: &Tables, call: &Call, op: &Op) -> Checked 
         | Op::Splice(_)
         | Op::Frame(_)
         | Op::Relay(_)
+        | Op::Ferry(_)
         | Op::Zero { .. }
         | Op::Copy { .. }
         | Op::Add { .. }

@@ -37,7 +37,7 @@ pub fn check(body: &Body) -> Checked {
 
 fn check_lowering(body: &Body, routine: &Routine, op: &Op, lowering: &Lowering) -> Checked {
     ensure!(!lowering.launches.is_empty() || !lowering.per_chunk.is_empty(), "nothing is launched");
-    let rounds = if let Op::Experts(op) = op { Some(Rounds::of(op)) } else { None };
+    let rounds = op.rounds();
     let repeats = rounds.as_ref().is_some_and(|rounds| rounds.later.is_some());
     ensure!(!repeats || !lowering.per_chunk.is_empty(), "it lacks its later rounds");
     ensure!(

@@ -5,7 +5,8 @@ use super::shapes::{F32, FLOAT, alike, dense, float, is};
 use super::stage::{disjoint, region_of};
 use super::{Checked, Within, ensure};
 use crate::ops::op::{
-    ADAPTERS, ExpertAdapters, Experts, RouterRule, Routing, choice_cols, expert_cols, statistics_cols,
+    ADAPTERS, EXPERT_RUN, ExpertAdapters, Experts, Ferry, RouterRule, Routing, choice_cols, expert_cols,
+    statistics_cols,
 };
 use crate::ops::rounds::Rounds;
 use crate::{ALIGNMENT, Body, Category, DType, MAX_EXPERTS, MAX_INDEX, MAX_ROUTED_TOKENS, Tensor};
@@ -142,9 +143,30 @@ pub fn experts(op: &Experts) -> Checked {
         alike(("x", x), &[("dy", Some(&gradients.dy))]).and(by_choice("dweights", &gradients.dweights))?;
     }
     op.fp8.iter().try_for_each(|fp8| super::fp8::experts(op, fp8))?;
-    let rounds = Rounds::of(op);
+    has_room(Rounds::of(op), [&op.saved, &op.scratch])
+}
+
+pub fn ferry(op: &Ferry) -> Checked {
+    super::ranks::well_formed(op.nodes)?;
+    let (own, all) = if op.back { (&op.out, &op.x) } else { (&op.x, &op.out) };
+    let rows = op.dispatch().rows();
+    ensure!(!op.nodes.is_one() && own.rows <= MAX_ROUTED_TOKENS && rows <= MAX_INDEX, "it has {rows} rows");
+    ensure!(
+        op.experts > 0 && (0.0..=1.0).contains(&op.share),
+        "it has {} experts, and a share of {}",
+        op.experts,
+        op.share
+    );
+    float("x", &op.x).and(is("the gathered rows", all, &[own.dtype], rows, own.cols))?;
+    op.choices.iter().try_for_each(|choices| dense("choices", choices, F32, rows, choices.cols))?;
+    let can_cast = !op.back && own.dtype == DType::Bf16 && own.cols.is_multiple_of(EXPERT_RUN);
+    ensure!(op.format.is_none_or(|format| can_cast && format.bytes() == 1), "its rows cannot travel in FP8");
+    has_room(op.rounds(), [&op.saved, &op.scratch])
+}
+
+fn has_room(rounds: Rounds, [saved, scratch]: [&Tensor; 2]) -> Checked {
     for (name, memory, needs) in
-        [("saved", &op.saved, rounds.saved_bytes), ("scratch", &op.scratch, rounds.scratch_bytes)]
+        [("saved", saved, rounds.saved_bytes), ("scratch", scratch, rounds.scratch_bytes)]
     {
         dense(name, memory, F32, 1, memory.cols)?;
         ensure!(memory.offset.is_multiple_of(ALIGNMENT), "`{name}` is not aligned");

@@ -89,6 +89,7 @@ pub fn spans(op: &Op) -> Vec<Span> {
         Op::Map(op) => op.padding.iter().map(|padding| padding.ranks).collect(),
         Op::Head(op) => vec![op.ranks],
         Op::Relay(op) => vec![op.ranks],
+        Op::Ferry(op) => vec![op.nodes],
         Op::Experts(op) => vec![op.dispatch.ranks, op.dispatch.nodes],
         Op::Fp8(
             crate::ops::op::Fp8::MeasurePiece { shard, .. }

@@ -205,6 +205,7 @@ pub fn check(op: &Op) -> Checked {
         Op::Decode(op) => super::decode::check(op),
         Op::Fp8(op) => super::fp8::op(op),
         Op::Routing(op) => super::mixtures::routing(op),
+        Op::Ferry(op) => super::mixtures::ferry(op),
         Op::Experts(op) => super::mixtures::experts(op),
         Op::Piece { ranks, spread, x, out } => {
             let (part, all) = if *spread { (x, out) } else { (out, x) };

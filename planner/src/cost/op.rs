@@ -62,6 +62,8 @@ pub fn cost(op: &Op, batch: &Batch) -> Cost {
             )
         }
         // The products with the state, and those within a chunk. A gradient may compute the states again.
+        // A row that travels is written to one wire and read from the other.
+        Op::Ferry(op) => (0.0, bytes(&op.x) + bytes(&op.out) + f64::from(op.share) * bytes(&op.scratch)),
         Op::Delta(op) => {
             let (key, value, chunk) = (op.key_dim as f64, op.value_dim() as f64, Delta::CHUNK as f64);
             let [of_state, of_keys, of_values] = [

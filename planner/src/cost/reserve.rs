@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 
 use shardwright_plan::{Channel, Group, Lane, Layout, Mesh, Span};
+use shardwright_spec::Mixture;
 use shardwright_spec::Spec;
 use shardwright_spec::layer::{Node, Value};
 
@@ -43,7 +44,7 @@ fn channels(
     layout: &Layout,
     mesh: Mesh,
     shards: bool,
-    nodes: impl Fn(Span, u64) -> Span,
+    nodes: impl Fn(Span, &Mixture) -> Span,
 ) -> BTreeMap<Channel, bool> {
     use Lane::*;
     let mut all = BTreeMap::new();
@@ -69,15 +70,15 @@ fn channels(
     }
     for block in blocks(model) {
         if let Some(moe) = block.mixture() {
-            let through = nodes(Span::new(1, experts), moe.top_k);
+            let through = nodes(Span::new(1, experts), moe);
             add(&[Span::new(1, experts / through.size)], turns, true);
-            add(&[through], &[Compute, Side], false);
+            add(&[through], &[Compute, Side], true);
         }
         let looks_back = |value: &Value| match &value.node {
             Node::Attention { scores, .. } | Node::LatentAttention { scores, .. } => {
                 scores.window.or(scores.chunk).is_some()
             }
-            node => matches!(node, Node::Convolve { .. }),
+            node => matches!(node, Node::Convolve { .. } | Node::Delta { .. }),
         };
         if mesh.cp > 1 && block.layer().values.iter().any(looks_back) {
             add(&[mesh.context()], &[Compute, Side], false);
@@ -118,8 +119,8 @@ pub fn reserve_bytes(spec: &Spec, layout: &Layout) -> u64 {
     }
     let gpu = crate::target::gpu::of(layout).ok();
     let node_gpus = gpu.as_ref().map_or(1, |gpu| gpu.node_gpus);
-    let nodes = |ranks, top_k| {
-        gpu.as_ref().map_or(Span::ONE, |gpu| expert_nodes(gpu, mesh, ranks, layout.etp, top_k))
+    let nodes = |ranks, moe: &Mixture| {
+        gpu.as_ref().map_or(Span::ONE, |gpu| expert_nodes(gpu, mesh, ranks, layout.etp, moe))
     };
     let total = |shards| {
         let channels = channels(spec, layout, mesh, shards, nodes).into_iter();

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use serde::Serialize;
-use shardwright_plan::op::{Collective, CollectiveKind, Experts};
-use shardwright_plan::rounds::{Rounds, collectives};
+use shardwright_plan::op::{Collective, CollectiveKind};
+use shardwright_plan::rounds::collectives;
 use shardwright_plan::{
     Body, Call, Flow, HeadScratch, Lane, Op, Phase, Program, Routine, Stream, Tensor, Work, forks,
 };
@@ -65,14 +65,15 @@ pub fn collective(op: &Op) -> Vec<(Collective, u64)> {
             let chunks = head.x.rows.div_ceil(head.chunk_rows);
             HeadScratch::of(head).exchange.map(|out| (gather(out), chunks)).into_iter().collect()
         }
-        Op::Experts(op) => collectives(&Rounds::of(op).first).map(|one| (as_sent(op, one), 1)).collect(),
-        _ => Vec::new(),
+        _ => op
+            .rounds()
+            .map_or(Vec::new(), |own| collectives(&own.first).map(|one| (as_sent(op, one), 1)).collect()),
     }
 }
 
 /// One of an op's collectives, cut to the rows that even routing fills.
-pub fn as_sent(experts: &Experts, op: &Collective) -> Collective {
-    let rows = (experts.dispatch.even(experts.x.rows) * f64::from(op.group.size())).ceil() as u64;
+pub fn as_sent(of: &Op, op: &Collective) -> Collective {
+    let rows = (of.routes().map_or(0.0, |routes| routes.even) * f64::from(op.group.size())).ceil() as u64;
     let cut = |whole: Tensor| Tensor { rows: if op.kind.is_routed() { rows } else { whole.rows }, ..whole };
     Collective { x: op.x.map(cut), out: cut(op.out), ..op.clone() }
 }

@@ -191,6 +191,7 @@ fn signature<T>(op: &Op<T>) -> &'static str {
              up_a:er,h gate_b:ef,r up_b:ef,r down_a:er,f down_b:eh,r \
              dup_a:er,h dgate_b:ef,r dup_b:ef,r ddown_a:er,f ddown_b:eh,r"
         }
+        Op::Ferry(_) => "choices:A,c saved:,k scratch:,w x:R,h out:S,h",
         Op::Frame(_) => "before:B,C own:R,D after:A,E whole:S,F",
         Op::Relay(_) => "ends:R,C out:S,D states:S,V dstates:R,V",
         Op::Splice(_) => "head:H,C tail:R,C whole:S,C",

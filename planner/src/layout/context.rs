@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use shardwright_plan::{Batch, Layout, Mesh, Schedule, Span};
-use shardwright_spec::{Head, Mtp, Role, Spec};
+use shardwright_spec::{Head, Mixture, Mtp, Role, Spec};
 
 use crate::target::{gpu, nodes};
 
@@ -50,10 +50,10 @@ impl Context<'_> {
     }
 
     /// The nodes among those that get each token once, as `nodes::expert_nodes` decides. Megatron-LM sends each choice by itself.
-    pub fn expert_nodes(&self, top_k: u64) -> Span {
+    pub fn expert_nodes(&self, moe: &Mixture) -> Span {
         match self.megatron {
             true => Span::ONE,
-            false => nodes::expert_nodes(&self.gpu, self.mesh(), self.expert_ranks(), self.layout.etp, top_k),
+            false => nodes::expert_nodes(&self.gpu, self.mesh(), self.expert_ranks(), self.layout.etp, moe),
         }
     }
 

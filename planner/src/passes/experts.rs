@@ -1,7 +1,6 @@
 //! Sizes the experts' rounds, and the memory that they keep and work in.
 
 use shardwright_plan::op::Dispatch;
-use shardwright_plan::rounds::Rounds;
 use shardwright_plan::{DType, Op};
 
 use crate::ir::{Axis, Graph, Shape};
@@ -10,13 +9,22 @@ use crate::ir::{Axis, Graph, Shape};
 /// few rows, it is sent whole.
 pub fn size(graph: &mut Graph, imbalance: f64) {
     for id in graph.ops() {
-        let Op::Experts(mut op) = graph.op(id) else { continue };
-        op.dispatch.capacity = capacity(op.dispatch, graph.shape(op.x).row_count(), imbalance);
-        op.dispatch.pads = imbalance.is_infinite();
-        graph.replace(id, Op::Experts(op.clone()));
-        let Op::Experts(shaped) = graph.shaped(id) else { unreachable!("it is the same op") };
-        let rounds = Rounds::of(&shaped);
-        for (value, bytes) in [(op.saved, rounds.saved_bytes), (op.scratch, rounds.scratch_bytes)] {
+        let mut op = graph.op(id);
+        let [saved, scratch] = match &mut op {
+            Op::Experts(op) => {
+                op.dispatch.capacity = capacity(op.dispatch, graph.shape(op.x).row_count(), imbalance);
+                op.dispatch.pads = imbalance.is_infinite();
+                [op.saved, op.scratch]
+            }
+            Op::Ferry(op) => {
+                op.pads = imbalance.is_infinite();
+                [op.saved, op.scratch]
+            }
+            _ => continue,
+        };
+        graph.replace(id, op);
+        let rounds = graph.shaped(id).rounds().expect("it is the same op");
+        for (value, bytes) in [(saved, rounds.saved_bytes), (scratch, rounds.scratch_bytes)] {
             graph.value_mut(value).shape =
                 Some(Shape::new(&[], &[Axis::Scratch.of(bytes / DType::F32.bytes())]));
         }

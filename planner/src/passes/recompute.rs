@@ -112,6 +112,7 @@ impl Pass<'_> {
             | Op::LatentHeads(_)
             | Op::Delta(_)
             | Op::Relay(_)
+            | Op::Ferry(_)
             | Op::Decode(_)
             | Op::Experts(_)
             | Op::Piece { .. }

@@ -23,7 +23,7 @@ impl Sizes {
     pub fn of(context: &Context, kind: &Kind) -> Self {
         let &Layout { tp, sp, cp, ep, etp, micro_batch, seq, .. } = context.layout;
         let mixture = context.block(kind.part).and_then(|block| block.mixture());
-        let nodes = mixture.map(|moe| context.expert_nodes(moe.top_k));
+        let nodes = mixture.map(|moe| context.expert_nodes(moe));
         let routed = nodes.map(|nodes| (micro_batch * seq / u64::from(tp * cp), ep, etp, nodes));
         Sizes { tokens: (tp, sp, cp, micro_batch, nodes.unwrap_or(Span::ONE)), routed }
     }

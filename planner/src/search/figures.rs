@@ -168,7 +168,7 @@ impl Pass {
             let waits = fork.is_none();
             let sending = match op {
                 Op::Collective(_) if !waits => prices.op(op).communication,
-                Op::Collective(_) | Op::Experts(_) => spent.communication,
+                Op::Collective(_) | Op::Experts(_) | Op::Ferry(_) => spent.communication,
                 _ => 0.0,
             };
             let opening = spent.communication * f64::from(opens);

@@ -1,6 +1,7 @@
 //! How a group of ranks lies over a cluster's nodes, and what their links carry.
 
 use shardwright_plan::{Group, Mesh, Span};
+use shardwright_spec::Mixture;
 
 use crate::target::gpu::{Gpu, Link};
 
@@ -47,16 +48,29 @@ pub fn links(gpu: &Gpu) -> [(f64, f64); 2] {
     [held(gpu.node_link, NODE_SHARE), held(gpu.network, NETWORK_SHARE)]
 }
 
-/// The nodes that get each of a mixture's tokens once, to pass them on among their own ranks. It is one where sending
+/// The chance that a token chooses an expert of one of so many nodes, under even routing. Where a router has groups, only its
+/// best few are open to a token.
+pub fn visited_share(moe: &Mixture, nodes: u32) -> f64 {
+    // The chance that some of `drawn` of `all` things is among `own` of them.
+    let meets = |all: f64, own: f64, drawn: u64| {
+        1.0 - (0..drawn).map(|at| (1.0 - own / (all - at as f64)).max(0.0)).product::<f64>()
+    };
+    let ((groups, top), nodes) = (moe.groups.map_or((1, 1), |own| (own.count, own.top)), f64::from(nodes));
+    let is_open = meets(groups as f64, (groups as f64 / nodes).max(1.0), top);
+    let open_experts = (moe.experts / groups * top) as f64;
+    is_open * meets(open_experts, open_experts / nodes / is_open, moe.top_k)
+}
+
+/// The nodes that get a mixture's tokens at most once each, to pass them on among their own ranks. It is one where sending
 /// each choice by itself is about as quick, since that saves less for the backward pass.
-pub fn expert_nodes(gpu: &Gpu, mesh: Mesh, ranks: Span, sharing: u32, top_k: u64) -> Span {
+pub fn expert_nodes(gpu: &Gpu, mesh: Mesh, ranks: Span, sharing: u32, moe: &Mixture) -> Span {
     let Reach { local, nodes } = reach(&ranks.into(), mesh.ranks(), gpu.node_gpus);
     let [(near, _), (far, _)] = links(gpu);
     // Rows for each token.
     let (routed, inside, others) =
-        (top_k as f64 * f64::from(sharing), f64::from(local - 1), f64::from(nodes - 1));
+        (moe.top_k as f64 * f64::from(sharing), f64::from(local - 1), f64::from(nodes - 1));
     let direct = routed / f64::from(nodes) * (others / far).max(inside / f64::from(local) / near);
-    let relayed = others / far + routed * inside / f64::from(local) / near;
+    let relayed = visited_share(moe, nodes) * others / far + routed * inside / f64::from(local) / near;
     let pays = local > 1 && local.is_multiple_of(sharing) && relayed < RELAY_SHARE * direct;
     if pays { ranks.factor(local).0 } else { Span::ONE }
 }

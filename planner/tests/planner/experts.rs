@@ -73,8 +73,35 @@ fn a_token_goes_once_to_each_of_a_few_nodes() {
         let op = experts(&crate::example("qwen3-30b-a3b-4l"), flags).remove(0);
         (op.dispatch.nodes.size, op.dispatch.ranks.size, op.x.rows)
     };
-    // Of eight choices, eight nodes get one each in either way.
-    assert_eq!([8, 16, 32, 64].map(ways), [(1, 8, 512), (2, 8, 1024), (4, 8, 2048), (1, 64, 512)]);
+    assert_eq!([8, 16, 32, 64].map(ways), [(1, 8, 512), (2, 8, 1024), (4, 8, 2048), (8, 8, 4096)]);
+}
+
+#[test]
+fn only_the_nodes_that_a_token_chose_get_it() {
+    // What crosses the network for each token, on the way there and on the way back, in rows of BF16.
+    let crossing = |source: &str, precision| {
+        let flags = flags!(
+            gpus = 64,
+            ep = 64,
+            zero = 1,
+            seq = 512,
+            micro_batch = 1,
+            global_batch = 64,
+            precision = precision
+        );
+        let ops = plan(source, &flags).body.routines.into_iter().flat_map(|own| own.ops);
+        let ferries = ops.filter_map(|op| if let Op::Ferry(op) = op { Some(op) } else { None });
+        Vec::from_iter(ferries.take(2).map(|op| {
+            let room: u64 = collectives(&op.rounds().first).map(sent_bytes).sum();
+            (100.0 * f64::from(op.share) * room as f64 / (512 * 2 * op.x.cols) as f64).round() / 100.0
+        }))
+    };
+    // 7 (1 - C(112, 8) / C(128, 8)).
+    assert_eq!(crossing(&crate::example("qwen3-30b-a3b-4l"), ComputeChoice::Bf16), [4.67; 2]);
+    // Four groups of eight are open to a token: 7 (1 - C(96, 8) / C(128, 8)) / 2.
+    let grouped =
+        crate::example("deepseek-v3-4l").replace("experts = 16", "experts = 256, groups = 8, top_groups = 4");
+    assert_eq!(crossing(&grouped, ComputeChoice::Fp8), [1.64, 3.18]);
 }
 
 #[test]

@@ -4,8 +4,8 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use shardwright_plan::op::{Collective, CollectiveKind, Dispatch, Experts};
-use shardwright_plan::rounds::Rounds;
+use shardwright_plan::op::{Collective, CollectiveKind, Dispatch};
+use shardwright_plan::rounds::Routes;
 use shardwright_plan::{Call, Tensor};
 
 use crate::base::bytes::floats;
@@ -58,39 +58,35 @@ impl Queued {
     }
 }
 
-/// What has been read, by the offset of its counts, and whether by a forward pass.
+/// What has been read, by the offset of its counts, and whether by the op that made them.
 #[derive(Default)]
 pub struct Routed(HashMap<u64, (Arc<Queued>, bool)>);
 
 impl Routed {
-    /// Before an op. A forward pass makes new counts, and a buffer of offloaded values holds those of one layer after another.
-    pub fn enter(&mut self, op: &Experts, call: &Call, offset: impl Fn(&Tensor) -> u64) {
-        let (offset, binding) = (offset(&Rounds::counts(op)), call.bindings[usize::from(op.saved.base.0)]);
-        if op.gradients.is_none()
-            || binding.staged.is_some()
-            || matches!(self.0.get(&offset), Some((_, false)))
-        {
+    /// Before an op. It may make new counts, and a buffer of offloaded values holds those of one layer after another.
+    pub fn enter(&mut self, routes: Routes, call: &Call, offset: impl Fn(&Tensor) -> u64) {
+        let (offset, binding) = (offset(&routes.counts), call.bindings[usize::from(routes.counts.base.0)]);
+        if routes.is_fresh || binding.staged.is_some() || matches!(self.0.get(&offset), Some((_, false))) {
             self.0.remove(&offset);
         }
     }
 
     /// The bytes of an op's counts, which lie at `offset`.
-    pub fn put(&mut self, op: &Experts, offset: u64, counts: &[u8]) {
-        let queued = Queued::of(op.dispatch, &Vec::from_iter(floats(counts)));
-        self.0.insert(offset, (Arc::new(queued), op.gradients.is_none()));
+    pub fn put(&mut self, routes: Routes, offset: u64, counts: &[u8]) {
+        let queued = Queued::of(routes.dispatch, &Vec::from_iter(floats(counts)));
+        self.0.insert(offset, (Arc::new(queued), routes.is_fresh));
     }
 
     pub fn get<B: Backend>(
         device: &mut B,
         own: fn(&mut B) -> &mut Routed,
-        op: &Experts,
+        routes: Routes,
         offset: impl Fn(&Tensor) -> u64,
     ) -> Result<Arc<Queued>, DeviceError> {
-        let counts = Rounds::counts(op);
-        let offset = offset(&counts);
+        let offset = offset(&routes.counts);
         if !own(device).0.contains_key(&offset) {
-            let bytes = device.read(offset, counts.extent_bytes())?;
-            own(device).put(op, offset, &bytes);
+            let bytes = device.read(offset, routes.counts.extent_bytes())?;
+            own(device).put(routes, offset, &bytes);
         }
         Ok(own(device).0[&offset].0.clone())
     }

@@ -31,12 +31,19 @@ fn room(
     Quantized { values: memory.take(dtype, rows, cols), factors: memory.take(DType::F32, down, across) }
 }
 
-/// A wire's rows in FP8, as they are sent, and their two parts: each has its values and then their factors.
-fn packed(wire: Tensor, dtype: DType) -> (Tensor, Quantized) {
-    let runs = wire.cols / EXPERT_RUN;
-    let whole =
-        Tensor::dense(wire.base, wire.offset, dtype, wire.rows, wire.cols + 4 * runs.next_multiple_of(4));
-    let factors = Tensor { dtype: DType::F32, stride: whole.cols / 4, ..whole.columns(wire.cols, runs) };
+/// The bytes of a row in FP8, as it is sent: its values, and then their factors.
+pub(super) fn packed_cols(cols: u64) -> u64 {
+    cols + 4 * (cols / EXPERT_RUN).next_multiple_of(4)
+}
+
+/// Such rows in a wire's place, and their two parts.
+pub(super) fn packed(wire: Tensor, dtype: DType) -> (Tensor, Quantized) {
+    let whole = Tensor::dense(wire.base, wire.offset, dtype, wire.rows, packed_cols(wire.cols));
+    let factors = Tensor {
+        dtype: DType::F32,
+        stride: whole.cols / 4,
+        ..whole.columns(wire.cols, wire.cols / EXPERT_RUN)
+    };
     (whole, Quantized { values: whole.columns(0, wire.cols), factors })
 }
 

@@ -171,6 +171,7 @@ impl Prices<'_> {
             | Op::Splice(_)
             | Op::Frame(_)
             | Op::Relay(_)
+            | Op::Ferry(_)
             | Op::Shuffle { .. } => Shape::Stream { width },
         };
         tag(fp8, "fp8");

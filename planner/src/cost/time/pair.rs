@@ -96,16 +96,19 @@ impl Prices<'_> {
                 Op::Collective(op) => {
                     turns.push((std::mem::take(&mut work), Some(self.collective_on(op, lane))))
                 }
-                Op::Experts(experts) if op.pauses() > 0 => {
-                    // Nearly all of its time is in the GEMMs, which lie between two collectives.
-                    let (steps, mut kernels) = (Rounds::of(experts).first, self.kernels(op));
+                whole
+                    if let Some(Rounds { first: steps, .. }) =
+                        whole.rounds().filter(|_| whole.pauses() > 0) =>
+                {
+                    // Nearly all of the experts' time is in the GEMMs, which lie between two collectives.
+                    let mut kernels = self.kernels(op);
                     let gaps = steps.split(|step| matches!(step, RoundStep::Collective(_)));
                     let longest = gaps.enumerate().max_by_key(|(_, gap)| gap.len()).map_or(0, |(at, _)| at);
                     for (at, op) in shardwright_plan::rounds::collectives(&steps).enumerate() {
                         work.compute += if at == longest { std::mem::take(&mut kernels) } else { 0.0 };
                         turns.push((
                             std::mem::take(&mut work),
-                            Some(self.collective_on(&as_sent(experts, op), lane)),
+                            Some(self.collective_on(&as_sent(whole, op), lane)),
                         ));
                     }
                     work.compute += kernels;

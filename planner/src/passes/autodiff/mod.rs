@@ -7,8 +7,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use shardwright_plan::op::{
     AttentionGrad, Collective, CollectiveKind, Convolve, Delta, DeltaGradients, ExpertAdapters,
-    ExpertGradients, Experts, Fill, Frame, Head, HeadAdapter, HeadGradients, LatentHeads, Matmul, NormGrad,
-    Relay, RelayGradients, RopeGrad, Routing, Splice,
+    ExpertGradients, Experts, Ferry, Fill, Frame, Head, HeadAdapter, HeadGradients, LatentHeads, Matmul,
+    NormGrad, Relay, RelayGradients, RopeGrad, Routing, Splice,
 };
 use shardwright_plan::{Access, BaseRole, Column, Op};
 
@@ -363,6 +363,11 @@ impl Tape<'_> {
                 }
                 let whole = if op.splits { self.term(op.whole) } else { self.total(op.whole)? };
                 self.emit(Op::Frame(Frame { splits: !op.splits, fill: Fill::Zeros, parts, whole, ..op }));
+            }
+            Op::Ferry(op) => {
+                let (x, out, scratch) =
+                    (self.total(op.out)?, self.term(op.x), self.graph.like(op.scratch, "wires"));
+                self.emit(Op::Ferry(Ferry { back: !op.back, choices: None, scratch, x, out, ..op }));
             }
             Op::Relay(op) => self.relay(op)?,
             Op::Shuffle { how, parts, x, out } => {

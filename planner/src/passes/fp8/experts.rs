@@ -1,7 +1,7 @@
 //! Gives routed experts their quantised weights. Their op casts the rows itself, since only it knows where they go.
 
-use shardwright_plan::Op;
-use shardwright_plan::op::{EXPERT_RUN, Experts, ExpertsFp8};
+use shardwright_plan::op::{EXPERT_RUN, Experts, ExpertsFp8, Ferry};
+use shardwright_plan::{DType, Op};
 
 use super::TensorRole;
 use super::casts::{Casts, Use};
@@ -45,6 +45,13 @@ pub fn quantise(casts: &mut Casts, id: OpId, op: Experts<ValueId>) -> Result<(),
         by(0, TensorRole::Gradient),
     ];
     let recipe = casts.inner(&rows[..if op.gradients.is_some() { 4 } else { 2 }]);
+    let (sent, format) =
+        op.gradients.as_ref().map_or((op.x, DType::E4m3), |own| (own.dy, recipe.gradient_format));
+    for writer in casts.graph.writers(sent) {
+        if let Op::Ferry(ferry) = casts.graph.op(writer) {
+            casts.graph.replace(writer, Op::Ferry(Ferry { format: Some(format), ..ferry }));
+        }
+    }
     let fp8 = ExpertsFp8 { recipe, factors: weights.map(|weight| weight.factors), transposed };
     let [gate, up, down] = weights.map(|weight| weight.values);
     casts

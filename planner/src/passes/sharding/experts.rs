@@ -1,16 +1,19 @@
-//! Gives the routed experts their ranks. Where those span a few nodes, a token chooses experts on nearly all of them. So each
-//! node gets it once, from the rank of the same place in the sender's node, and returns one sum.
+//! Gives the routed experts their ranks. Where those span nodes, a token often chooses several experts on one. So each node that it
+//! chose gets it once, from the rank of the same place in the sender's node, and returns one sum.
 
-use shardwright_plan::op::{Collective, CollectiveKind, Experts};
+use shardwright_plan::op::{Collective, CollectiveKind, Experts, Ferry};
 use shardwright_plan::{Op, Span};
+
+use shardwright_spec::Mixture;
 
 use super::Pass;
 use crate::ir::{Home, Purpose, ValueId};
+use crate::target::nodes::visited_share;
 
 impl Pass<'_> {
-    pub(super) fn add_experts(&mut self, label: &str, mut op: Experts<ValueId>) {
+    pub(super) fn add_experts(&mut self, label: &str, moe: &Mixture, mut op: Experts<ValueId>) {
         let (size, sharing) = (self.experts.0.size * self.experts.1.size, self.experts.1.size);
-        let nodes = self.context.expert_nodes(op.dispatch.top_k);
+        let nodes = self.context.expert_nodes(moe);
         let dispatch = &mut op.dispatch;
         (dispatch.ranks, dispatch.sharing, dispatch.nodes) =
             (Span::new(1, size / nodes.size), sharing, nodes);
@@ -27,11 +30,27 @@ impl Pass<'_> {
             self.new.source(name, Home::Temporary, shape)
         });
         [op.x, op.choices, op.weights, op.out] = all;
-        let send = |kind, x, out| Op::Collective(Collective { kind, group: nodes.into(), x: Some(x), out });
-        let gathers = [0, 1, 2].map(|at| send(CollectiveKind::AllGather, own[at], all[at]));
-        for op in
-            gathers.into_iter().chain([Op::Experts(op), send(CollectiveKind::ReduceScatter, all[3], own[3])])
-        {
+        let gather = |at: usize| {
+            let (kind, group) = (CollectiveKind::AllGather, nodes.into());
+            Op::Collective(Collective { kind, group, x: Some(own[at]), out: all[at] })
+        };
+        let [saved, scratch, returning] =
+            ["routes", "wires", "wires"].map(|name| self.new.like(op.scratch, name));
+        let there = Ferry {
+            nodes,
+            experts: op.dispatch.experts,
+            share: visited_share(moe, nodes.size) as f32,
+            pads: false,
+            back: false,
+            format: None,
+            choices: Some(op.choices),
+            saved,
+            scratch,
+            x: own[0],
+            out: all[0],
+        };
+        let back = Ferry { back: true, choices: None, scratch: returning, x: all[3], out: own[3], ..there };
+        for op in [gather(1), gather(2), Op::Ferry(there), Op::Experts(op), Op::Ferry(back)] {
             self.new.add(label, Purpose::Forward, op);
         }
     }

@@ -14,6 +14,7 @@ use std::collections::BTreeMap;
 
 use shardwright_plan::op::{Attention, Padding};
 use shardwright_plan::{Access, BaseRole, Group, Op, Share, Span};
+use shardwright_spec::Mixture;
 
 use self::factors::{Factor, Role};
 use crate::Context;
@@ -46,6 +47,7 @@ pub fn shard(context: &Context, kind: &Kind, graph: Graph) -> Result<Graph, Stri
         factors,
         sequence_parallel: context.layout.sp,
         experts: context.expert_ranks().factor(context.layout.etp),
+        mixture: context.block(kind.part).and_then(|block| block.mixture()),
         context,
         made: BTreeMap::new(),
     };
@@ -66,6 +68,7 @@ struct Pass<'a> {
     sequence_parallel: bool,
     /// The ranks that split the experts, and those that split each one's width. They are the same ranks as the factors'.
     experts: (Span, Span),
+    mixture: Option<&'a Mixture>,
     context: &'a Context<'a>,
     /// For each old value, the layouts in which a rank has it; first the one that it was made in.
     made: BTreeMap<ValueId, Vec<(Layout, ValueId)>>,
@@ -144,7 +147,9 @@ impl Pass<'_> {
         let mut op = op.map(|_, _, _| operands.next().expect("`map` and `operands` agree"));
         self.localise(&mut op, &cuts);
         match (op, halo) {
-            (Op::Experts(op), _) => self.add_experts(&step.label, op),
+            (Op::Experts(op), _) => {
+                self.add_experts(&step.label, self.mixture.expect("the block has experts"), op)
+            }
             (Op::Delta(op), _) if relays => self.add_relayed(&step.label, op),
             (op, Some(halo)) => self.add_with_halo(&step.label, op, halo),
             (op, None) => _ = self.new.add(step.label.clone(), step.purpose, op),

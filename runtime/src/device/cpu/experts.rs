@@ -5,7 +5,7 @@ use std::ops::Range;
 use rayon::prelude::*;
 use shardwright_plan::Tensor;
 use shardwright_plan::formula::{Binary, Formula};
-use shardwright_plan::op::{Dispatch, Experts, Map};
+use shardwright_plan::op::{Dispatch, Map};
 use shardwright_plan::rounds::{Grouped, RoundStep};
 
 use super::formula::map;
@@ -44,13 +44,17 @@ fn grouped_rows<'a>(starts: View, view: View<'a>) -> View<'a> {
 
 pub fn step<'a>(
     step: &RoundStep,
-    &Experts { dispatch, ref activation, .. }: &Experts,
+    (dispatch, activation): (Dispatch, Option<&Formula>),
     rank: u32,
     round: usize,
     view: impl Fn(&Tensor) -> View<'a>,
 ) {
-    let member = dispatch.ranks.index(rank) as usize;
+    let (member, formula) =
+        (dispatch.ranks.index(rank) as usize, || activation.expect("only experts activate"));
     match step {
+        RoundStep::Board { choices, experts, counts, slots, places } => {
+            board(dispatch, member, *experts, [choices, counts, slots, places].map(view))
+        }
         RoundStep::Sort { choices, order, counts } => {
             let ([choices, order, counts], mut seen) =
                 ([choices, order, counts].map(view), vec![0; counts.cols as usize]);
@@ -114,15 +118,32 @@ pub fn step<'a>(
             }
         }
         RoundStep::Activate { starts, gate_up, weights, out } => {
-            activate(activation, view(gate_up), view(weights), grouped_rows(view(starts), view(out)))
+            activate(formula(), view(gate_up), view(weights), grouped_rows(view(starts), view(out)))
         }
         RoundStep::ActivateGrad { starts, gate_up, weights, dy, dgate_up, dweights } => {
             let [gate_up, weights, dgate_up, dweights] = [gate_up, weights, dgate_up, dweights].map(&view);
             let dy = grouped_rows(view(starts), view(dy));
-            activate_grad(activation, gate_up, weights, dy, dgate_up, dweights);
+            activate_grad(formula(), gate_up, weights, dy, dgate_up, dweights);
         }
         RoundStep::Fp8(step) => super::fp8_experts::step(step, dispatch, activation, view),
         RoundStep::Collective(_) => unreachable!("collectives go through the link"),
+    }
+}
+
+fn board(dispatch: Dispatch, member: usize, experts: u64, [choices, counts, slots, places]: [View; 4]) {
+    let (nodes, tokens) = (slots.cols(), slots.rows());
+    counts.zero();
+    for (sender, node) in (0..nodes * nodes).map(|pair| (pair / nodes, pair % nodes)) {
+        let mut count = 0;
+        for token in 0..tokens {
+            let mut own = chosen(choices, sender * tokens + token, experts.saturating_mul(dispatch.experts));
+            let goes = own.any(|(_, expert)| expert / experts as usize == node);
+            let row = |piece: usize| if goes { piece * tokens + count } else { NONE };
+            (sender == member).then(|| put_index(slots, token, node, row(node)));
+            (node == member).then(|| put_index(places, sender * tokens + token, 0, row(sender)));
+            count += usize::from(goes);
+        }
+        counts.store(sender, node, &[count as f32]);
     }
 }
 

@@ -26,7 +26,7 @@ fn places(starts: View) -> Vec<[Range<usize>; 2]> {
 pub fn step<'a>(
     step: &Fp8Step,
     dispatch: Dispatch,
-    activation: &Formula,
+    activation: Option<&Formula>,
     view: impl Fn(&Tensor) -> View<'a>,
 ) {
     match step {
@@ -54,9 +54,25 @@ pub fn step<'a>(
                 }
             }
         }
+        Fp8Step::Receive { index, x, out } => {
+            let ([index, x, factors, out], mut tile) =
+                ([index, &x.values, &x.factors, out].map(view), Tile::default());
+            out.zero();
+            for (row, from) in
+                (0..out.rows()).map(|row| (row, index_at(index, row, 0))).filter(|own| own.1 != NONE)
+            {
+                out.store(row, 0, arrived(&mut tile, x, Some(factors), from));
+            }
+        }
         Fp8Step::Quantize { starts, rows, measures, casts } => {
             let casts: Vec<_> = casts.iter().map(|how| how.with(&view)).collect();
-            quantize(&places(view(starts)), (rows, activation), *measures, &casts, view)
+            quantize(
+                &places(view(starts)),
+                (rows, activation.expect("only experts cast")),
+                *measures,
+                &casts,
+                view,
+            )
         }
         Fp8Step::Product { form, starts, scalings, a, b, out } => {
             let widen =
@@ -66,6 +82,16 @@ pub fn step<'a>(
             products(*form, &places(view(starts)), a.view(), &b, view(out));
         }
     }
+}
+
+/// A row's numbers. One that `Fp8Step::Send` made has factors.
+fn arrived<'a>(tile: &'a mut Tile, x: View, factors: Option<View>, row: usize) -> &'a [f32] {
+    tile.load(x.row_range(row..row + 1));
+    for (run, values) in tile.chunks_mut(EXPERT_RUN as usize).enumerate() {
+        let factor = factors.map_or(1.0, |factors| factors.get(row, run));
+        update(values, |value| value * factor);
+    }
+    tile
 }
 
 fn quantize<'a>(
@@ -87,12 +113,7 @@ fn quantize<'a>(
             Rows::Picked { x, factors, picks } => {
                 let (x, factors, picks) = (view(x), factors.as_ref().map(&view), own(picks));
                 for (row, from) in (0..rows.len()).map(|row| (row, picks.index(row))) {
-                    tile.load(x.row_range(from..from + 1));
-                    for (run, values) in tile.chunks_mut(EXPERT_RUN as usize).enumerate() {
-                        let factor = factors.map_or(1.0, |factors| factors.get(from, run));
-                        update(values, |value| value * factor);
-                    }
-                    out.store(row, 0, &tile);
+                    out.store(row, 0, arrived(&mut tile, x, factors, from));
                 }
             }
             Rows::Activate { gate_up, weights } => activate(activation, own(gate_up), own(weights), out),

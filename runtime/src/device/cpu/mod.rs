@@ -32,8 +32,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
-use shardwright_plan::op::Experts;
-use shardwright_plan::rounds::{RoundStep, Rounds};
+use shardwright_plan::formula::Formula;
+use shardwright_plan::rounds::{RoundStep, Rounds, Routes};
 use shardwright_plan::{BaseId, Body, Call, Group, Op, Paging, Tensor, turn_ends};
 
 use self::matmul::{Factor, product};
@@ -138,8 +138,8 @@ impl CpuBackend {
             for (from, to) in op.copies() {
                 from.map_or_else(|| view(&to).zero(), |from| elementwise::copy(view(&from), view(&to)));
             }
-        } else if let Op::Experts(op) = op {
-            self.experts(op, call, base)?;
+        } else if let Some(steps) = op.rounds().zip(op.routes()) {
+            self.rounds(steps, op.formula(), call, base)?;
         } else {
             let bound = self.arena.bind(op, base);
             bound.and_then(|op| execute(&op, &turn.targets, rank, &self.peers)).map_err(|cause| {
@@ -153,16 +153,16 @@ impl CpuBackend {
         Ok(())
     }
 
-    fn experts(
+    fn rounds(
         &mut self,
-        op: &Experts,
+        (Rounds { first, later, .. }, routes): (Rounds, Routes),
+        activation: Option<&Formula>,
         call: &Call,
         base: impl Fn(BaseId) -> u64,
     ) -> Result<(), DeviceError> {
-        let (Rounds { first, later, .. }, offset) =
-            (Rounds::of(op), |tensor: &Tensor| base(tensor.base) + tensor.offset);
-        self.routed.enter(op, call, offset);
-        let queued = |this: &mut Self| Routed::get(this, |this| &mut this.routed, op, offset);
+        let offset = |tensor: &Tensor| base(tensor.base) + tensor.offset;
+        self.routed.enter(routes, call, offset);
+        let queued = |this: &mut Self| Routed::get(this, |this| &mut this.routed, routes, offset);
         let round = |this: &mut Self, steps: &[RoundStep], round: u32| {
             steps.iter().try_for_each(|step| match step {
                 RoundStep::Collective(one) => {
@@ -171,7 +171,13 @@ impl CpuBackend {
                     this.collective((one, parts.as_ref()), call, offset)
                 }
                 step => {
-                    experts::step(step, op, this.rank, round as usize, this.arena.viewer(&base));
+                    experts::step(
+                        step,
+                        (routes.dispatch, activation),
+                        this.rank,
+                        round as usize,
+                        this.arena.viewer(&base),
+                    );
                     Ok(())
                 }
             })
@@ -193,7 +199,7 @@ fn ops_of<'a>(body: &'a Body, calls: &'a [Call]) -> Vec<(&'a Call, usize, &'a Op
 
 /// Whether an op waits for other ranks, which it must not do on a thread of the pool that they need.
 fn waits(op: &Op) -> bool {
-    matches!(op, Op::Collective(_))
+    matches!(op, Op::Collective(_) | Op::Ferry(_))
         || matches!(op, Op::Head(head) if !head.ranks.is_one())
         || matches!(op, Op::Experts(op) if !op.dispatch.ranks.is_one())
 }
@@ -281,7 +287,7 @@ fn execute(op: &Op<View>, targets: &[u32], rank: u32, peers: &Peers) -> Checked 
                 elementwise::copy(x.row_range(own(out.rows())), out);
             }
         }
-        Op::Collective(_) | Op::Experts(_) | Op::Splice(_) => {
+        Op::Collective(_) | Op::Experts(_) | Op::Ferry(_) | Op::Splice(_) => {
             unreachable!("the back end runs what has steps")
         }
     }

@@ -1,10 +1,9 @@
-//! Brings the experts' counts to the host as soon as they are gathered. The host then waits for them alone, while the GPU
+//! Brings the experts' counts to the host as soon as they are known. The host then waits for them alone, while the GPU
 //! goes on with what it has been given: the sorting of the rows, and the other pass of a pair.
 
 use std::cell::Cell;
 
 use cudarc::driver::{CudaEvent, CudaStream};
-use shardwright_plan::rounds::Rounds;
 use shardwright_plan::{Body, Op};
 
 use super::arena::Arena;
@@ -12,7 +11,7 @@ use super::driver::{Gpu, copy};
 use super::transfer::Pinned;
 use crate::device::backend::DeviceError;
 
-/// Those of one pass, which reads them before it gathers others.
+/// Room for those of one op at a time.
 pub struct Counts {
     room: Pinned,
     arrived: CudaEvent,
@@ -23,9 +22,7 @@ pub struct Counts {
 impl Counts {
     pub fn new(body: &Body, gpu: &Gpu) -> Result<Self, DeviceError> {
         let ops = body.routines.iter().flat_map(|routine| &routine.ops);
-        let sizes = ops.filter_map(|op| {
-            if let Op::Experts(op) = op { Some(Rounds::counts(op).extent_bytes()) } else { None }
-        });
+        let sizes = ops.filter_map(Op::routes).map(|routes| routes.counts.extent_bytes());
         let room = Pinned::new(sizes.max().unwrap_or(0) as usize)?;
         Ok(Counts { room, arrived: gpu.stream.context().new_event(None)?, expected: Cell::new(None) })
     }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use shardwright_plan::cuda::{Launch, Lowering};
-use shardwright_plan::op::{Collective, CollectiveKind, Experts};
-use shardwright_plan::rounds::Rounds;
+use shardwright_plan::op::{Collective, CollectiveKind};
+use shardwright_plan::rounds::Routes;
 use shardwright_plan::{Lane, Op, Stream};
 
 use super::cluster::Cluster;
@@ -65,8 +65,8 @@ impl CudaBackend {
             Op::Head(head) => {
                 Chunk::split(turn.targets[head.depth as usize], head.chunk_rows as u32).collect()
             }
-            Op::Experts(op) if !per_chunk.is_empty() => {
-                (1..self.queued(op, frame)?.rounds()).map(|start| Chunk { start, rows: 0 }).collect()
+            op if let Some(routes) = op.routes().filter(|_| !per_chunk.is_empty()) => {
+                (1..self.queued(routes, frame)?.rounds()).map(|start| Chunk { start, rows: 0 }).collect()
             }
             _ => Vec::new(),
         };
@@ -89,13 +89,13 @@ impl CudaBackend {
             match launch {
                 Launch::Collective(collective) => {
                     let parts = self.parts(collective, (op, part), frame, chunk.start)?;
-                    self.collective((collective, parts.as_ref()), frame)?;
-                    self.after_collective(collective, op, frame, None)?
+                    self.collective((collective, parts.as_ref()), frame)?
                 }
                 Launch::Kernel { .. } | Launch::Gemm { .. } | Launch::Attention(_) | Launch::Zero(_) => {
                     self.launcher.launch(launch, frame, chunk)?
                 }
             }
+            self.fetch_counts(launch, (op, part), frame, None)?;
             if let (Some(profile), Some(start)) = (&mut self.profile, start) {
                 let kernel = match launch {
                     Launch::Kernel { kernel, .. } => &body.cuda.kernels[kernel.0 as usize].entry,
@@ -111,34 +111,36 @@ impl CudaBackend {
         Ok(())
     }
 
-    fn queued(&mut self, op: &Experts, frame: Frame) -> Result<Arc<Queued>, DeviceError> {
+    fn queued(&mut self, routes: Routes, frame: Frame) -> Result<Arc<Queued>, DeviceError> {
         let rank = self.launcher.rank;
-        let offset = frame.offset(&Rounds::counts(op), rank);
+        let offset = frame.offset(&routes.counts, rank);
         if let Some(counts) = self.counts.iter().find_map(|own| own.take(offset).transpose()).transpose()? {
-            self.routed.put(op, offset, &counts);
+            self.routed.put(routes, offset, &counts);
         }
-        Routed::get(self, |this| &mut this.routed, op, |tensor| frame.offset(tensor, rank))
+        Routed::get(self, |this| &mut this.routed, routes, |tensor| frame.offset(tensor, rank))
     }
 
-    /// Of one of an op's, which paused that `side` of a pair if there is one.
-    pub(super) fn after_collective(
+    /// After an op's launch number `part`, in case that makes its counts. It paused that `side` of a pair, if there is one.
+    pub(super) fn fetch_counts(
         &self,
-        one: &Collective,
-        op: usize,
+        launch: &Launch,
+        (op, part): (usize, usize),
         frame: Frame,
         side: Option<usize>,
     ) -> Result<(), DeviceError> {
-        match (&self.body.routines[frame.call.routine.0 as usize].ops[op], self.cluster()) {
-            (Op::Experts(op), Some(cluster))
-                if one.kind == CollectiveKind::AllGather && !op.dispatch.pads =>
-            {
-                let (offset, bytes) = (frame.offset(&one.out, self.launcher.rank), one.out.extent_bytes());
-                let stream =
-                    if side.is_some() { cluster.side_stream() } else { cluster.stream(frame.call.stream) };
-                self.counts[side.unwrap_or(0)].fetch(&self.launcher.arena, offset, bytes, stream)
+        let op = &self.body.routines[frame.call.routine.0 as usize].ops[op];
+        let room = match (op, launch) {
+            (Op::Experts(_), Launch::Collective(one)) if one.kind == CollectiveKind::AllGather => {
+                side.unwrap_or(0)
             }
-            _ => Ok(()),
-        }
+            (Op::Ferry(_), _) if part == 0 => 2,
+            _ => return Ok(()),
+        };
+        let routes = op.routes().filter(|routes| routes.is_fresh && !routes.dispatch.pads);
+        let Some((Routes { counts, .. }, cluster)) = routes.zip(self.cluster()) else { return Ok(()) };
+        let stream = if side.is_some() { cluster.side_stream() } else { cluster.stream(frame.call.stream) };
+        let offset = frame.offset(&counts, self.launcher.rank);
+        self.counts[room].fetch(&self.launcher.arena, offset, counts.extent_bytes(), stream)
     }
 
     /// Of a collective that is an op's launch number `part`, if it is routed.
@@ -150,14 +152,14 @@ impl CudaBackend {
         round: u32,
     ) -> Result<Option<Parts>, DeviceError> {
         let (body, rank) = (self.body.clone(), self.launcher.rank);
-        let Op::Experts(experts) = &body.routines[frame.call.routine.0 as usize].ops[op] else {
+        let Some(routes) = body.routines[frame.call.routine.0 as usize].ops[op].routes() else {
             return Ok(None);
         };
         let launches = &lowering(&body, frame.call, op).launches;
         if launches.iter().position(|launch| matches!(launch, Launch::Collective(_))) == Some(part) {
-            self.routed.enter(experts, frame.call, |tensor| frame.offset(tensor, rank));
+            self.routed.enter(routes, frame.call, |tensor| frame.offset(tensor, rank));
         }
-        one.kind.is_routed().then(|| Ok(self.queued(experts, frame)?.parts(one, rank, round))).transpose()
+        one.kind.is_routed().then(|| Ok(self.queued(routes, frame)?.parts(one, rank, round))).transpose()
     }
 
     fn collective(&mut self, op: Exchange, frame: Frame) -> Result<(), DeviceError> {

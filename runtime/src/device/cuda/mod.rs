@@ -100,7 +100,7 @@ pub struct CudaBackend {
     /// None if the plan keeps nothing in host memory.
     pager: Option<Pager>,
     routed: Routed,
-    /// With streams, one for each pass of a pair. A pass by itself has the first.
+    /// With streams: one for the experts of each pass of a pair, of which a pass by itself has the first, and one for ferries.
     counts: Vec<Counts>,
     transfers: Transfers,
     launcher: Launcher,
@@ -248,7 +248,7 @@ impl CudaBackend {
             }
         }
         let pager = (plan.host_bytes() > 0).then(|| Pager::new(&launcher.gpu)).transpose()?;
-        let counts = (0..2)
+        let counts = (0..3)
             .filter(|_| overlap)
             .map(|_| Counts::new(&body, &launcher.gpu))
             .collect::<Result<_, _>>()?;

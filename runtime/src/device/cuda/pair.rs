@@ -97,7 +97,7 @@ impl CudaBackend {
             match pauses.zip(self.cluster()) {
                 Some((op, cluster)) => {
                     cluster.pause(side.number, &self.launcher, (op, parts.as_ref()), frame)?;
-                    self.after_collective(op, at.1, frame, Some(side.number))?
+                    self.fetch_counts(launch, (at.1, side.launched - 1), frame, Some(side.number))?
                 }
                 None => self.launch_parts(
                     std::slice::from_ref(launch),
