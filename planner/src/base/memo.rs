@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, OnceLock};
 
+use rayon::prelude::*;
+
 pub struct Memo<K, V>(Mutex<BTreeMap<K, Arc<OnceLock<V>>>>);
 
 impl<K, V> Default for Memo<K, V> {
@@ -18,7 +20,13 @@ impl<K: Ord, V: Clone> Memo<K, V> {
         cell.get_or_init(make).clone()
     }
 
-    pub fn clear(&self) {
-        self.0.lock().expect("nothing panics under the lock").clear();
+    /// On all cores, since large results take long to free.
+    pub fn clear(&self)
+    where
+        K: Send,
+        V: Send + Sync,
+    {
+        let all = std::mem::take(&mut *self.0.lock().expect("nothing panics under the lock"));
+        all.into_par_iter().for_each(drop);
     }
 }

@@ -146,7 +146,7 @@ impl Player<'_> {
         let space = self.space;
         let asked = space.layout(point);
         let context =
-            Context { megatron: space.megatron, drafting: true, ..layout::check(self.spec, &asked)? };
+            Context { megatron: space.megatron, drafting: true, ..layout::check_sizes(self.spec, &asked)? };
         if space.megatron {
             megatron::check_sizes(self.spec, &asked)?;
         }

@@ -33,20 +33,28 @@ struct Clock {
     ready: [f64; 2],
 }
 
+/// One instruction, where `f64::max` takes several to look for NaN.
+fn later(a: f64, b: f64) -> f64 {
+    if a > b { a } else { b }
+}
+
 impl Clock {
     fn after(mut self, side: usize, (compute, collective): Turn) -> Self {
         let Some(collective) = collective else {
             return Clock { computing: self.computing + compute, ..self };
         };
-        self.computing = self.computing.max(self.ready[side]) + compute;
-        self.sending = self.sending.max(self.computing) + collective;
+        self.computing = later(self.computing, self.ready[side]) + compute;
+        self.sending = later(self.sending, self.computing) + collective;
         self.ready[side] = self.sending;
         self
     }
 
     /// Of two that have done the same turns, the lower has mostly waited less.
     fn lateness(&self) -> f64 {
-        self.computing + self.sending + self.ready[0].min(self.ready[1]).max(self.computing)
+        let [forward, backward] = self.ready;
+        self.computing
+            + self.sending
+            + later(if forward < backward { forward } else { backward }, self.computing)
     }
 }
 
@@ -159,30 +167,26 @@ impl Prices<'_> {
             paced(done.saturating_sub(1)).saturating_sub(MOST_LEAD)
                 ..=backward.len().min(paced(done) + MOST_LEAD)
         };
-        // For each count of forward turns and then of backward turns: the clock, and whose turn was last.
-        let mut rows = Vec::<Vec<(Clock, usize)>>::new();
+        // For each count of forward turns, and then of backward turns: whether the last turn was the backward pass's.
+        let (mut rows, mut above, mut clocks) = (Vec::<Vec<bool>>::new(), Vec::<Clock>::new(), Vec::new());
         for done in 0..=forward.len() {
-            let mut row = Vec::<(Clock, usize)>::with_capacity(span(done).count());
-            let above = done.checked_sub(1).map(|done| (&rows[done], *span(done).start(), forward[done]));
+            let (start, mut row) =
+                (*span(done.saturating_sub(1)).start(), Vec::with_capacity(span(done).count()));
             for other in span(done) {
-                let ways = [
-                    above.and_then(|(row, start, turn)| Some((row.get(other - start)?.0.after(0, turn), 0))),
-                    row.last().map(|(clock, _)| (clock.after(1, backward[other - 1]), 1)),
-                ];
-                row.push(
-                    ways.into_iter()
-                        .flatten()
-                        .min_by(|a, b| a.0.lateness().total_cmp(&b.0.lateness()))
-                        .unwrap_or_default(),
-                );
+                let down = above.get(other - start).map(|clock| clock.after(0, forward[done - 1]));
+                let across = clocks.last().map(|clock: &Clock| clock.after(1, backward[other - 1]));
+                let across = across.filter(|own| down.is_none_or(|down| own.lateness() < down.lateness()));
+                row.push(across.is_some());
+                clocks.push(across.or(down).unwrap_or_default());
             }
             rows.push(row);
+            std::mem::swap(&mut above, &mut clocks);
+            clocks.clear();
         }
-        let at = |done: [usize; 2]| rows[done[0]][done[1] - span(done[0]).start()];
         let (mut done, mut turns) = ([forward.len(), backward.len()], Vec::new());
-        let seconds = at(done).0.sending;
+        let seconds = above.last().map_or(0.0, |clock| clock.sending);
         while done != [0, 0] {
-            let side = at(done).1;
+            let side = usize::from(rows[done[0]][done[1] - span(done[0]).start()]);
             turns.push(['f', 'b'][side]);
             done[side] -= 1;
         }
