@@ -118,7 +118,8 @@ pub fn read_plan(path: &Path) -> Result<Plan> {
     let plan = Plan::load(path)?;
     if plan.migrated() {
         terminal::notice(format_args!(
-            "{} is from an older Shardwright, so it is compiled again from the spec and layout that it holds",
+            "{} is from an older Shardwright, so it is compiled again from the spec and layout that it holds, \
+             with more recompute or other savings of memory if it needs them",
             path.display()
         ));
     }

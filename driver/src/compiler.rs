@@ -20,6 +20,11 @@ pub fn compile(spec: &Spec, overrides: &Overrides) -> Result<Plan, Error> {
 }
 
 /// A current plan from the envelope of an outdated one.
+pub fn migrate(envelope: &Envelope) -> Result<Plan, Error> {
+    compile_envelope(&shardwright_planner::refit(envelope)?)
+}
+
+/// With every choice as it was made.
 pub fn compile_envelope(envelope: &Envelope) -> Result<Plan, Error> {
     finish(shardwright_planner::compile_envelope(envelope)?)
 }

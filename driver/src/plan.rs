@@ -60,7 +60,7 @@ impl Plan {
         match shardwright_plan::Plan::from_bytes(bytes).map_err(|cause| Error::Plan(cause.to_string()))? {
             Opened::Current(plan) => Self::from_compiled(*plan),
             Opened::Outdated { envelope, body_version } => {
-                let plan = compiler::compile_envelope(&envelope).map_err(|cause| {
+                let plan = compiler::migrate(&envelope).map_err(|cause| {
                     Error::Plan(format!(
                         "the plan is from an older Shardwright (body version {body_version}), and cannot be \
                          compiled again: {cause}"
@@ -71,7 +71,8 @@ impl Plan {
         }
     }
 
-    /// Whether it came from an older version and was compiled again, so that its kernels and memory may differ.
+    /// Whether it came from an older version and was compiled again, so that its kernels and memory may differ, and if it
+    /// no longer fitted, its means of saving memory.
     pub fn migrated(&self) -> bool {
         self.migrated
     }

@@ -21,6 +21,22 @@ pub fn compile_envelope(envelope: &Envelope) -> Result<Plan, Error> {
     Ok(Plan { body: body(&spec, &envelope.layout, None)?, envelope: envelope.clone() })
 }
 
+/// An earlier version's envelope, for which this one may plan more memory. If it no longer fits, it takes more recompute; and
+/// failing that smaller micro-batches, chunks of tokens or host memory.
+pub fn refit(envelope: &Envelope) -> Result<Envelope, Error> {
+    let spec = shardwright_spec::parse("the plan's spec", &envelope.spec)?;
+    let context = Context { drafting: true, ..layout::check(&spec, &envelope.layout)? };
+    let cache = CompileCache::new(&context);
+    if fit::holds(&context, &cache.draft(&context, None)?) {
+        return Ok(envelope.clone());
+    }
+    let space = search::Space::around(&spec, &envelope.layout);
+    let (layout, draft) = fit::settle(&cache, &context.with(&space.base), &space.automatic)?;
+    let layout =
+        if fit::holds(&context.with(&layout), &draft) { layout } else { search::choose(&spec, &space)? };
+    Ok(Envelope { layout, ..envelope.clone() })
+}
+
 /// Plans generation over the arena of an envelope's `body`.
 pub fn compile_sampler(envelope: &Envelope, body: &Body) -> Result<Sampler, Error> {
     with_sampler(envelope, |planner| planner.link(body))

@@ -25,7 +25,7 @@ pub mod gpu {
 pub use base::bytes::human as human_bytes;
 pub use base::error::Error;
 pub use compile::{
-    compile, compile_envelope, compile_sampler, explain_fully, graphviz, layout_name, print_passes,
+    compile, compile_envelope, compile_sampler, explain_fully, graphviz, layout_name, print_passes, refit,
     sampler_bytes,
 };
 pub use cost::op::{Cost, cost, sent_bytes};

@@ -92,6 +92,29 @@ fn every_release_opens_as_it_is_migrated_and_from_its_spec() {
 }
 
 #[test]
+fn a_plan_that_no_longer_fits_takes_the_least_savings() {
+    let folder = Folder::new();
+    folder.write("m.sw", include_str!("../../examples/qwen3-0.6b.sw"));
+    folder.ok("compile m.sw --micro-batch 4 --global-batch 16 -o m.plan");
+    let Opened::Current(mut plan) = Plan::from_bytes(&folder.bytes("m.plan")).unwrap() else {
+        panic!("it is new")
+    };
+    let mut on_card_of = |gib: u64| {
+        let mut card = (*shardwright_planner::gpu::find("h100-80gb").unwrap()).clone();
+        card.memory_bytes = gib << 30;
+        plan.envelope.layout.gpu_profile = Some(card.text());
+        folder.write("old.plan", plan.to_bytes_as(BODY_VERSION - 1).unwrap());
+        let opened = shardwright::runtime::Plan::load(folder.path("old.plan")).unwrap();
+        let layout = &shardwright_runtime::PlanInternals::envelope(&opened).layout;
+        let recomputes = layout.recompute.iter().any(|&own| own != shardwright_plan::Recompute::None);
+        (layout.global_batch, recomputes, layout.micro_batch == 4, layout.offload.is_none())
+    };
+    assert_eq!(on_card_of(40), (16, false, true, true));
+    assert_eq!(on_card_of(20), (16, true, true, true));
+    assert!(matches!(on_card_of(8), (16, _, _, false)));
+}
+
+#[test]
 fn a_released_profile_gives_the_same_estimates() {
     let releases = releases_with("gpu.json");
     assert!(!releases.is_empty());

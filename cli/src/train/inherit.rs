@@ -35,7 +35,11 @@ pub fn inherit(
     was_named: Option<Named>,
 ) -> Result<Spec> {
     let stored = spec::parse("the checkpoint's spec", checkpoint.spec())?;
-    let (layout, blueprint) = (&checkpoint.envelope().layout, &mut setup.blueprint);
+    // If a run of an earlier version has no layout that fits, the compiler says so of the one that it is given.
+    let refitted =
+        was_named.is_none().then(|| shardwright_planner::refit(checkpoint.envelope()).ok()).flatten();
+    let (layout, blueprint) =
+        (&refitted.as_ref().unwrap_or(checkpoint.envelope()).layout, &mut setup.blueprint);
     let has_same_ranks = inputs.simulate || setup.machine.processes.unwrap_or(1) == layout.gpus;
     match blueprint.source {
         Source::Plan => return Ok(stored),

@@ -180,7 +180,7 @@ pub fn check_host(draft: &Draft, room: u64) -> Result<(), Error> {
     }
 }
 
-fn holds(context: &Context, draft: &Draft) -> bool {
+pub fn holds(context: &Context, draft: &Draft) -> bool {
     draft
         .fullest()
         .1

@@ -131,28 +131,10 @@ impl Space {
             automatic = (0..base.recompute.len()).filter(open).collect();
             automatic.iter().for_each(|&layer| base.recompute[layer] = Recompute::None);
         }
-        let (gpu, mixtures) =
-            (gpu::of(&base), spec.model.blocks_with(&Head::ALL).filter_map(|block| block.mixture()));
-        // A GPU that is not known is refused with the layout.
-        let (node_gpus, memory_bytes) =
-            gpu.as_deref().map_or((1, 0), |gpu: &Gpu| (gpu.node_gpus, gpu.memory_bytes));
-        let experts = mixtures.map(|moe| moe.experts).max().unwrap_or(1);
-        let mut space = Space {
-            base,
-            free,
-            automatic,
-            repeated: Vec::new(),
-            megatron: flags.megatron,
-            memory_bytes,
-            host_bytes: flags.host_bytes.unwrap_or(if flags.offload.is_some() {
-                u64::MAX
-            } else {
-                HOST_BYTES
-            }),
-            wide: false,
-            node_gpus,
-            experts,
-        };
+        let host_bytes =
+            flags.host_bytes.unwrap_or(if flags.offload.is_some() { u64::MAX } else { HOST_BYTES });
+        let mut space =
+            Space { free, automatic, megatron: flags.megatron, host_bytes, ..Space::fixed(spec, base) };
         if space.is_open() && flags.global_batch.or(spec.train.global_batch).is_none() {
             // Candidates must do the same work, so the default is that of the most data-parallel one.
             let (Layout { gpus, tp, cp, pp, dp, micro_batch, .. }, free) = (&space.base, &space.free);
@@ -164,6 +146,34 @@ impl Space {
             space.base.global_batch = micro_batch.saturating_mul(dp.into());
         }
         Ok(space.offloading(space.base.offload))
+    }
+
+    fn fixed(spec: &Spec, base: Layout) -> Self {
+        let mixtures = spec.model.blocks_with(&Head::ALL).filter_map(|block| block.mixture());
+        // A GPU that is not known is refused with the layout.
+        let (node_gpus, memory_bytes) =
+            gpu::of(&base).as_deref().map_or((1, 0), |gpu: &Gpu| (gpu.node_gpus, gpu.memory_bytes));
+        Space {
+            base,
+            free: BTreeSet::new(),
+            automatic: Vec::new(),
+            repeated: Vec::new(),
+            megatron: false,
+            memory_bytes,
+            host_bytes: HOST_BYTES,
+            wide: false,
+            node_gpus,
+            experts: mixtures.map(|moe| moe.experts).max().unwrap_or(1),
+        }
+    }
+
+    /// A layout's ranks and batch, with every means of saving memory that leaves the answer alone.
+    pub fn around(spec: &Spec, layout: &Layout) -> Self {
+        let layers = layout.recompute.len();
+        let base = Layout { recompute: vec![Recompute::None; layers], ..layout.clone() };
+        let free = [Field::Recompute, Field::MicroBatch, Field::ChunkTokens, Field::Offload].into();
+        Space { free, automatic: (0..layers).collect(), ..Space::fixed(spec, base) }
+            .offloading(layout.offload)
     }
 
     /// Computing a layer again is quicker than moving all that it saves to the host and back.
