@@ -34,7 +34,7 @@ family granitemoehybrid : granitemoeshared {
     mamba2(
       heads = mamba_n_heads, head_dim = mamba_d_head, groups = mamba_n_groups, state = mamba_d_state, taps = mamba_d_conv,
       filter_bias = mamba_conv_bias, bias = mamba_proj_bias, least_step = time_step_limit,
-      norm_by_group = false, eps = rms_norm_eps,
+      eps = rms_norm_eps,
     ),
     if(
       position_embedding_type == "rope",
