@@ -84,7 +84,7 @@ pub struct OverrideArgs {
     /// What every layer computes again in the backward pass
     #[arg(long)]
     pub recompute: Option<RecomputeArg>,
-    /// Under full recompute, run the MLP and the norms on this many tokens at a time
+    /// Run the MLP and the norms on this many tokens at a time; for `most` or `full` recompute
     #[arg(long, value_name = "TOKENS")]
     pub chunk_tokens: Option<u64>,
     /// Keep the optimizer, activations, weights and gradients in host memory; or some, such as --offload=optimizer

@@ -182,7 +182,7 @@ impl Random {
             let profile = parallel
                 .gpu_profile
                 .get_or_insert_with(|| (*gpu::find(gpu::DEFAULT).expect("it is built in")).clone());
-            profile.node_gpus = profile.node_gpus.min(tp * cp / 2).max(1);
+            profile.node_gpus = profile.node_gpus.min(tp);
         }
         let talks = tp * cp > 1 || experts.is_some_and(|sizes| sizes != [1, 1]);
         if talks && parallel.offload.is_none() && self.below(3) > 0 {

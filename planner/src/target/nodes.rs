@@ -92,12 +92,13 @@ pub struct Recurrence {
 pub fn relays_states(gpu: &Gpu, mesh: Mesh, of: Recurrence) -> bool {
     let Reach { local, nodes } = reach(&mesh.context().into(), mesh.ranks(), gpu.node_gpus);
     let ([(near, _), (far, _)], members, folded) = (links(gpu), f64::from(mesh.cp), f64::from(of.folded));
-    let [direct, ring] = if nodes > 1 { [far, near.min(f64::from(local) * far)] } else { [near; 2] };
+    let ring = if nodes > 1 { near.min(f64::from(local) * far) } else { near };
+    let to_peers = (f64::from(local - 1) / near).max(f64::from(mesh.cp - local) / far) / members;
     // Elements of both passes.
     let of_rows = |rows: u64, values: u64| 4.0 * rows as f64 * (of.keys + values) as f64;
     let computed = |elements: f64| (DELTA_PASSES + COPY_PASSES) * elements / gpu.byte_rate();
     let (own, framed) = (of_rows(of.tokens, of.values), of.tokens + 2 * of.margins);
-    let exchanged = folded * (computed(own) + own * (members - 1.0) / members / direct);
+    let exchanged = folded * (computed(own) + own * to_peers);
     let gathered = (members - 1.0) * of.margins as f64 * (2 * of.widened + of.values) as f64;
     computed(of_rows(framed, of.values) + of_rows(framed, of.widened)) + gathered / ring < exchanged
 }
