@@ -36,8 +36,8 @@ pub fn inherit(
 ) -> Result<Spec> {
     let stored = spec::parse("the checkpoint's spec", checkpoint.spec())?;
     // If a run of an earlier version has no layout that fits, the compiler says so of the one that it is given.
-    let refitted =
-        was_named.is_none().then(|| shardwright_planner::refit(checkpoint.envelope()).ok()).flatten();
+    let may_refit = was_named.is_none() && setup.blueprint.source != Source::Plan;
+    let refitted = may_refit.then(|| shardwright_planner::refit(checkpoint.envelope()).ok()).flatten();
     let (layout, blueprint) =
         (&refitted.as_ref().unwrap_or(checkpoint.envelope()).layout, &mut setup.blueprint);
     let has_same_ranks = inputs.simulate || setup.machine.processes.unwrap_or(1) == layout.gpus;

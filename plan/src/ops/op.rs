@@ -204,6 +204,11 @@ impl CollectiveKind {
     pub fn is_routed(self) -> bool {
         matches!(self, Self::Dispatch | Self::Combine)
     }
+
+    /// Padded rows travel in equal parts, which need no counts.
+    pub(crate) fn padded_if(self, pads: bool) -> Self {
+        if pads && self.is_routed() { Self::AllToAll } else { self }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

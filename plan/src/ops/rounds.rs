@@ -310,7 +310,7 @@ fn by_choice(matrix: Tensor) -> Tensor {
 impl Builder<'_> {
     fn exchange(&mut self, kind: CollectiveKind, x: Option<Tensor>, out: Tensor) {
         let Dispatch { ranks, pads, .. } = self.op.dispatch;
-        let kind = if pads && kind.is_routed() { CollectiveKind::AllToAll } else { kind };
+        let kind = kind.padded_if(pads);
         self.steps.extend(
             (!ranks.is_one())
                 .then(|| RoundStep::Collective(Collective { kind, group: ranks.into(), x, out })),

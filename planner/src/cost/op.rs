@@ -61,9 +61,9 @@ pub fn cost(op: &Op, batch: &Batch) -> Cost {
                 all - bytes(&op.saved) + passes * moved * (1.0 + f64::from(op.adapters.is_some())),
             )
         }
-        // The products with the state, and those within a chunk. A gradient may compute the states again.
         // A row that travels is written to one wire and read from the other.
         Op::Ferry(op) => (0.0, bytes(&op.x) + bytes(&op.out) + f64::from(op.share) * bytes(&op.scratch)),
+        // The products with the state, and those within a chunk. A gradient may compute the states again.
         Op::Delta(op) => {
             let (key, value, chunk) = (op.key_dim as f64, op.value_dim() as f64, Delta::CHUNK as f64);
             let [of_state, of_keys, of_values] = [

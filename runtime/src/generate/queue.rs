@@ -84,7 +84,10 @@ impl Queue {
     pub(super) fn new(plan: &Sampler) -> Self {
         let (memory, all) = (&plan.memory, |count: u64| Vec::from_iter((0..count as u32).rev()));
         let limit = |(feed, _): &(Feed, u64)| match feed {
-            Feed::Column(_, share) if let Counting::Beyond(most) = share.counting => Some(most as usize),
+            Feed::Column(_, share) => match share.counting {
+                Counting::Beyond(most) => Some(most as usize),
+                _ => None,
+            },
             _ => None,
         };
         Queue {

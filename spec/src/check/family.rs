@@ -235,10 +235,12 @@ fn setting(family: &mut Declaration, path: &str, value: Expression, span: &Span)
         family.settings.set(path, value);
         return Ok(());
     };
-    let current = match family.settings.get(whole) {
-        Some(Expression::Word(word)) if let Some(Binding::Let(call)) = family.names.get(word) => Some(call),
-        current => current,
-    };
+    let mut current = family.settings.get(whole);
+    if let Some(Expression::Word(word)) = current
+        && let Some(Binding::Let(call)) = family.names.get(word)
+    {
+        current = Some(call);
+    }
     match current.cloned() {
         Some(Expression::Call(name, mut arguments)) if name != "if" && name != "when" => {
             arguments.retain(|(own, _)| own != argument);

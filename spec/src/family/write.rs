@@ -160,7 +160,10 @@ fn setting<'a>(applied: &'a [Applied], (around, name): (&str, &str)) -> Option<&
 /// The name of the call that a template is, through any `let`.
 fn callee<'a>(family: &'a Declaration, template: &'a Expression) -> Option<&'a str> {
     let resolved = std::iter::successors(Some(template), |template| match template {
-        Expression::Word(word) if let Some(Binding::Let(inner)) = family.names.get(word) => Some(inner),
+        Expression::Word(word) => match family.names.get(word) {
+            Some(Binding::Let(inner)) => Some(inner),
+            _ => None,
+        },
         _ => None,
     });
     match resolved.take(limits::NESTING).last()? {

@@ -92,7 +92,7 @@ impl Ferry {
                 .map(RoundStep::Fp8)
             }
         };
-        let kind = if self.pads { CollectiveKind::AllToAll } else { kind };
+        let kind = kind.padded_if(self.pads);
         let exchange = Collective { kind, group: self.nodes.into(), x: Some(leaving), out: arriving };
         let first = board.into_iter().chain([send, RoundStep::Collective(exchange), receive]).collect();
         Rounds { first, later: None, saved_bytes: saved.bytes, scratch_bytes: scratch.bytes }

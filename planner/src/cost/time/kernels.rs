@@ -49,7 +49,9 @@ impl Prices<'_> {
             Implementation::Untuned if matches!(op, Op::Attention(_) | Op::AttentionGrad(_)) => {
                 MMA_ATTENTION[usize::from(matches!(op, Op::AttentionGrad(_)))]
             }
-            _ if let Op::Convolve(op) = op => CONVOLUTION[usize::from(op.dy.is_some())],
+            _ if matches!(op, Op::Convolve(_)) => {
+                CONVOLUTION[usize::from(matches!(op, Op::Convolve(op) if op.dy.is_some()))]
+            }
             _ if matches!(op, Op::AttentionGrad(op) if op.pairs.is_some()) => STORED_PAIRS,
             Implementation::SplitBackward if matches!(op, Op::AttentionGrad(op) if op.shape.is_wide(op.v.cols)) => {
                 WIDE_SPLIT

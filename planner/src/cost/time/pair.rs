@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use shardwright_plan::rounds::{RoundStep, Rounds};
+use shardwright_plan::rounds::{RoundStep, Rounds, collectives};
 use shardwright_plan::{
     Call, Lane, Op, Pair, Phase, Program, Routine, Stage, Stream, forks, spared_by_calls,
 };
@@ -100,19 +100,16 @@ impl Prices<'_> {
         let lane = if *phase == Phase::Exchange { Lane::Communication } else { Lane::Side };
         let windows = Vec::from_iter(forks(ops));
         for (at, op) in ops.iter().enumerate() {
-            match op {
-                Op::Collective(op) => {
+            match (op, op.rounds().filter(|rounds| collectives(&rounds.first).next().is_some())) {
+                (Op::Collective(op), _) => {
                     turns.push((std::mem::take(&mut work), Some(self.collective_on(op, lane))))
                 }
-                whole
-                    if let Some(Rounds { first: steps, .. }) =
-                        whole.rounds().filter(|_| whole.pauses() > 0) =>
-                {
+                (whole, Some(Rounds { first: steps, .. })) => {
                     // Nearly all of the experts' time is in the GEMMs, which lie between two collectives.
                     let mut kernels = self.kernels(op);
                     let gaps = steps.split(|step| matches!(step, RoundStep::Collective(_)));
                     let longest = gaps.enumerate().max_by_key(|(_, gap)| gap.len()).map_or(0, |(at, _)| at);
-                    for (at, op) in shardwright_plan::rounds::collectives(&steps).enumerate() {
+                    for (at, op) in collectives(&steps).enumerate() {
                         work.compute += if at == longest { std::mem::take(&mut kernels) } else { 0.0 };
                         turns.push((
                             std::mem::take(&mut work),
@@ -121,7 +118,7 @@ impl Prices<'_> {
                     }
                     work.compute += kernels;
                 }
-                op => work = work + self.op(op),
+                (op, None) => work = work + self.op(op),
             }
             turns.extend(
                 windows.iter().any(|ops| ops.end == at + 1).then(|| (std::mem::take(&mut work), None)),

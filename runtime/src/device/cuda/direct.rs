@@ -65,10 +65,12 @@ impl CudaBackend {
             Op::Head(head) => {
                 Chunk::split(turn.targets[head.depth as usize], head.chunk_rows as u32).collect()
             }
-            op if let Some(routes) = op.routes().filter(|_| !per_chunk.is_empty()) => {
-                (1..self.queued(routes, frame)?.rounds()).map(|start| Chunk { start, rows: 0 }).collect()
-            }
-            _ => Vec::new(),
+            op => match op.routes().filter(|_| !per_chunk.is_empty()) {
+                Some(routes) => {
+                    (1..self.queued(routes, frame)?.rounds()).map(|start| Chunk { start, rows: 0 }).collect()
+                }
+                None => Vec::new(),
+            },
         };
         chunks
             .into_iter()
