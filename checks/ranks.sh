@@ -2,10 +2,10 @@
 # Holds each kind of parallelism, and mixes, against one device in training and generation: four processes under torchrun on
 # this machine. Then kills one rank and suspends another, and checks that the rest end and name it.
 #
-#     checks/ranks.sh [cuda|cpu] ["--tp 2 --pp 2" ...]      # layouts in place of the usual ones
+#     checks/ranks.sh [cuda|cpu] ["dense --tp 2 --pp 2" ...]      # cases in place of the usual ones
 #
-# A layout with `--ep` runs a model with experts, latent attention and an MTP head, and one with `--seq` a model with
-# a window and convolutions.
+# A case is a model and a layout. `sparse` has experts, latent attention and an MTP head, `near` a window and a delta rule, and
+# `nodes` runs as two nodes of two GPUs. `one-expert` and `one-node` train on a single token, so that all go there and the rest idle.
 # With fewer than four GPUs the ranks share them, and NCCL goes over loopback. SHARDWRIGHT names the binary, and GPU the
 # `--gpu` to compile for.
 set -euo pipefail
@@ -18,14 +18,15 @@ end_ranks() { for rank in 0 1 2 3; do [[ -e rank$rank.status || ! -s rank$rank.p
 trap 'end_ranks || true; rm -r "$work"' EXIT
 cd "$work"
 
-layouts=(
-  "--dp 4" "--dp 4 --zero 1" "--dp 4 --zero 2" "--dp 4 --zero 3" "--dp 4 --zero 3 --replicas 2"
-  "--tp 4" "--tp 4 --sp" "--cp 4" "--pp 4" "--pp 4 --zero-bubble"
-  "--tp 2 --sp --pp 2 --vpp 2" "--tp 2 --cp 2" "--cp 2 --dp 2 --zero 2" "--pp 2 --dp 2 --zero 3 --zero-bubble"
-  "--dp 4 --ep 4" "--cp 4 --ep 2 --etp 2" "--tp 2 --sp --ep 2 --pp 2"
-  "--tp 2 --sp --dp 2 --overlap" "--dp 4 --ep 4 --overlap" "--cp 4 --seq 96" "--tp 2 --cp 2 --seq 96 --overlap"
+cases=(
+  "dense --dp 4" "dense --dp 4 --zero "{1,2,3,"3 --replicas 2"}
+  "dense "{"--tp 4","--tp 4 --sp","--cp 4","--pp 4","--pp 4 --zero-bubble","--tp 2 --sp --pp 2 --vpp 2","--tp 2 --cp 2"}
+  "dense "{"--cp 2 --dp 2 --zero 2","--pp 2 --dp 2 --zero 3 --zero-bubble","--tp 2 --sp --dp 2 --overlap"}
+  "sparse "{"--dp 4 --ep 4","--cp 4 --ep 2 --etp 2","--tp 2 --sp --ep 2 --pp 2"}
+  {sparse,nodes,one-expert,one-node}" --dp 4 --ep 4 --overlap"
+  "near "{"--cp 4","--tp 2 --cp 2 --overlap"}
 )
-if (($# > 1)); then layouts=("${@:2}"); fi
+if (($# > 1)); then cases=("${@:2}"); fi
 
 cat > dense.sw <<'SPEC'
 model small {
@@ -47,6 +48,9 @@ model small {
 }
 train { seq = 128, micro_batch = 4, global_batch = 8, optimizer = adamw(lr = 1e-3) }
 SPEC
+sed 's/top_k = 2/top_k = 4/' sparse.sw > nodes.sw
+sed 's/top_k = 2/top_k = 1/' sparse.sw > one-expert.sw
+sed 's/top_k = 2/top_k = 4, groups = 2, top_groups = 1/' sparse.sw > one-node.sw
 cat > near.sw <<'SPEC'
 model small {
   vocab = 1000
@@ -64,6 +68,9 @@ for _ in range(200):
     start = random.randrange(800)
     print(json.dumps({"input_ids": list(range(start, start + random.randrange(8, 130)))}))
 PYTHON
+sed -E 's/[0-9]+/7/g' d.jsonl > same.jsonl
+"$binary" calibrate --like "${GPU:-h100-80gb}" --copy -o one.json 2> one.out
+sed -E 's/("node_gpus": *)[0-9]+/\12/' one.json > two.json
 
 # One rank, which runs commands until one fails. It ends well even so, so that torchrun ends no other rank: that is ours to do.
 cat > rank.sh <<'RANK'
@@ -85,39 +92,52 @@ fail() {
   tail -n 20 ./*.out
   exit 1
 }
-compile() { "$binary" compile "$model.sw" --force --gpu "${GPU:-h100-80gb}" "$@" > compile.out 2>&1 || fail "compile $*"; }
+choose() {
+  model=$1 profile=one.json data=d.jsonl verify=(--device "$device")
+  [[ $model != *node* ]] || profile=two.json
+  [[ $model != one-* ]] || { data=same.jsonl && verify+=(--data same.jsonl); }
+  train=(--data "$data" --device "$device")
+}
+compile() { "$binary" compile "$model.sw" --force --gpu $profile "$@" > compile.out 2>&1 || fail "compile $*"; }
 launch() { torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 4 --no-python -- sh rank.sh "$@" > torchrun.out 2>&1; }
 statuses() { for rank in "$@"; do cat "rank$rank.status"; done | tr -d '\n'; }
 
 head -n 5 d.jsonl | sed -E 's/^(([^,]*,){6}[^,]*),.*/\1]}/' > prompts.jsonl
-train=(--data d.jsonl --device "$device")
 generate=(--data prompts.jsonl --device "$device" --max-tokens 12 --seed 1)
-for model in dense sparse near; do
+for name in $(printf '%s\n' "${cases[@]%% *}" | sort -u); do
+  choose "$name"
   compile -o one.plan --precision fp32
   "$binary" train one.plan "${train[@]}" --steps 4 --log $model.jsonl --out one-$model 2> one.out || fail "one device"
   "$binary" generate one.plan --weights one-$model "${generate[@]}" > $model.samples 2> one.out || fail "one device"
 done
 
-for layout in "${layouts[@]}"; do
+for layout in "${cases[@]}"; do
   rm -rf run rank?.* job.jsonl
-  read -ra flags <<< "$layout"
-  case $layout in *--ep*) model=sparse ;; *--seq*) model=near ;; *) model=dense ;; esac
+  read -ra flags <<< "${layout#* }"
+  choose "${layout%% *}"
   for precision in fp32 bf16; do compile -o $precision.plan --precision $precision "${flags[@]}"; done
   # Gradients in both precisions; then four steps in FP32, with a checkpoint after the second.
   fp32="train fp32.plan ${train[*]} --log job.jsonl --out run"
-  commands=("verify bf16.plan --device $device" "verify fp32.plan --device $device" "$fp32 --steps 2" "$fp32 --steps 4 --resume")
+  commands=("verify bf16.plan ${verify[*]}" "verify fp32.plan ${verify[*]}" "$fp32 --steps 2" "$fp32 --steps 4 --resume")
   [[ $layout == *--pp* ]] || commands+=("generate fp32.plan --weights one-$model ${generate[*]}")
-  launch "${commands[@]}" &
+  if [[ $model == *node* ]]; then
+    compile -o fp8.plan --precision fp8 "${flags[@]}"
+    "$binary" explain fp8.plan --ops | grep "chose a node's experts, in" > /dev/null || fail "$layout does not go through nodes"
+    commands+=("verify fp8.plan ${verify[*]}")
+  fi
+  launch "${commands[@]/%/ --timeout 60}" &
   wait $! && [[ $(statuses 0 1 2 3) == 0000 ]] || fail "$layout"
   python3 - "$layout" $model.jsonl $model.samples <<'PYTHON' || fail "$layout"
 import json, sys
 one, job = ([json.loads(line) for line in open(name)] for name in (sys.argv[2], "job.jsonl"))
 errors = [abs(b[key] / a[key] - 1) for a, b in zip(one, job, strict=True) for key in ("loss", "grad_norm")]
+busiest = {"one-expert": 8, "one-node": 2}.get(sys.argv[1].split()[0])
+assert busiest is None or all(step["expert_load"] == busiest for step in job), "routing is not as uneven as it can be"
 if "--pp" not in sys.argv[1]:
     one, job = ([json.loads(line) for line in open(name) if '"tokens":[' in line] for name in (sys.argv[3], "rank0.out"))
     assert len(one) == 5 and [a["tokens"] for a in one] == [b["tokens"] for b in job], "it draws other tokens"
     errors += [abs(y - x) for a, b in zip(one, job) for x, y in zip(a["logprobs"], b["logprobs"])]
-print(f"{sys.argv[1]:<42}within {max(errors):.1e}")
+print(f"{sys.argv[1]:<48}within {max(errors):.1e}")
 sys.exit(not all(error <= 1e-4 for error in errors))
 PYTHON
 done
