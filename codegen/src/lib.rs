@@ -46,18 +46,23 @@ fn extend(
     let (target, seq, deterministic) =
         (Target::of(body.cuda.capability), body.batch.seq, body.cuda.deterministic);
     let mut kernels = Kernels::after(std::mem::take(&mut body.cuda.kernels));
-    for routine in &body.routines[body.cuda.routines.len()..] {
-        let lowering = |(op, label): (&Op, &String)| {
-            lower(routine, op, Setting { target, seq, deterministic }, &mut kernels).map_err(|error| {
-                match error {
-                    Error::Unsupported { reason, .. } => Error::Unsupported { label: label.clone(), reason },
-                    other @ Error::Template(_) => other,
-                }
+    let lending = body.lending_ops();
+    for (index, routine) in body.routines.iter().enumerate().skip(body.cuda.routines.len()) {
+        let lowering = |(at, (op, label)): (usize, (&Op, &String))| {
+            lower(
+                routine,
+                op,
+                Setting { target, seq, deterministic, lends: lending.contains(&(index, at)) },
+                &mut kernels,
+            )
+            .map_err(|error| match error {
+                Error::Unsupported { reason, .. } => Error::Unsupported { label: label.clone(), reason },
+                other @ Error::Template(_) => other,
             })
         };
-        body.cuda
-            .routines
-            .push(routine.ops.iter().zip(&routine.labels).map(lowering).collect::<Result<_, _>>()?);
+        body.cuda.routines.push(
+            routine.ops.iter().zip(&routine.labels).enumerate().map(lowering).collect::<Result<_, _>>()?,
+        );
     }
     body.cuda.kernels = kernels.finish();
     Ok(())

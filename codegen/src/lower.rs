@@ -32,7 +32,7 @@ pub fn lower(op: &Op, setting: Setting, kernels: &mut Kernels) -> Result<Lowerin
         Op::Matmul(op @ Matmul { scales: Some(scales), .. }) => {
             fp8::product(op, scales, chosen, setting.target, kernels)
         }
-        Op::Matmul(matmul) => Ok(lowering("cuBLASLt", vec![gemm::library(matmul.clone(), None)])),
+        Op::Matmul(matmul) => gemm::plain(matmul, setting.lends && matmul.can_lend(setting.target), kernels),
         Op::Norm(op) => generated(norm::norm(op, kernels)),
         Op::NormGrad(op) => generated(norm::norm_grad(op, kernels)),
         Op::Rope(op) => generated(norm::rope(&[op], kernels)),

@@ -26,10 +26,11 @@ pub use program::body::{
     Program, Region, Routine, RoutineId, Stage, Stream,
 };
 pub use program::cuda;
-pub use program::lanes::{Channel, Lane, forks, spared_by_calls};
-pub use program::overlap::overlaps;
+pub use program::lanes::{Channel, Lane, forks, lends, spared_by_calls};
+pub use program::overlap::{hoists, overlaps};
 pub use program::paging::{Move, Paging, Usage, Way};
-pub use program::pairs::{Pair, turn_ends};
+pub use program::pairs::{Pair, pauses, turn_ends};
+pub use program::put_off::PutOff;
 pub use program::sampler::{Feed, Pool, Sampler, SamplerMemory};
 pub use program::schedule::{Action, Flow, Schedule, Work};
 pub use program::state::{

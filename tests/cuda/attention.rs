@@ -131,4 +131,7 @@ pub fn add(cases: &mut Cases) {
     ] {
         cases.add(format!("attention::{}", shape.0), move |probe| case(probe, shape, value_dim));
     }
+    cases.add_lending("attention::many_tiles");
+    cases.add_lending("attention::deterministic_many_narrow_tiles");
+    cases.add_lending("attention::pairs_many_tiles");
 }

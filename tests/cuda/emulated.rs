@@ -13,6 +13,10 @@ const SOURCE: &str = "model m { vocab = 512, hidden = 64, layers = [b * 2]
   precision { default = fp32 }
   train { seq = 64, global_batch = 16 }";
 
+pub fn slow_links() -> stand_in::Links {
+    stand_in::Links { price: Box::new(|_, _| 1e-4), keep_order: true }
+}
+
 fn compiles() -> Result<(), Failed> {
     let table = stand_in::table(crate::cards::under_test());
     let log = compile::compile(&table, &table.kernels[0])?.log;
@@ -31,9 +35,8 @@ fn runs() -> Result<(), Failed> {
         Ok::<_, Failed>(trainer.step(&Vec::from_iter((0..16).map(example)))?.update.grad_norm)
     };
     let expected = norm(Box::new(CpuBackend::mirrored(plan.body().clone())?))?;
-    let slow: stand_in::Price = Box::new(|_, _| 1e-4);
-    for price in [None, Some(slow)] {
-        let got = norm(Box::new(CudaBackend::emulated(plan.body().clone(), price)?))?;
+    for links in [None, Some(slow_links())] {
+        let got = norm(Box::new(CudaBackend::emulated(plan.body().clone(), links)?))?;
         if !(0.9999..1.0001).contains(&(got / expected)) {
             return Err(format!("the gradients' norm is {got}, and {expected} on the CPU").into());
         }

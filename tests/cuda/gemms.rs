@@ -8,12 +8,16 @@ use crate::formulas::{OWN, SWIGLU, gated};
 use crate::{Case, Cases};
 
 pub fn add(cases: &mut Cases) {
-    for dtype in [Bf16, F32] {
-        cases.add(format!("matmul::{dtype}"), move |probe| {
-            let (x, weight) =
-                (probe.normal(dtype, 70, 96, 1.0).columns(8, 48), probe.normal(dtype, 40, 48, 1.0));
-            let dy = probe.normal(dtype, 70, 40, 1.0);
-            let out = probe.blank(dtype, 70, 48);
+    for (name, dtype, [rows, inner, cols]) in
+        [("bf16", Bf16, [70, 48, 40]), ("f32", F32, [70, 48, 40]), ("large", Bf16, [2830, 2760, 2824])]
+    {
+        cases.add(format!("matmul::{name}"), move |probe| {
+            let (x, weight) = (
+                probe.normal(dtype, rows, inner + 48, 1.0).columns(8, inner),
+                probe.normal(dtype, cols, inner, 1.0),
+            );
+            let dy = probe.normal(dtype, rows, cols, 1.0);
+            let out = probe.blank(dtype, rows, inner);
             let dx = Matmul {
                 a: dy,
                 b: weight,
@@ -26,16 +30,16 @@ pub fn add(cases: &mut Cases) {
                 out,
             };
             let (bias, addend) =
-                (Some(probe.normal(dtype, 1, 40, 3.0)), Some(probe.normal(dtype, 70, 40, 3.0)));
+                (Some(probe.normal(dtype, 1, cols, 3.0)), Some(probe.normal(dtype, rows, cols, 3.0)));
             let y = Matmul {
                 a: x,
                 transpose_b: true,
                 bias,
                 addend,
-                out: probe.blank(dtype, 70, 40),
+                out: probe.blank(dtype, rows, cols),
                 ..dx.clone()
             };
-            let [wide, same] = [F32, dtype].map(|dtype| probe.normal(dtype, 40, 48, 3.0));
+            let [wide, same] = [F32, dtype].map(|dtype| probe.normal(dtype, cols, inner, 3.0));
             let dweight = |out| Matmul { b: x, transpose_a: true, accumulate: true, out, ..dx.clone() };
             Case::new(dtype, [y, dweight(wide), dweight(same), dx.clone()].map(Op::Matmul))
         });
@@ -71,4 +75,6 @@ pub fn add(cases: &mut Cases) {
             )
         });
     }
+    cases.add_lending("matmul::large");
+    cases.add_lending("gated_matmul::bf16_3000x328x2600");
 }

@@ -209,4 +209,5 @@ pub fn add(cases: &mut Cases) {
     {
         parallel(name, Bf16, spread, 601, edit);
     }
+    cases.add_lending("head::overflowing");
 }

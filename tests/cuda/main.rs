@@ -56,6 +56,8 @@ pub struct Case {
     tolerance: f64,
     /// Whether a NaN is right where the CPU has one.
     gives_nan: bool,
+    /// Whether it runs as it does beside collectives.
+    lends: bool,
 }
 
 impl Case {
@@ -67,6 +69,7 @@ impl Case {
             targets: 0,
             tolerance: tolerance(dtype),
             gives_nan: false,
+            lends: false,
         }
     }
 }
@@ -80,6 +83,12 @@ pub struct Cases(Vec<(String, Build)>);
 impl Cases {
     fn add(&mut self, name: impl Into<String>, build: impl Fn(&mut Probe) -> Case + Send + Sync + 'static) {
         self.add_ranks(name, 1, move |probe, _| build(probe));
+    }
+
+    /// A case of that name once more, with kernels that lend multiprocessors.
+    fn add_lending(&mut self, name: &str) {
+        let (_, (_, build)) = self.0.iter().find(|case| case.0 == name).expect(name).clone();
+        self.add(format!("{name}_lending"), move |probe| Case { lends: true, ..build(probe, 0) });
     }
 
     fn add_ranks(
@@ -97,6 +106,10 @@ fn prepare((ranks, build): &Build, capability: u32, rank: u32) -> Result<(Probe,
     let case = build(&mut probe, rank);
     let mut body = probe.body(case.ops.clone(), case.rows, case.seq)?;
     Arc::make_mut(&mut body).mesh.tp = *ranks;
+    if case.lends {
+        Arc::make_mut(&mut body).schedule.paired = true;
+        shardwright_codegen::generate(Arc::make_mut(&mut body))?;
+    }
     Ok((probe, case, body))
 }
 
@@ -123,7 +136,11 @@ fn run_rank(build: &Build, [cpu_link, gpu_link]: [Link; 2]) -> Result<(), Failed
     };
     let mut expected = run(&mut CpuBackend::linked(body.clone(), cpu_link)?)?;
     // The second run shows that a kernel leaves nothing behind for the next launch.
-    let mut gpu = if build.0 == 1 { CudaBackend::new(body, 0) } else { CudaBackend::linked(body, gpu_link) }?;
+    let mut gpu = match build.0 {
+        1 if case.lends => CudaBackend::emulated(body, Some(emulated::slow_links())),
+        1 => CudaBackend::new(body, 0),
+        _ => CudaBackend::linked(body, gpu_link),
+    }?;
     let first = run(&mut gpu)?;
     let mut got = run(&mut gpu)?;
 

@@ -102,6 +102,7 @@ pub fn experts(
         out: dx,
         gradients,
         fp8: None,
+        regathers: false,
     };
     make_room(probe, &mut backward);
     let forward = Experts { activation, out, gradients: None, ..backward.clone() };
@@ -190,6 +191,7 @@ pub fn add(cases: &mut Cases) {
             Case::new(types[0], experts(probe, types, sizes, dispatch, rank))
         });
     }
+    cases.add_lending("mixture::experts_many_tiles");
     cases.add_ranks("mixture::experts_of_two_nodes".to_owned(), 4, |probe, rank| {
         let (ranks, nodes) = (Span::new(1, 2), Span::new(2, 2));
         let dispatch =

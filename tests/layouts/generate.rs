@@ -270,6 +270,8 @@ impl Random {
             return format!("{}({ffn}, bias = {})", self.pick(&["swiglu", "swiglu", "gelu"]), self.flag());
         };
         let experts = ep * (4u32.div_ceil(ep) + self.below(3));
+        // So many get no message each.
+        let experts = if !self.is_smooth && ep > 1 && (ffn, experts) == (16, 4) { 68 } else { experts };
         // A choice among experts is no smooth function.
         let top_k = if self.is_smooth { experts } else { 1 + self.below(3) };
         let own = [

@@ -12,7 +12,7 @@ use shardwright_plan::{Body, cuda};
 use shardwright_planner::{Launch, Prices, explain_parts, measured_trace};
 use shardwright_runtime::backend::Timing;
 use shardwright_runtime::cache::Cache;
-use shardwright_runtime::cuda::{CudaBackend, compile::compile_all, describe_gpu};
+use shardwright_runtime::cuda::{CudaBackend, compile::compile_all, describe_gpu, stand_in::Links};
 use shardwright_runtime::{Device, Example, PlanInternals, Trainer, TrainerInternals};
 
 use shardwright_driver::Plan;
@@ -135,7 +135,7 @@ impl Run {
 fn one(plan: &Plan, args: &StepArgs, repeats: u32) -> Result<(Value, Table)> {
     let (layout, body) = (&plan.envelope().layout, plan.body());
     let gpu = shardwright_planner::gpu::of(layout)?;
-    let emulated = |price| Trainer::with_backend(plan, Box::new(CudaBackend::emulated(body.clone(), price)?));
+    let emulated = |links| Trainer::with_backend(plan, Box::new(CudaBackend::emulated(body.clone(), links)?));
     let start = |trainer| Run::start(plan, trainer, (args.mixed, args.even_routing), repeats + 3);
     let trainer = if args.emulate { emulated(None) } else { Trainer::new(plan, Device::Cuda) }?;
     let create = |path: &PathBuf| File::create_new(path).with_context(|| path.display().to_string());
@@ -167,7 +167,8 @@ fn one(plan: &Plan, args: &StepArgs, repeats: u32) -> Result<(Value, Table)> {
         drop(trainer);
         let (profile, priced) = (gpu.clone(), body.clone());
         let price = move |op: &_, lane| Prices::of(&profile, &priced).collective_on(op, lane);
-        let mut run = start(emulated(Some(Box::new(price)))?)?;
+        let mut run =
+            start(emulated(Some(Links { price: Box::new(price), keep_order: !gpu.unordered_launches }))?)?;
         let whole = super::median_ms(repeats, || run.step())?;
         ensure!(run.loss.is_finite(), "the emulated rank's loss is {}, so its time says nothing", run.loss);
         let sending: f64 =

@@ -5,7 +5,7 @@ pub mod long;
 mod mma;
 
 use serde_json::{Value, json};
-use shardwright_plan::cuda::{Arg, Blocks, Launch, Lowering};
+use shardwright_plan::cuda::{Arg, Launch, Lowering};
 use shardwright_plan::op::{Attention, AttentionGrad, AttentionShape, LatentHeads, Mask, stats_cols};
 use shardwright_plan::{Op, Tensor};
 
@@ -136,7 +136,7 @@ pub fn forward(
     args.extend(
         [positions, stats].into_iter().chain(sinks).map(pointer).chain(last_arguments(shape, dropout)),
     );
-    Ok(lowering(HOPPER, vec![kernels.launch(source, Blocks::Persistent, args)?]))
+    Ok(lowering(HOPPER, vec![kernels.lending(source, q.rows.div_ceil(rows.into()) * shape.heads, args)?]))
 }
 
 pub fn gradient(
@@ -202,6 +202,8 @@ pub fn gradient(
     let maps = |x, y, rows| [tensor_map(x, shape.head_dim, rows, 64), tensor_map(y, value, rows, 64)];
     let (shares, key_heads) = (op.shares(), op.shares() * shape.kv_heads);
     let by_key = tile_order(k.rows, seq, 128, key_heads, (!at_once).then_some(2 * widths));
+    let tiles =
+        |keys: bool| if keys { k.rows.div_ceil(128) * key_heads } else { q.rows.div_ceil(128) * shape.heads };
     let for_keys =
         |source: Source| source.with(by_key.clone()).with(json!({ "kv_heads": key_heads, "shares": shares }));
     let [dk_partial_kv, dv_partial_kv] = partial_kv.map_or([*dk, *dv], |partial_kv| {
@@ -215,7 +217,7 @@ pub fn gradient(
         let ([q, dy], [k, v]) = (maps(q, dy, (8192 / dim) as u32), maps(k, v, 128));
         let mut args = vec![q, k, v, dy, tensor_map(dq, shape.head_dim, 64, 32)];
         args.extend(results.into_iter().chain([remaining, stats, scratch].map(pointer)));
-        launches.push(kernels.launch(source, Blocks::Persistent, args)?);
+        launches.push(kernels.lending(source, tiles(true), args)?);
     } else {
         let token_bytes = Some((2 * widths).div_ceil(shape.heads / shape.kv_heads));
         let by_query = tile_order(q.rows, for_queries(shape, q, seq), 128, shape.heads, token_bytes);
@@ -258,7 +260,7 @@ pub fn gradient(
                     .map(pointer)
                     .chain(last_arguments(shape, dropout)),
             );
-            launches.push(kernels.launch(source, Blocks::Persistent, args)?);
+            launches.push(kernels.lending(source, tiles(keys), args)?);
         }
         if let Some(pairs) = pairs {
             if shape.pairs(k.rows, v.cols, seq) != Some([pairs.rows, pairs.cols]) {
@@ -273,12 +275,17 @@ pub fn gradient(
                     .with(own)
             };
             let ([q, dy], [k, _], [_, v]) = (maps(q, dy, 64), maps(k, v, 64), maps(k, v, 128));
-            for (source, mut args, rest) in [
-                (for_keys(side("keys", &dk_partial_kv, 2)), vec![v, dy, q], [&dk_partial_kv, remaining]),
-                (side("queries", dq, 4).with(by_query), vec![k], [dq, positions]),
+            for (source, mut args, rest, keys) in [
+                (
+                    for_keys(side("keys", &dk_partial_kv, 2)),
+                    vec![v, dy, q],
+                    [&dk_partial_kv, remaining],
+                    true,
+                ),
+                (side("queries", dq, 4).with(by_query), vec![k], [dq, positions], false),
             ] {
                 args.extend(rest.into_iter().chain([scratch, pairs]).map(pointer));
-                launches.push(kernels.launch(source, Blocks::Persistent, args)?);
+                launches.push(kernels.lending(source, tiles(keys), args)?);
             }
         }
     }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use serde_json::{Value, json};
-use shardwright_plan::cuda::{Arg, Blocks, Kernel, KernelId, Launch, Lowering, TensorMap};
+use shardwright_plan::cuda::{Arg, Blocks, Kernel, KernelId, Launch, Lowering, TensorMap, WAITING_BLOCKS};
 use shardwright_plan::{Access, DType, Op, Span, Target, Tensor};
 use tera::{Context, Tera};
 
@@ -22,13 +22,15 @@ pub enum Error {
     Template(#[from] tera::Error),
 }
 
-/// What the ops of one plan share.
+/// What an op is lowered for.
 #[derive(Clone, Copy)]
 pub struct Setting {
     pub target: Target,
     /// No document crosses a multiple of this many tokens.
     pub seq: u64,
     pub deterministic: bool,
+    /// Whether some call of the op in hand `lends` multiprocessors.
+    pub lends: bool,
 }
 
 pub fn lowering(summary: &str, launches: Vec<Launch>) -> Lowering {
@@ -119,6 +121,13 @@ impl Kernels {
             KernelId(self.kernels.len() as u32 - 1)
         });
         Ok(Launch::Kernel { kernel, blocks, args })
+    }
+
+    /// Of a kernel that includes `lending.cuh`, and whose last parameter is `residents`.
+    pub fn lending(&mut self, source: Source, shifts: u64, mut args: Vec<Arg>) -> Result<Launch, Error> {
+        args.push(Arg::Residents);
+        let blocks = Blocks::Lending { shifts: shifts.min(1 << 20) as u32 };
+        self.launch(source.with(json!({ "waiting_blocks": WAITING_BLOCKS })), blocks, args)
     }
 
     pub fn finish(self) -> Vec<Kernel> {

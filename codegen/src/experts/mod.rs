@@ -44,9 +44,15 @@ pub fn experts(
 ) -> Result<Lowering, Error> {
     let (rounds, dispatch) = (Rounds::of(op), op.dispatch);
     let activation = &function("formula", &op.activation, op.x.dtype);
+    let sizes = [dispatch.local(), dispatch.routed(op.x.rows)];
     let mut lower = |mut steps: &[RoundStep], later| {
-        let mut launches = Vec::new();
+        let (mut launches, mut pauses) = (Vec::new(), Vec::new());
         while let Some(first) = steps.first() {
+            if let &RoundStep::Pause { beside } = first {
+                pauses.push((launches.len() - 1, beside));
+                steps = &steps[1..];
+                continue;
+            }
             if let RoundStep::Fp8(step) = first {
                 launches.extend(fp8_experts::step(step, (dispatch, activation), chosen, target, kernels)?);
                 steps = &steps[1..];
@@ -54,16 +60,16 @@ pub fn experts(
             }
             let fast = match chosen {
                 Implementation::Plain(_) => None,
-                _ => grouped::launch(steps, (dispatch.local(), activation), target, kernels)?,
+                _ => grouped::launches(steps, (sizes, activation), target, kernels)?,
             };
-            let (launch, count) = match fast {
+            let (more, count) = match fast {
                 Some(found) => found,
-                None => (step(first, dispatch, activation, later, target, kernels)?, 1),
+                None => (vec![step(first, dispatch, activation, later, target, kernels)?], 1),
             };
-            launches.push(launch);
+            launches.extend(more);
             steps = &steps[count..];
         }
-        Ok::<_, Error>(launches)
+        Ok::<_, Error>((launches, pauses))
     };
     let gemms = match (chosen, op.fp8.is_some()) {
         (Implementation::Tuned, true) => "in FP8 on tensor cores (wgmma)",
@@ -80,9 +86,10 @@ pub fn experts(
             format!("; has room for {} rows a peer, and takes up to {most} rounds", dispatch.capacity)
         }
     };
-    let first = lowering(&format!("grouped GEMMs {gemms}{sending}"), lower(&rounds.first, false)?);
+    let (launches, pauses) = lower(&rounds.first, false)?;
+    let first = Lowering { pauses, ..lowering(&format!("grouped GEMMs {gemms}{sending}"), launches) };
     let Some(later) = &rounds.later else { return Ok(first) };
-    Ok(Lowering { per_chunk: lower(later, true)?, ..first })
+    Ok(Lowering { per_chunk: lower(later, true)?.0, ..first })
 }
 
 pub fn ferry(op: &Ferry, target: Target, kernels: &mut Kernels) -> Result<Lowering, Error> {
@@ -158,7 +165,7 @@ fn step(
         ))
     };
     let (source, grid, args) = match step {
-        RoundStep::Fp8(_) => unreachable!("it may take several launches"),
+        RoundStep::Fp8(_) | RoundStep::Pause { .. } => unreachable!("it is not one launch"),
         RoundStep::Collective(op) => return Ok(Launch::Collective(op.clone())),
         RoundStep::Sort { choices, order, counts } => {
             let args = [choices, order, counts]
@@ -207,7 +214,7 @@ fn step(
             blocks(out.rows, 8),
             [starts, gate_up, weights, out].map(pointer).into(),
         ),
-        RoundStep::ActivateGrad { starts, gate_up, weights, dy, dgate_up, dweights } => {
+        RoundStep::ActivateGrad { starts, gate_up, weights, dy, dgate_up, dweights, .. } => {
             let args = [starts, gate_up, weights, dy, dgate_up, dweights].map(pointer).into();
             (activate(gate_up, dy, true).named("experts_activate_grad"), blocks(dy.rows, 8), args)
         }

@@ -68,7 +68,16 @@ pub fn op(op: &Fp8, chosen: Implementation, kernels: &mut Kernels) -> Result<Low
             let source =
                 source.with(json!({ "ffn": ffn, "formula": function("formula", formula, result.dtype) }));
             let summary = "wgmma GEMM in FP8 with the activation and its amax in its epilogue";
-            (summary, [Some(*amax), None], kernels.launch(source, Blocks::Persistent, args)?)
+            (
+                summary,
+                [Some(*amax), None],
+                gemm::launch(
+                    source,
+                    [product.out.rows, product.out.cols, product.a.cols / 2],
+                    args,
+                    kernels,
+                )?,
+            )
         }
         Fp8::MatmulMeasure { formula, product, gate_up, amax, recomputed } => {
             require_vectorised([gate_up])?;
@@ -79,7 +88,16 @@ pub fn op(op: &Fp8, chosen: Implementation, kernels: &mut Kernels) -> Result<Low
                 "formula": function("formula", formula, gate_up.dtype),
             }));
             let summary = "wgmma GEMM in FP8 with the amax of the activation's gradient in its epilogue";
-            (summary, [Some(*amax), *recomputed], kernels.launch(source, Blocks::Persistent, args)?)
+            (
+                summary,
+                [Some(*amax), *recomputed],
+                gemm::launch(
+                    source,
+                    [product.out.rows, product.out.cols, product.a.cols / 2],
+                    args,
+                    kernels,
+                )?,
+            )
         }
     };
     Ok(lowering(summary, amaxes.into_iter().flatten().map(Launch::Zero).chain([launch]).collect()))

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 use shardwright_plan::Tensor;
-use shardwright_plan::cuda::{Arg, Blocks, GemmDim, Launch, Lowering};
+use shardwright_plan::cuda::{Arg, GemmDim, Launch, Lowering};
 use shardwright_plan::formula::Formula;
 use shardwright_plan::op::{Map, Matmul};
 
@@ -16,9 +16,11 @@ use shardwright_plan::{Implementation, Target};
 /// The columns of our GEMM's tiles, on Hopper and on other cards.
 pub const TILE_COLS: u64 = 192;
 pub const WARPS_COLS: u64 = 256;
+/// The least steps of 64 terms in a shift: some 60 µs, of which its start and its last epilogue take a tenth.
+const SHIFT: u64 = 96;
 
 pub fn library(matmul: Matmul, chunked: Option<GemmDim>) -> Launch {
-    Launch::Gemm { matmul: Box::new(matmul), chunked }
+    Launch::Gemm { matmul: Box::new(matmul), chunked, lending: None }
 }
 
 /// `out = a b`, or `a bᵀ`.
@@ -40,6 +42,18 @@ pub fn product(a: &Tensor, b: &Tensor, transpose_b: bool, out: &Tensor) -> Matmu
 pub fn tiled(template: &'static str, staging_pieces: u64) -> Source {
     let constants = json!({ "staging_pieces": staging_pieces, "stages": (226 - 8 * staging_pieces) / 40 });
     Source::new(template, constants).warp_specialised(&[TILE_COLS])
+}
+
+/// Of a kernel that uses `gemm_tickets.cuh`, for a product of about these sizes. Its terms count as BF16 values.
+pub fn launch(
+    source: Source,
+    [rows, cols, terms]: [u64; 3],
+    args: Vec<Arg>,
+    kernels: &mut Kernels,
+) -> Result<Launch, Error> {
+    let tiles_a_shift = SHIFT.div_ceil(terms.div_ceil(64).max(1));
+    let shifts = rows.div_ceil(128).saturating_mul(cols.div_ceil(TILE_COLS)) / tiles_a_shift;
+    kernels.lending(source.with(json!({ "shift": SHIFT })), shifts, args)
 }
 
 /// One built on `gemm_hopper.cuh`.
@@ -68,6 +82,25 @@ pub fn pieces(tensor: &Tensor, group_cols: u64) -> Arg {
     tensor_map(tensor, group_cols, 16, 32)
 }
 
+/// With `lends`, some call of it runs beside a collective.
+pub fn plain(op: &Matmul, lends: bool, kernels: &mut Kernels) -> Result<Lowering, Error> {
+    if !lends {
+        return Ok(lowering("cuBLASLt", vec![library(op.clone(), None)]));
+    }
+    let Matmul { a, b, transpose_a, transpose_b, bias, out, .. } = op;
+    let (addend, inner) =
+        (op.addend.or(op.accumulate.then_some(*out)), if *transpose_a { a.rows } else { a.cols });
+    let source = tiled("matmul", 2).warp_specialised(&[64, 128, 192]).with(json!({
+        "out": view(out), "addend": addend.as_ref().map(view), "biased": bias.is_some(), "inner": inner,
+        "a_down": transpose_a, "b_down": !transpose_b, "band": ((16 << 20) / (256 * 2 * inner)).clamp(4, 16),
+    }));
+    let mut args = vec![operand(a, if *transpose_a { 64 } else { 128 }), operand(b, 32)];
+    args.extend([*bias, addend, Some(*out)].map(Arg::Pointer));
+    let lending = Some(Box::new(launch(source, [out.rows, out.cols, inner], args, kernels)?));
+    let launch = Launch::Gemm { matmul: Box::new(op.clone()), chunked: None, lending };
+    Ok(lowering("cuBLASLt, or our wgmma GEMM beside a collective", vec![launch]))
+}
+
 fn halves(gate_up: &Tensor) -> (Tensor, Tensor) {
     let ffn = gate_up.cols / 2;
     (gate_up.columns(0, ffn), gate_up.columns(ffn, ffn))
@@ -93,7 +126,7 @@ pub fn gated(
     let args = vec![operand(x, 128), operand(weight, 96), pieces(gate_up, ffn), pieces(out, ffn)];
     Ok(lowering(
         "wgmma GEMM with the activation in its epilogue",
-        vec![kernels.launch(source, Blocks::Persistent, args)?],
+        vec![launch(source, [x.rows, 2 * ffn, x.cols], args, kernels)?],
     ))
 }
 
@@ -118,6 +151,6 @@ pub fn gated_grad(
         source = source.with(json!({ "band": 2 }));
     }
     let args = vec![operand(dy, 128), operand(weight, 32), pointer(gate_up), pointer(dgate_up), pointer(out)];
-    let launch = kernels.launch(source, Blocks::Persistent, args)?;
+    let launch = launch(source, [dy.rows, out.cols, dy.cols], args, kernels)?;
     Ok(lowering("wgmma GEMM with the activation's gradient in its epilogue", vec![launch]))
 }

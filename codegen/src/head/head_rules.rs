@@ -109,5 +109,10 @@ pub fn value(op: &Head, kernels: &mut Kernels) -> Result<Lowering, Error> {
         }
     }
     let summary = format!("chunks of {} targets: generated kernel, a dot product each", op.chunk_rows);
-    Ok(Lowering { summary, launches: dx.map(Launch::Zero).into_iter().collect(), per_chunk })
+    Ok(Lowering {
+        summary,
+        launches: dx.map(Launch::Zero).into_iter().collect(),
+        per_chunk,
+        pauses: Vec::new(),
+    })
 }

@@ -138,6 +138,7 @@ pub fn head(
         summary: format!("chunks of {} targets: {first}{exchange}{rest}", op.chunk_rows),
         launches,
         per_chunk,
+        pauses: Vec::new(),
     })
 }
 
@@ -175,11 +176,14 @@ fn exponentials(
         };
         let source = source.with(constants(op)).with(tiles.clone()).with(json!({ "stores": stores }));
         let pointers = [Some(op.targets), Some(scratch.rows), Some(scratch.tiles), only_if].map(Arg::Pointer);
-        launches.push(kernels.launch(
-            source,
-            Blocks::Persistent,
+        let (args, rows) = (
             in_chunk(op, maps.into_iter().chain(pointers)),
-        )?);
+            if only_if.is_some() { 0 } else { op.chunk_rows },
+        );
+        launches.push(match target.wgmma {
+            true => gemm::launch(source, [rows, op.weight.rows, op.weight.cols], args, kernels)?,
+            false => kernels.launch(source, Blocks::Persistent, args)?,
+        });
 
         let sums = [scratch.tiles, scratch.rows].map(Some);
         let (source, args) = match (op.rule, scratch.exchange) {

@@ -22,7 +22,17 @@ pub struct Dispatch {
     pub pads: bool,
 }
 
+/// NCCL's host and kernel spend some microseconds on each message.
+const MOST_MESSAGES: u64 = 64;
+
 impl Dispatch {
+    /// Whether a rank sends each of a peer's experts a message of its own, which then needs no copy into its place.
+    pub fn arrives_grouped(&self) -> bool {
+        !self.pads
+            && !self.ranks.is_one()
+            && self.experts.saturating_mul(self.sharing.into()) <= MOST_MESSAGES
+    }
+
     /// The experts of one rank.
     pub fn local(&self) -> u64 {
         self.experts / u64::from(self.ranks.size / self.sharing)
@@ -82,6 +92,8 @@ pub struct Experts<T = Tensor> {
     pub out: T,
     pub gradients: Option<ExpertGradients<T>>,
     pub fp8: Option<Box<ExpertsFp8<T>>>,
+    /// The gradient copies the experts' rows from `x` again, so that they are not saved. Only where `can_regather`.
+    pub regathers: bool,
 }
 
 /// Each matrix acts as itself plus `scale B_e A_e`, where a product with `A_e` is scaled and then rounded. Gate and up share
@@ -129,10 +141,15 @@ impl<T: Copy> Experts<T> {
 }
 
 impl<T> Experts<T> {
+    pub fn can_regather(&self) -> bool {
+        self.dispatch.ranks.is_one() && self.fp8.is_none() && self.adapters.is_none()
+    }
+
     pub(crate) fn map<'a, U>(&'a self, mut f: impl FnMut(&'static str, Access, &'a T) -> U) -> Experts<U> {
         use Access::*;
         Experts {
             dispatch: self.dispatch,
+            regathers: self.regathers,
             activation: self.activation.clone(),
             x: f("x", Read, &self.x),
             choices: f("choices", Read, &self.choices),

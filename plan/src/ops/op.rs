@@ -192,9 +192,10 @@ pub enum CollectiveKind {
     /// Piece `j` of `out` is piece `i` of member `j`'s `x`. Never in place.
     AllToAll,
     /// An `AllToAll` within `Experts`, of only the rows that were routed. The rest of each piece is left as it is.
-    Dispatch,
+    /// With `grouped`, `out` has no pieces: rows arrive where `RoundStep::Assign` places them.
+    Dispatch { grouped: bool },
     /// As `Dispatch`, on the way back.
-    Combine,
+    Combine { grouped: bool },
     /// Each of a member's runs of `out` is the run of `x` before it on a `Ring` of so many folds, or with `back` the one after.
     /// Never in place.
     Shift { folded: u32, back: bool },
@@ -202,7 +203,7 @@ pub enum CollectiveKind {
 
 impl CollectiveKind {
     pub fn is_routed(self) -> bool {
-        matches!(self, Self::Dispatch | Self::Combine)
+        matches!(self, Self::Dispatch { .. } | Self::Combine { .. })
     }
 
     /// Padded rows travel in equal parts, which need no counts.

@@ -23,7 +23,9 @@ impl CollectiveKind {
             CollectiveKind::AllReduce => "all_reduce",
             CollectiveKind::AllGather => "all_gather",
             CollectiveKind::ReduceScatter => "reduce_scatter",
-            CollectiveKind::AllToAll | CollectiveKind::Dispatch | CollectiveKind::Combine => "all_to_all",
+            CollectiveKind::AllToAll | CollectiveKind::Dispatch { .. } | CollectiveKind::Combine { .. } => {
+                "all_to_all"
+            }
             CollectiveKind::Shift { .. } => "shift",
         }
     }

@@ -104,9 +104,15 @@ pub enum RoundStep {
         dy: Tensor,
         dgate_up: Tensor,
         dweights: Tensor,
+        /// F32 scratch for the terms of `dweights`: a row for each 64 of `dy`'s columns.
+        terms: Tensor,
     },
     Fp8(Fp8Step),
     Collective(Collective),
+    /// Ends a turn of a pair. With `beside`, the steps since the last collective touch none of its memory, and need not wait for it.
+    Pause {
+        beside: bool,
+    },
 }
 
 /// A product for each expert, whose matrix is an equal range of rows.
@@ -177,9 +183,23 @@ struct Held {
     low: Tensor,
 }
 
+/// A gradient's scratch.
+#[derive(Clone, Copy)]
+struct Spare {
+    /// Gets the activation's gradient.
+    narrow: Tensor,
+    /// Holds the experts' `dy`, and then their `dx`.
+    wide: Tensor,
+    /// Empty in FP8.
+    dgate_up: Tensor,
+    dweights: Tensor,
+    terms: Tensor,
+}
+
 struct Builder<'a> {
     op: &'a Experts,
-    /// The rows on their way out and on their way in. Weights travel through them too. None for one rank.
+    /// The rows as the tokens' rank has them, and as the experts' rank has them unless they arrive grouped. Weights travel
+    /// through both. None for one rank.
     wires: Option<[Tensor; 2]>,
     /// Rows of the adapters' rank.
     low: Tensor,
@@ -233,7 +253,7 @@ impl Rounds {
             slots: memory.take(DType::I32, tokens, choice_cols(dispatch.top_k)),
             rows: several.then(|| memory.take(DType::I32, rows, 1)),
             starts: memory.take(DType::I32, dispatch.local() + 1, 1),
-            x: memory.take(dtype, unless_fp8, hidden),
+            x: memory.take(dtype, if op.regathers { 0 } else { unless_fp8 }, hidden),
             fp8: op.fp8.as_ref().map(|fp8| HeldFp8::take(memory, op, fp8)),
             weights: memory.take(DType::F32, rows, 1),
             gate_up: memory.take(dtype, rows, both),
@@ -242,13 +262,24 @@ impl Rounds {
         let (mut saved, mut scratch) = (Carver::of(&op.saved), Carver::of(&op.scratch));
         let counts = saved.counts(dispatch);
         let order = saved.take(DType::I32, tokens, choice_cols(dispatch.top_k));
-        let first_held = held(&mut saved);
-        let wires = several.then(|| [(); 2].map(|()| scratch.take(dtype, rows, hidden)));
+        let mut first_held = held(&mut saved);
+        let wires = several.then(|| {
+            let is_spared = dispatch.arrives_grouped() && op.fp8.is_none();
+            let (far_type, far_cols) = if is_spared { (DType::F32, 1) } else { (dtype, hidden) };
+            [scratch.take(dtype, rows, hidden), scratch.take(far_type, rows, far_cols)]
+        });
         let (narrow, wide) = (scratch.take(dtype, rows, width), scratch.take(dtype, rows, hidden));
-        let spare = op
-            .gradients
-            .as_ref()
-            .map(|_| (scratch.take(dtype, unless_fp8, both), scratch.take(DType::F32, rows, 1)));
+        if op.regathers {
+            // The forward pass has read them before it writes the results.
+            first_held.x = if op.gradients.is_some() { scratch.take(dtype, rows, hidden) } else { wide };
+        }
+        let spare = op.gradients.as_ref().map(|_| Spare {
+            narrow,
+            wide,
+            dgate_up: scratch.take(dtype, unless_fp8, both),
+            dweights: scratch.take(DType::F32, rows, 1),
+            terms: scratch.take(DType::F32, width.div_ceil(64), rows),
+        });
         let low = scratch.take(dtype, rows * u64::from(rank > 0), rank);
 
         let later_held = (dispatch.most_rounds(tokens) > 1).then(|| held(&mut scratch));
@@ -278,7 +309,7 @@ impl Rounds {
                 expands.then(|| fp8.expand());
                 match gradients {
                     None => fp8.contract(wide, later),
-                    Some((gradients, spare)) => fp8.gradient(gradients, [narrow, wide, spare.1], later),
+                    Some((gradients, spare)) => fp8.gradient(gradients, spare, later),
                 }
                 scratch_bytes = scratch_bytes.max(fp8.memory.peak);
                 return builder.steps;
@@ -286,9 +317,7 @@ impl Rounds {
             expands.then(|| builder.expand(held));
             match gradients {
                 None => builder.contract(held, narrow, wide, later),
-                Some((gradients, spare)) => {
-                    builder.gradient(gradients, held, [narrow, wide, spare.0, spare.1], later)
-                }
+                Some((gradients, spare)) => builder.gradient(gradients, held, spare, later),
             }
             builder.steps
         };
@@ -317,30 +346,74 @@ impl Builder<'_> {
         );
     }
 
-    /// The wires in the shape of `grouped`, with the round's places for what they carry.
-    fn route(&self, held: Held, grouped: Tensor) -> Option<([Tensor; 2], Tensor)> {
-        Some((self.wires?.map(|wire| Tensor { base: wire.base, offset: wire.offset, ..grouped }), held.rows?))
+    fn pause(&mut self) {
+        self.steps.extend(self.wires.map(|_| RoundStep::Pause { beside: false }));
+    }
+
+    /// The wires in the shape of `grouped`, with the round's places for what the second carries. Weights are too small to be
+    /// worth a message for each expert.
+    fn route(&self, held: Held, grouped: Tensor) -> Option<(Tensor, Option<(Tensor, Tensor)>)> {
+        let [near, far] = self.wires?.map(|wire| Tensor { base: wire.base, offset: wire.offset, ..grouped });
+        let is_direct = self.op.dispatch.arrives_grouped() && grouped.cols > 1;
+        Some((near, held.rows.filter(|_| !is_direct).map(|rows| (far, rows))))
     }
 
     /// From the tokens' rows to the experts'.
     fn send(&mut self, held: Held, index: Tensor, x: Tensor, out: Tensor) {
         let copies = self.op.dispatch.sharing;
-        let Some(([leaving, arriving], rows)) = self.route(held, out) else {
+        let Some((near, far)) = self.route(held, out) else {
             return self.steps.push(RoundStep::Scatter { index, copies, x, out });
         };
-        self.steps.push(RoundStep::Scatter { index, copies, x, out: leaving });
-        self.exchange(CollectiveKind::Dispatch, Some(leaving), arriving);
-        self.steps.push(RoundStep::Scatter { index: rows, copies: 1, x: arriving, out });
+        self.steps.push(RoundStep::Scatter { index, copies, x, out: near });
+        self.exchange(
+            CollectiveKind::Dispatch { grouped: far.is_none() },
+            Some(near),
+            far.map_or(out, |far| far.0),
+        );
+        self.steps.extend(far.map(|(x, index)| RoundStep::Scatter { index, copies: 1, x, out }));
     }
 
-    /// The transpose of `send`.
-    fn bring(&mut self, held: Held, index: Tensor, mut x: Tensor, out: Tensor, add: bool) {
-        if let Some(([leaving, arriving], rows)) = self.route(held, x) {
-            self.steps.push(RoundStep::Collect { index: rows, copies: 1, add: false, x, out: leaving });
-            self.exchange(CollectiveKind::Combine, Some(leaving), arriving);
-            x = arriving;
+    /// The transpose of `send`. The steps of `beside` may run while the rows travel, and must leave `x` and the wires alone.
+    fn bring(&mut self, held: Held, index: Tensor, [x, out]: [Tensor; 2], add: bool, beside: Vec<RoundStep>) {
+        let route = self.route(held, x);
+        if let Some((near, far)) = route {
+            self.steps.extend(far.map(|(out, index)| RoundStep::Collect {
+                index,
+                copies: 1,
+                add: false,
+                x,
+                out,
+            }));
+            self.exchange(
+                CollectiveKind::Combine { grouped: far.is_none() },
+                Some(far.map_or(x, |far| far.0)),
+                near,
+            );
         }
-        self.steps.push(RoundStep::Collect { index, copies: self.op.dispatch.sharing, add, x, out });
+        let joins = route.is_some() && !beside.is_empty();
+        self.steps.extend(beside.into_iter().chain(joins.then_some(RoundStep::Pause { beside: true })));
+        let (x, copies) = (route.map_or(x, |route| route.0), self.op.dispatch.sharing);
+        self.steps.push(RoundStep::Collect { index, copies, add, x, out });
+    }
+
+    /// The ends of both gradients: the steps from `first` on, which make weights' gradients, run while `dx` travels.
+    fn bring_gradients(
+        &mut self,
+        held: Held,
+        gradients: &ExpertGradients,
+        spare: Spare,
+        first: usize,
+        add: bool,
+    ) {
+        let beside = self.steps.split_off(first);
+        self.bring(held, held.slots, [spare.wide, self.op.out], add, beside);
+        self.bring(
+            held,
+            by_choice(held.slots),
+            [spare.dweights, by_choice(gradients.dweights)],
+            add,
+            Vec::new(),
+        );
     }
 
     fn product(&mut self, held: Held, form: Grouped, a: Tensor, b: Tensor, out: Option<Tensor>) {
@@ -380,37 +453,45 @@ impl Builder<'_> {
     fn contract(&mut self, held: Held, activated: Tensor, y: Tensor, add: bool) {
         let Held { starts, gate_up, weights, .. } = held;
         self.steps.push(RoundStep::Activate { starts, gate_up, weights, out: activated });
+        self.pause();
         self.product(held, Grouped::Forward, activated, self.op.down, Some(y));
         self.adapt_output(held, activated, y);
-        self.bring(held, held.slots, y, self.op.out, add);
+        self.bring(held, held.slots, [y, self.op.out], add, Vec::new());
     }
 
-    /// `wide` holds the experts' `dy`, and then their `dx`.
-    fn gradient(
-        &mut self,
-        gradients: &ExpertGradients,
-        held: Held,
-        [narrow, wide, dgate_up, dweights]: [Tensor; 4],
-        add: bool,
-    ) {
+    fn gradient(&mut self, gradients: &ExpertGradients, held: Held, spare: Spare, add: bool) {
         let (op, Held { starts, gate_up, weights, .. }) = (self.op, held);
+        let Spare { narrow, wide, dgate_up, dweights, terms } = spare;
         self.send(held, held.slots, gradients.dy, wide);
         self.product(held, Grouped::Input { add: false }, wide, op.down, Some(narrow));
         self.output_adapter_passes(held, wide, narrow);
-        self.steps.push(RoundStep::ActivateGrad { starts, gate_up, weights, dy: narrow, dgate_up, dweights });
+        self.steps.push(RoundStep::ActivateGrad {
+            starts,
+            gate_up,
+            weights,
+            dy: narrow,
+            dgate_up,
+            dweights,
+            terms,
+        });
+        self.pause();
         self.output_adapter_trains(held, wide, narrow);
-        self.biases(held, true, gradients.dbiases, dgate_up);
         self.product(held, Grouped::Weight, wide, narrow, gradients.ddown);
+        self.pause();
         let sides = self.sides(dgate_up);
         for (at, (&dy, weight)) in sides.iter().zip(op.matrices()).enumerate() {
             self.product(held, Grouped::Input { add: at > 0 }, dy, weight, Some(wide));
         }
+        self.input_adapter_gradients(held, dgate_up, wide);
+        if op.regathers && gradients.dgate.or(gradients.dup).is_some() {
+            self.send(held, held.slots, op.x, held.x);
+        }
+        let first = self.steps.len();
+        self.biases(held, true, gradients.dbiases, dgate_up);
         for (&dy, sum) in sides.iter().zip(&[gradients.dgate, gradients.dup][2 - sides.len()..]) {
             self.product(held, Grouped::Weight, dy, held.x, *sum);
         }
-        self.input_adapter_gradients(held, dgate_up, wide);
-        self.bring(held, held.slots, wide, op.out, add);
-        self.bring(held, by_choice(held.slots), dweights, by_choice(gradients.dweights), add);
+        self.bring_gradients(held, gradients, spare, first, add);
     }
 }
 

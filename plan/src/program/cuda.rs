@@ -6,6 +6,9 @@ use serde::{Deserialize, Serialize};
 use crate::ops::op::{Collective, LongAttention, Matmul};
 use crate::{Span, Tensor};
 
+/// They do no work, and end after some microseconds.
+pub const WAITING_BLOCKS: u32 = 32;
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Table {
     /// The compute capability that the kernels are written for, such as 90.
@@ -51,6 +54,9 @@ pub struct Lowering {
     /// The head's launches, repeated after `launches` for each chunk of targets. They cannot be in a graph.
     /// Experts repeat theirs for each round after the first, with the round's number as `Arg::ChunkStart`.
     pub per_chunk: Vec<Launch>,
+    /// The `RoundStep::Pause`s: the launch that each follows, and its `beside`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub pauses: Vec<(usize, bool)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -65,6 +71,9 @@ pub enum Launch {
     Gemm {
         matmul: Box<Matmul>,
         chunked: Option<GemmDim>,
+        /// Our kernel, which takes its place wherever it `lends`.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        lending: Option<Box<Launch>>,
     },
     /// cuDNN.
     Attention(Box<LongAttention>),
@@ -91,6 +100,11 @@ pub enum Blocks {
     PerChunkRows(u32),
     /// One block for each multiprocessor that is not left to a `Lane`, rounded down to an even number.
     Persistent,
+    /// Those, and on the multiprocessors that are left, `WAITING_BLOCKS` and then blocks that each end after a short shift of
+    /// work. So a collective soon gets them when it starts, and they work again when it ends. All of the work is so many shifts.
+    Lending {
+        shifts: u32,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -103,6 +117,8 @@ pub enum Arg {
     ChunkStart,
     /// The number of its targets, as an `int`.
     ChunkRows,
+    /// The blocks that stay to the end, as an `int`.
+    Residents,
     /// The rank's index in a span, as an `int`.
     Index(Span),
 }

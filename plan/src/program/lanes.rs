@@ -1,13 +1,14 @@
 //! How a rank's GPU is shared between computing and NCCL. A block of NCCL's has a multiprocessor to itself, and a kernel
-//! with a block for every multiprocessor would then run the displaced ones as a second wave. So what overlaps has a bound
-//! on its blocks, and the kernels beside it leave that many. The runtime does so, and the cost model charges it.
+//! with a block for every multiprocessor would keep it waiting, or run the displaced ones as a second wave. So what overlaps has a
+//! bound on its blocks, and the kernels beside it leave that many, or work on them only until a collective comes. The runtime does
+//! so, and the cost model charges it.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use crate::ops::op::{Collective, CollectiveKind};
+use crate::ops::op::{Collective, CollectiveKind, Matmul};
 use crate::program::cuda::Launch;
-use crate::{Body, Call, Group, Mesh, Op, Phase, Stage, Stream, Tensor, overlaps};
+use crate::{Body, Call, DType, Group, Listing, Mesh, Op, Phase, Stage, Stream, Target, Tensor, overlaps};
 
 /// A stream that NCCL's kernels run on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -17,6 +18,8 @@ pub enum Lane {
     /// The `forks` of the compute stream's routines, and the collectives of two passes that take turns. In a plan that has
     /// such pairs, all kernels leave it room.
     Side,
+    /// As `Side`, for the tokens that cross the network in a pair. It can run while that lane is busy inside the node.
+    Ferry,
     Communication,
     Pipeline,
 }
@@ -27,9 +30,21 @@ impl Lane {
         match self {
             Lane::Compute => None,
             Lane::Side | Lane::Communication => Some(16),
+            // A GPU's network adapter is slow enough for these.
+            Lane::Ferry => Some(4),
             // A receive waits on the GPU beside most of a stage's work.
             Lane::Pipeline => Some(4),
         }
+    }
+
+    /// Of an op's collectives in a pair.
+    pub fn in_pair(op: &Op) -> Lane {
+        if matches!(op, Op::Ferry(_)) { Lane::Ferry } else { Lane::Side }
+    }
+
+    /// The multiprocessors that all kernels leave to the collectives of pairs.
+    pub fn of_pairs(paired: bool, ferries: impl FnOnce() -> bool) -> u32 {
+        Lane::Side.spared(paired) + Lane::Ferry.spared(paired && ferries())
     }
 
     /// The multiprocessors that others leave to it.
@@ -55,6 +70,21 @@ pub fn forks(ops: &[Op]) -> impl Iterator<Item = Range<usize>> {
         });
         flops.sum::<f64>() <= MOST_FLOPS_A_BYTE * sent
     })
+}
+
+impl Matmul {
+    /// Whether a kernel of ours can take the library's place. With fewer tiles, its last wave would waste more than lending gains.
+    pub fn can_lend(&self, target: Target) -> bool {
+        let is_aligned = |x: &Tensor| (x.offset | (x.cols * 2) | (x.stride * 2)).is_multiple_of(16);
+        let tiles = self.out.rows.div_ceil(256).saturating_mul(self.out.cols.div_ceil(192));
+        let operands = [self.a, self.b, self.out].into_iter().chain(self.addend).chain(self.bias);
+        target.wgmma && self.a.dtype == DType::Bf16 && tiles >= 160 && { operands }.all(|x| is_aligned(&x))
+    }
+}
+
+/// Whether it does so where it leaves so many. A pipeline's receive holds its own nearly all of the time.
+pub fn lends(spared: u32) -> bool {
+    spared > Lane::Pipeline.spared(true)
 }
 
 /// What a communicator serves.
@@ -84,17 +114,37 @@ pub fn spared_by_calls(mesh: &Mesh, calls: &[Call]) -> Vec<u32> {
 }
 
 impl Body {
+    /// As `Lane::of_pairs`.
+    pub fn paired_lanes(&self) -> u32 {
+        let mut ops = self.routines.iter().flat_map(|routine| &routine.ops);
+        Lane::of_pairs(self.schedule.paired, || ops.any(|op| matches!(op, Op::Ferry(_))))
+    }
+
     /// For each of a program's calls and each of its ops, the multiprocessors that it leaves to all lanes.
     pub fn spared(&self, calls: &[Call]) -> Vec<Vec<u32>> {
+        let (paired, lanes) = (self.schedule.paired, self.paired_lanes());
         let of_ops = |(call, spared): (&Call, u32)| {
             let ops = &self.routines[call.routine.0 as usize].ops;
-            let mut each = vec![spared + Lane::Side.spared(self.schedule.paired); ops.len()];
+            let mut each = vec![spared + lanes; ops.len()];
             forks(ops)
                 .flat_map(|window| window.skip(1))
-                .for_each(|op| each[op] += Lane::Side.spared(!self.schedule.paired));
+                .for_each(|op| each[op] += Lane::Side.spared(!paired));
             each
         };
         calls.iter().zip(spared_by_calls(&self.mesh, calls)).map(of_ops).collect()
+    }
+
+    /// Each op of which some call `lends`, as its routine and its index there.
+    pub fn lending_ops(&self) -> BTreeSet<(usize, usize)> {
+        let mut found = BTreeSet::new();
+        for Listing { calls, .. } in self.stages.iter().flat_map(|stage| &stage.programs) {
+            for (call, spared) in calls.iter().zip(self.spared(calls)) {
+                found.extend(
+                    (0..spared.len()).filter(|&op| lends(spared[op])).map(|op| (call.routine.0 as usize, op)),
+                );
+            }
+        }
+        found
     }
 
     /// A stage's collectives, each kind once with its channel.
@@ -114,7 +164,10 @@ impl Body {
                     let Launch::Collective(op) = launch else { continue };
                     let in_pass = !matches!(self.routines[routine].phase, Phase::Prepare | Phase::Update);
                     let pauses = self.schedule.paired && lane == Lane::Compute && in_pass;
-                    for lane in [lane].into_iter().chain(pauses.then_some(Lane::Side)) {
+                    for lane in [lane]
+                        .into_iter()
+                        .chain(pauses.then(|| Lane::in_pair(&self.routines[routine].ops[at])))
+                    {
                         let kind = if op.kind.is_routed() { CollectiveKind::AllToAll } else { op.kind };
                         let one = ((op.group.clone(), lane), kind);
                         found.extend((!found.contains(&one)).then_some(one));

@@ -7,6 +7,7 @@ pub mod overlap;
 pub mod paging;
 pub mod pairs;
 pub mod print;
+pub mod put_off;
 pub mod sampler;
 pub mod schedule;
 pub mod state;

@@ -9,9 +9,18 @@ use crate::{Access, Op};
 /// For each collective that has work to hide under: its own index, up to that of the first op that must wait for it.
 /// That op touches its memory, or talks to other ranks itself; so the ranges are disjoint.
 pub fn overlaps(ops: &[Op]) -> impl Iterator<Item = Range<usize>> {
-    let collectives = ops.iter().enumerate().filter(|(_, op)| matches!(op, Op::Collective(_)));
-    collectives.filter_map(|(start, collective)| {
-        let free = ops[start + 1..].iter().take_while(|op| !must_wait(op, collective)).count();
+    windows(ops, |op| matches!(op, Op::Collective(_)))
+}
+
+/// The same for ops that route rows. In a pair, the ops after one run while its first rows travel, as a shared expert's do.
+pub fn hoists(ops: &[Op]) -> impl Iterator<Item = Range<usize>> {
+    windows(ops, |op| op.sends() && !matches!(op, Op::Collective(_)))
+        .filter(|window| ops[window.start + 1..window.end].iter().any(Op::is_long))
+}
+
+fn windows(ops: &[Op], starts: fn(&Op) -> bool) -> impl Iterator<Item = Range<usize>> {
+    ops.iter().enumerate().filter(move |(_, op)| starts(op)).filter_map(|(start, first)| {
+        let free = ops[start + 1..].iter().take_while(|op| !must_wait(op, first)).count();
         (free > 0).then(|| start..start + 1 + free)
     })
 }

@@ -92,7 +92,12 @@ fn needs_chunk(launch: &Launch) -> bool {
 fn check_launch(body: &Body, routine: &Routine, of: &Op, launch: &Launch) -> Checked {
     let op = match launch {
         Launch::Attention(own) => return check_long(of, own, body.batch.seq),
-        Launch::Gemm { matmul, .. } => {
+        Launch::Gemm { matmul, lending, .. } => {
+            lending.iter().try_for_each(|own| check_launch(body, routine, of, own))?;
+            ensure!(
+                lending.iter().all(|own| matches!(**own, Launch::Kernel { .. })),
+                "only a kernel can stand for a GEMM"
+            );
             let is_read = |own: &Scales| own.scalings[0] != Scaling::Runs32 || own.packed.is_some();
             ensure!(matmul.scales.iter().all(is_read), "the library reads only packed factors of runs of 32");
             Op::Matmul((**matmul).clone())
@@ -129,7 +134,7 @@ fn check_long(op: &Op, own: &LongAttention, seq: u64) -> Checked {
 
 fn check_argument(body: &Body, routine: &Routine, arg: &Arg) -> Checked {
     match arg {
-        Arg::Pointer(None) | Arg::ChunkStart | Arg::ChunkRows => {}
+        Arg::Pointer(None) | Arg::ChunkStart | Arg::ChunkRows | Arg::Residents => {}
         Arg::Index(span) => ranks::inside_stage(&body.mesh, *span)?,
         Arg::Pointer(Some(tensor)) => _ = routine::base_of(routine, "argument", tensor)?,
         Arg::TensorMap(map) => {

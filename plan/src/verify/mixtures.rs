@@ -113,6 +113,7 @@ pub fn experts(op: &Experts) -> Checked {
         "it has too many tokens"
     );
     ensure!((1..=MAX_INDEX).contains(&dispatch.rows()), "a round has {} rows", dispatch.rows());
+    ensure!(!op.regathers || op.can_regather(), "its rows cannot be gathered again");
     ensure!(ranks > 1 || dispatch.most_rounds(tokens) == 1, "one rank by itself takes one round");
     ensure!(hidden.is_multiple_of(8) && width.is_multiple_of(8), "its widths are not multiples of 8");
 

@@ -244,7 +244,9 @@ fn collective(op: &Collective) -> Checked {
             ensure!(count.is_multiple_of(runs.into()), "{runs} runs do not divide {count} elements");
             (members, count)
         }
-        CollectiveKind::Dispatch | CollectiveKind::Combine => return Err("only experts route rows".into()),
+        CollectiveKind::Dispatch { .. } | CollectiveKind::Combine { .. } => {
+            return Err("only experts route rows".into());
+        }
     };
     ensure!(whole.is_multiple_of(members), "{members} members do not divide {whole} elements");
     let Some(x) = x else {

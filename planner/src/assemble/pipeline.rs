@@ -14,7 +14,11 @@ pub fn seconds(prices: &Prices, kind: &Compiled) -> f64 {
         let forked = Vec::from_iter(forks(ops).map(|window| window.start));
         let spent = ops.iter().map(|op| prices.op(op)).enumerate();
         spent
-            .map(|(at, own)| if prices.paired || forked.contains(&at) { own.compute } else { own.total() })
+            .map(
+                |(at, own)| {
+                    if prices.paired_lanes > 0 || forked.contains(&at) { own.compute } else { own.total() }
+                },
+            )
             .sum::<f64>()
     };
     sections

@@ -72,7 +72,7 @@ fn channels(
         if let Some(moe) = block.mixture() {
             let through = nodes(Span::new(1, experts), moe);
             add(&[Span::new(1, experts / through.size)], turns, true);
-            add(&[through], &[Compute, Side], true);
+            add(&[through], &[Compute, Side, if layout.overlap { Ferry } else { Side }], true);
         }
         let looks_back = |value: &Value| match &value.node {
             Node::Attention { scores, .. } | Node::LatentAttention { scores, .. } => {

@@ -82,7 +82,7 @@ pub fn as_sent(of: &Op, op: &Collective) -> Collective {
 fn in_routine(Routine { ops, phase, .. }: &Routine, paired: bool) -> Vec<(Collective, u64, bool)> {
     let mut beside: Vec<_> = forks(ops).map(|window| window.start).collect();
     let takes_turns = paired && !matches!(phase, Phase::Prepare | Phase::Update);
-    beside.extend((0..ops.len()).filter(|&at| takes_turns && ops[at].pauses() > 0));
+    beside.extend((0..ops.len()).filter(|&at| takes_turns && ops[at].sends()));
     let all =
         ops.iter().enumerate().flat_map(|(at, op)| collective(op).into_iter().map(move |one| (at, one)));
     all.map(|(at, (op, count))| (op, count, beside.contains(&at))).collect()

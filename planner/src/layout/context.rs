@@ -57,6 +57,12 @@ impl Context<'_> {
         }
     }
 
+    pub fn ferries(&self) -> bool {
+        super::heads::blocks(&self.spec.model)
+            .filter_map(|block| block.mixture())
+            .any(|moe| !self.expert_nodes(moe).is_one())
+    }
+
     pub fn role(&self) -> &Role {
         self.spec.role(&self.layout.role).expect("the layout's role was checked")
     }

@@ -6,13 +6,14 @@ use shardwright_plan::{DType, Op};
 use crate::ir::{Axis, Graph, Shape};
 
 /// A round holds `imbalance` times a rank's even share of another's tokens. Without a bound, as for a sampler's
-/// few rows, it is sent whole.
-pub fn size(graph: &mut Graph, imbalance: f64) {
+/// few rows, it is sent whole. `regathers` is as in `Experts`, where it can be.
+pub fn size(graph: &mut Graph, imbalance: f64, regathers: bool) {
     for id in graph.ops() {
         let mut op = graph.op(id);
         let [saved, scratch] = match &mut op {
             Op::Experts(op) => {
                 op.dispatch.capacity = capacity(op.dispatch, graph.shape(op.x).row_count(), imbalance);
+                op.regathers = regathers && op.can_regather();
                 op.dispatch.pads = imbalance.is_infinite();
                 [op.saved, op.scratch]
             }

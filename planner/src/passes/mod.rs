@@ -99,7 +99,7 @@ pub fn placed(
     head::join_adapters(&mut graph);
     head::size_chunks(&mut graph, context.layout.head_scratch_bytes)?;
     if let Some(moe) = context.block(kind.part).and_then(|block| block.mixture()) {
-        experts::size(&mut graph, moe.capacity);
+        experts::size(&mut graph, moe.capacity, kind.recompute != shardwright_plan::Recompute::None);
     }
     recurrent::size(&mut graph, kind.recompute);
     attention::add_scratch(context, &mut graph);

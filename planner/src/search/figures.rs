@@ -157,7 +157,7 @@ impl Figures {
 impl Pass {
     /// Of all a routine's ops, of its experts' with the casts of their weights, and of the rest.
     fn of(context: &Context, Routine { ops, labels, .. }: &Routine, opens: bool) -> [Self; 3] {
-        let (prices, mut sums) = (Prices { paired: false, ..context.prices() }, [Pass::default(); 3]);
+        let (prices, mut sums) = (Prices { paired_lanes: 0, ..context.prices() }, [Pass::default(); 3]);
         let forks = Vec::from_iter(forks(ops));
         let experts = ops.iter().zip(labels).filter(|(op, _)| matches!(op, Op::Experts(_)));
         let routed = Vec::from_iter(experts.map(|(_, label)| label));

@@ -35,7 +35,9 @@ impl Seconds {
 }
 
 pub struct Overlap {
-    /// What kernels lose by the room that they leave: by themselves, and beside an exchange.
+    /// What all kernels lose by the room that they leave to a pipeline.
+    held: f64,
+    /// And what the narrow ones lose besides: by themselves, and beside an exchange.
     narrowing: [f64; 2],
     keeps_order: bool,
     paired: bool,
@@ -43,15 +45,20 @@ pub struct Overlap {
 
 impl Overlap {
     pub fn of(prices: &Prices) -> Self {
-        let pipeline = Lane::Pipeline.spared(prices.mesh.pp > 1) + Lane::Side.spared(prices.paired);
+        let pipeline = Lane::Pipeline.spared(prices.mesh.pp > 1);
+        let (held, always) = (prices.narrowing(pipeline), pipeline + prices.paired_lanes);
         let narrowing =
-            [false, true].map(|runs| prices.narrowing(pipeline + Lane::Communication.spared(runs)));
-        Overlap { narrowing, keeps_order: prices.keeps_order(), paired: prices.paired }
+            [false, true].map(|runs| prices.narrowing(always + Lane::Communication.spared(runs)) - held);
+        Overlap { held, narrowing, keeps_order: prices.keeps_order(), paired: prices.paired_lanes > 0 }
+    }
+
+    fn narrowed(&self, work: Spent, narrowing: f64) -> f64 {
+        work.compute * self.held + work.narrow * narrowing
     }
 
     /// In any order.
     pub fn of_sums(&self, work: Spent, exchanges: f64) -> f64 {
-        beside(work.total(), exchanges).max(work.total() + work.compute * self.narrowing[0])
+        beside(work.total(), exchanges).max(work.total() + self.narrowed(work, self.narrowing[0]))
     }
 
     /// Of `turns` in the order in which they run, with `repeated` for recompute. Nothing hides the first gather or the
@@ -75,16 +82,19 @@ impl Overlap {
                 turns.get(at + 1).map_or((0.0, 0.0), |next| (next.1.gathers[pass], next.1.longest[pass]));
             let leaving = at.checked_sub(1).map_or(0.0, scatter);
             let narrowing = self.narrowing[usize::from(next.0 + leaving > 0.0)];
-            seconds += figures.passes[pass].spent.compute * narrowing;
+            seconds += self.narrowed(figures.passes[pass].spent, narrowing);
             of_repeated = if *may_repeat { of_repeated.min(narrowing) } else { of_repeated };
             // Between the collectives of two units, only the last of those calls runs beside anything but weight gradients.
             if talks(at) && (at == 0 || talks(at - 1)) {
                 let last = if leaving > 0.0 { turns[at - 1].1.longest[2] } else { next.1 };
                 let trailing = at.checked_sub(1).map_or(0.0, |at| turns[at].0.passes[pass].trailing);
-                seconds += (next.0 + leaving - last - trailing * (1.0 + self.narrowing[1])).max(0.0);
+                seconds += (next.0 + leaving
+                    - last
+                    - trailing * (1.0 + self.held + self.narrowing[1].max(OVERLAP_SLOWDOWN)))
+                .max(0.0);
             }
         }
-        let kernels = ends + seconds + repeated.spent.compute * of_repeated;
+        let kernels = ends + seconds + self.narrowed(repeated.spent, of_repeated);
         let (alone, mut shares) = (loose.max(kernels + blocking), [kernels, sending, exchanges, 0.0, 0.0]);
         shares[Seconds::CHAINS + pass] = kernels + blocking;
         if self.paired { Seconds { alone, shares } } else { Seconds::unpaired(alone) }

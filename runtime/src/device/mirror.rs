@@ -5,7 +5,7 @@ use shardwright_plan::op::CollectiveKind;
 use shardwright_plan::{Stream, Tensor};
 
 use crate::device::backend::{Backend, DeviceError};
-use crate::device::routed::Exchange;
+use crate::device::routed::{Exchange, bytes_of};
 use crate::device::staged::sides;
 
 /// An offset in the arena, and so many bytes from there.
@@ -17,8 +17,8 @@ pub struct Mirror {
     /// Of the rank's first piece to send, and of the first that it gets.
     pub from: u64,
     pub to: u64,
-    /// From one piece to the next, on both sides.
-    pub stride: u64,
+    /// From one piece to the next, on each side. Rows that lie grouped have no gaps.
+    pub strides: [u64; 2],
     /// The pieces that a real collective would read, and how much of each.
     pub read: (u32, u64),
     pub source: Bytes,
@@ -35,24 +35,30 @@ impl Mirror {
             CollectiveKind::AllReduce | CollectiveKind::Shift { .. } => (1, 1),
             CollectiveKind::AllGather => (1, members),
             CollectiveKind::ReduceScatter => (members, 1),
-            CollectiveKind::AllToAll | CollectiveKind::Dispatch | CollectiveKind::Combine => {
+            CollectiveKind::AllToAll | CollectiveKind::Dispatch { .. } | CollectiveKind::Combine { .. } => {
                 (members, members)
             }
         };
         let (stride, own) =
             (sent.min(received) / u64::from(sending.min(pieces)), op.group.index(rank) % sending);
-        let mean = |side: usize| {
-            parts.map(|parts| parts.iter().map(|part| part[side]).sum::<u64>() / u64::from(members))
+        let mean = |sends| parts.map_or(stride, |parts| bytes_of(parts, sends, None) / u64::from(members));
+        let strides = match op.kind {
+            CollectiveKind::Dispatch { grouped: true } => [stride, mean(false)],
+            CollectiveKind::Combine { grouped: true } => [mean(true), stride],
+            _ => [stride; 2],
         };
+        let valid = parts.map_or(stride, |parts| bytes_of(parts, true, Some(own)));
         Mirror {
             from,
             to,
-            stride,
-            read: (sending, mean(0).unwrap_or(stride)),
-            source: (from + u64::from(own) * stride, parts.map_or(stride, |parts| parts[own as usize][0])),
+            strides,
+            read: (sending, mean(true)),
+            source: (from + u64::from(own) * strides[0], valid),
             pieces,
             keeps: stream == Stream::Communication && op.kind == CollectiveKind::AllGather && op.x.is_none(),
-            filled: parts.and_then(|parts| parts.iter().map(|part| part[1]).max()).unwrap_or(stride),
+            filled: parts
+                .and_then(|parts| (0..members).map(|peer| bytes_of(parts, false, Some(peer))).max())
+                .unwrap_or(stride),
         }
     }
 
@@ -63,7 +69,7 @@ impl Mirror {
         let source = device.read(self.source.0, self.source.1)?;
         let repeated = source.into_iter().cycle().chain(std::iter::repeat(0));
         let piece = Vec::from_iter(repeated.take(self.filled as usize));
-        (0..self.pieces).try_for_each(|at| device.write(self.to + u64::from(at) * self.stride, &piece))
+        (0..self.pieces).try_for_each(|at| device.write(self.to + u64::from(at) * self.strides[1], &piece))
     }
 }
 
@@ -73,9 +79,10 @@ mod tests {
     use shardwright_plan::{BaseId, DType, Span};
 
     use super::*;
+    use crate::device::routed::{Message, Parts};
 
     /// Rank 1 of 4, from `x` rows at 0 to `out` rows at 1,000, of 8 bytes each.
-    fn mirror(kind: CollectiveKind, x: Option<u64>, out: u64, parts: Option<&Vec<[u64; 2]>>) -> Mirror {
+    fn mirror(kind: CollectiveKind, x: Option<u64>, out: u64, parts: Option<&Parts>) -> Mirror {
         let rows = |offset, rows| Tensor::dense(BaseId(0), offset, DType::F32, rows, 2);
         let op = Collective {
             kind,
@@ -96,7 +103,17 @@ mod tests {
         assert_eq!(brief(mirror(ReduceScatter, None, 12, None)), ((1024, 24), 1024, 1, 24, (4, 24)));
         assert_eq!(brief(mirror(AllReduce, Some(3), 3, None)), ((0, 24), 1000, 1, 24, (1, 24)));
         assert_eq!(brief(mirror(AllToAll, Some(12), 12, None)), ((24, 24), 1000, 4, 24, (4, 24)));
-        let parts = vec![[8, 0], [8, 8], [8, 24], [8, 16]];
-        assert_eq!(brief(mirror(Combine, Some(12), 12, Some(&parts))), ((24, 8), 1000, 4, 24, (4, 8)));
+        let parts = |sizes: [[u64; 2]; 4]| -> Parts {
+            let both = |(peer, [sent, got]): (u32, [u64; 2])| {
+                [(true, sent), (false, got)].map(|(sends, bytes)| Message { sends, peer, offset: 0, bytes })
+            };
+            (0..).zip(sizes).flat_map(both).collect()
+        };
+        let (back, there) =
+            (parts([[8, 0], [8, 8], [8, 24], [8, 16]]), parts([[0, 8], [8, 8], [24, 8], [16, 8]]));
+        let routed = |kind, parts| mirror(kind, Some(12), 12, Some(parts));
+        assert_eq!(brief(routed(Combine { grouped: false }, &back)), ((24, 8), 1000, 4, 24, (4, 8)));
+        assert_eq!(routed(Combine { grouped: true }, &back).strides, [8, 24]);
+        assert_eq!(routed(Dispatch { grouped: true }, &there).strides, [24, 8]);
     }
 }

@@ -2,6 +2,7 @@
 //! pass uses what its forward pass read, and so does not wait for the device.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use shardwright_plan::op::{Collective, CollectiveKind, Dispatch};
@@ -11,8 +12,23 @@ use shardwright_plan::{Call, Tensor};
 use crate::base::bytes::floats;
 use crate::device::backend::{Backend, DeviceError};
 
-/// For each member of a group, the bytes that a rank sends to it and receives from it, from the start of their pieces.
-pub type Parts = Vec<[u64; 2]>;
+/// A part of the buffer that is sent, or of the one that receives, and the member at the other end. Those between two members
+/// match in their order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Message {
+    pub sends: bool,
+    pub peer: u32,
+    pub offset: u64,
+    pub bytes: u64,
+}
+
+pub type Parts = Vec<Message>;
+
+/// The bytes that a rank sends to a member or receives from it, or with None to or from all.
+pub fn bytes_of(parts: &Parts, sends: bool, peer: Option<u32>) -> u64 {
+    let own = parts.iter().filter(|one| one.sends == sends && peer.is_none_or(|peer| one.peer == peer));
+    own.map(|one| one.bytes).sum()
+}
 
 /// A collective, with its parts if it is routed.
 pub type Exchange<'a> = (&'a Collective, Option<&'a Parts>);
@@ -20,41 +36,55 @@ pub type Exchange<'a> = (&'a Collective, Option<&'a Parts>);
 /// What one op's routing left.
 pub struct Queued {
     dispatch: Dispatch,
-    /// By sender, and then by run of experts.
-    rows: Vec<Vec<u64>>,
+    /// By sender, and then by expert: its entries in the sender's queue for that run of experts.
+    entries: Vec<Vec<Range<u64>>>,
 }
 
 impl Queued {
     /// `counts` has a row for each sender.
     fn of(dispatch: Dispatch, counts: &[f32]) -> Self {
+        let queue = |end: &mut u64, &count: &f32| {
+            Some(std::mem::replace(end, end.saturating_add(count as u64))..*end)
+        };
         let runs = |own: &[f32]| {
             let runs = own[..dispatch.experts as usize].chunks(dispatch.local() as usize);
-            runs.map(|run| run.iter().fold(0u64, |sum, &count| sum.saturating_add(count as u64))).collect()
+            runs.flat_map(|run| run.iter().scan(0, queue)).collect()
         };
         Queued {
             dispatch,
-            rows: counts.chunks(counts.len() / dispatch.ranks.size as usize).map(runs).collect(),
+            entries: counts.chunks(counts.len() / dispatch.ranks.size as usize).map(runs).collect(),
         }
     }
 
     pub fn rounds(&self) -> u32 {
-        self.rows.iter().flatten().fold(1, |most, rows| most.max(rows.div_ceil(self.dispatch.capacity)))
+        self.entries.iter().flatten().fold(1, |most, own| most.max(own.end.div_ceil(self.dispatch.capacity)))
             as u32
     }
 
     /// Of a `Dispatch` or a `Combine`.
     pub fn parts(&self, op: &Collective, rank: u32, round: u32) -> Parts {
-        let Dispatch { capacity, sharing, ranks, .. } = self.dispatch;
+        let (Dispatch { capacity, sharing, ranks, .. }, local) =
+            (self.dispatch, self.dispatch.local() as usize);
         let (own, row) = (op.group.index(rank), op.out.cols * op.out.dtype.bytes());
-        let bytes = |from: u32, to: u32| {
-            let queued = self.rows[from as usize][(to / sharing) as usize];
-            row * queued.saturating_sub(u64::from(round) * capacity).min(capacity)
+        let (grouped, back) = match op.kind {
+            CollectiveKind::Combine { grouped } => (grouped, true),
+            kind => (kind == CollectiveKind::Dispatch { grouped: true }, false),
         };
-        let part = |peer| match op.kind {
-            CollectiveKind::Combine => [bytes(peer, own), bytes(own, peer)],
-            _ => [bytes(own, peer), bytes(peer, own)],
-        };
-        (0..ranks.size).map(part).collect()
+        let (mut parts, mut place, each) = (Vec::new(), 0, if grouped { 1 } else { local });
+        let clip = |entry: u64| entry.saturating_sub(u64::from(round) * capacity).min(capacity);
+        for (first, peer) in
+            (0..local).step_by(each).flat_map(|first| (0..ranks.size).map(move |peer| (first, peer)))
+        {
+            for (from, to, sends) in [(own, peer, !back), (peer, own, back)] {
+                let entries = &self.entries[from as usize][(to / sharing) as usize * local + first..][..each];
+                let (start, end) = (clip(entries[0].start), clip(entries[each - 1].end));
+                let in_piece = u64::from(peer) * capacity + start;
+                let at = if grouped && sends == back { place } else { in_piece };
+                place += if sends == back { end - start } else { 0 };
+                parts.push(Message { sends, peer, offset: row * at, bytes: row * (end - start) });
+            }
+        }
+        parts
     }
 }
 
@@ -103,13 +133,21 @@ mod tests {
         let ranks = Span::new(1, 2);
         let dispatch =
             Dispatch { experts: 4, top_k: 2, ranks, sharing: 1, nodes: Span::ONE, capacity: 4, pads: false };
-        let queued = Queued::of(dispatch, &[1.0, 2.0, 4.0, 5.0, 0.0, 0.0, 6.0, 0.0]);
+        let queued = Queued::of(dispatch, &[1.0, 2.0, 4.0, 5.0, 2.0, 0.0, 6.0, 0.0]);
         let out = Tensor::dense(BaseId(0), 0, DType::Bf16, 8, 5);
-        let parts =
-            |kind, round| queued.parts(&Collective { kind, group: ranks.into(), x: None, out }, 0, round);
+        // The first row and the count of each message that rank 0 sends, and of each that it receives.
+        let parts = |kind, round| {
+            let all = queued.parts(&Collective { kind, group: ranks.into(), x: None, out }, 0, round);
+            let rows = |one: &Message| (one.offset / 10, one.bytes / 10);
+            [true, false].map(|sends| Vec::from_iter(all.iter().filter(|one| one.sends == sends).map(rows)))
+        };
+        let (there, back) =
+            (|grouped| CollectiveKind::Dispatch { grouped }, |grouped| CollectiveKind::Combine { grouped });
         assert_eq!(queued.rounds(), 3);
-        assert_eq!(parts(CollectiveKind::Dispatch, 0), [[30, 30], [40, 0]]);
-        assert_eq!(parts(CollectiveKind::Dispatch, 2), [[0, 0], [10, 0]]);
-        assert_eq!(parts(CollectiveKind::Combine, 2), [[0, 0], [0, 10]]);
+        assert_eq!(parts(there(false), 0), [[(0, 3), (4, 4)], [(0, 3), (4, 2)]]);
+        assert_eq!(parts(there(false), 2), [[(0, 0), (4, 1)], [(0, 0), (4, 0)]]);
+        assert_eq!(parts(back(false), 2), [[(0, 0), (4, 0)], [(0, 0), (4, 1)]]);
+        let (pieces, grouped) = ([(0, 1), (4, 4), (1, 2), (8, 0)], [(0, 1), (1, 2), (3, 2), (5, 0)]);
+        assert_eq!([parts(there(true), 0), parts(back(true), 0)], [[pieces, grouped], [grouped, pieces]]);
     }
 }

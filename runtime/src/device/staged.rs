@@ -6,7 +6,7 @@ use shardwright_plan::op::{Collective, CollectiveKind, Ring, Route};
 use shardwright_plan::{DType, Group, Tensor, Work};
 
 use crate::device::backend::{Backend, DeviceError, Transfer};
-use crate::device::routed::Exchange;
+use crate::device::routed::{Exchange, Message};
 use crate::job::link::{Bytes, Link};
 
 /// Sends member `j` of the group `part(j)`, and returns what each member sent here. All parts have one length.
@@ -61,28 +61,17 @@ pub(crate) fn collective(
     }
 }
 
-/// A part of the buffer that is sent, or of the one that receives, and the member at the other end.
-pub(crate) struct Message {
-    pub sends: bool,
-    pub peer: u32,
-    pub offset: u64,
-    pub bytes: u64,
-}
-
 /// What a rank sends and receives in a collective that goes from member to member. A gather or a sum has none.
 pub(crate) fn messages((op, parts): Exchange, rank: u32) -> Vec<Message> {
     let (members, whole) = (op.group.size(), op.out.extent_bytes());
     match op.kind {
         CollectiveKind::AllReduce | CollectiveKind::AllGather | CollectiveKind::ReduceScatter => Vec::new(),
-        CollectiveKind::AllToAll | CollectiveKind::Dispatch | CollectiveKind::Combine => {
-            let piece = whole / u64::from(members);
-            let with_peer = |peer: u32| {
-                let sizes = parts.map_or([piece; 2], |parts| parts[peer as usize]);
-                let message =
-                    move |(sends, bytes)| Message { sends, peer, offset: u64::from(peer) * piece, bytes };
-                [true, false].into_iter().zip(sizes).map(message)
+        CollectiveKind::AllToAll | CollectiveKind::Dispatch { .. } | CollectiveKind::Combine { .. } => {
+            let bytes = whole / u64::from(members);
+            let with_peer = |peer| {
+                [true, false].map(|sends| Message { sends, peer, offset: u64::from(peer) * bytes, bytes })
             };
-            (0..members).flat_map(with_peer).collect()
+            parts.cloned().unwrap_or_else(|| (0..members).flat_map(with_peer).collect())
         }
         CollectiveKind::Shift { folded, back } => {
             let ring = Ring { folded, parts: members / folded };

@@ -71,8 +71,8 @@ impl Ferry {
         let board = self.choices.map(|choices| RoundStep::Board { choices, experts, counts, slots, places });
 
         let (kind, [from, to]) = match self.back {
-            false => (CollectiveKind::Dispatch, [slots, places]),
-            true => (CollectiveKind::Combine, [places, slots]),
+            false => (CollectiveKind::Dispatch { grouped: false }, [slots, places]),
+            true => (CollectiveKind::Combine { grouped: false }, [places, slots]),
         };
         let cols = self.format.map_or(x.cols, |_| packed_cols(x.cols));
         let [leaving, arriving] =

@@ -1,6 +1,6 @@
 //! A round's steps in FP8. Rows are cast on their way to the experts, and activations as they are made.
 
-use super::{Builder, Carver, Grouped, Held, RoundStep, by_choice, halves};
+use super::{Builder, Carver, Grouped, Held, RoundStep, Spare, by_choice, halves};
 use crate::ops::op::{
     Cast, CollectiveKind, EXPERT_RUN, ExpertGradients, Experts, ExpertsFp8, Fp8Step, Quantized, Rows,
     Scaling, spread,
@@ -129,7 +129,7 @@ impl Fp8Builder<'_, '_> {
         let dtype = cast.plain.expect("a product reads the rows").values.dtype;
         let [(leaving, out), (arriving, arrived)] = wires.map(|wire| packed(wire, dtype));
         self.push(Fp8Step::Send { index: self.held.slots, copies: self.builder.op.dispatch.sharing, x, out });
-        self.builder.exchange(CollectiveKind::Dispatch, Some(leaving), arriving);
+        self.builder.exchange(CollectiveKind::Dispatch { grouped: false }, Some(leaving), arriving);
         let rows = Rows::Picked { x: arrived.values, factors: Some(arrived.factors), picks };
         self.quantize(rows, vec![Cast { power_of_two: true, ..cast }]);
     }
@@ -152,17 +152,13 @@ impl Fp8Builder<'_, '_> {
         let (held @ Held { gate_up, weights, .. }, [_, _, down]) = (self.held, self.weights());
         let activated = self.cast(Operand::Activation, true, false);
         self.quantize(Rows::Activate { gate_up, weights }, vec![activated.clone()]);
+        self.builder.pause();
         self.product(Grouped::Forward, activated.plain, &[down], Some(y));
-        self.builder.bring(held, held.slots, y, self.builder.op.out, add);
+        self.builder.bring(held, held.slots, [y, self.builder.op.out], add, Vec::new());
     }
 
-    /// `narrow` gets the activation's gradient, and `wide` the rows'.
-    pub fn gradient(
-        &mut self,
-        gradients: &ExpertGradients,
-        [narrow, wide, dweights]: [Tensor; 3],
-        add: bool,
-    ) {
+    pub fn gradient(&mut self, gradients: &ExpertGradients, spare: Spare, add: bool) {
+        let Spare { narrow, wide, dweights, terms, .. } = spare;
         let held @ Held { gate_up, weights, .. } = self.held;
         let [gate, up, down] = self.fp8.transposed.expect("a gradient has the transposed weights");
         let (input, trains_down) = (Grouped::Input { add: false }, gradients.ddown.is_some());
@@ -185,12 +181,14 @@ impl Fp8Builder<'_, '_> {
                 dy: narrow,
                 dgate_up,
                 dweights,
+                terms,
             });
             self.builder.biases(held, true, gradients.dbiases, dgate_up);
         }
-        let activated = recomputed.and_then(|cast| cast.transposed);
-        self.product(Grouped::Weight, dy.transposed, activated.as_slice(), gradients.ddown);
+        self.builder.pause();
         self.product(input, both.plain, &[gate, up], Some(wide));
+        let (first, activated) = (self.builder.steps.len(), recomputed.and_then(|cast| cast.transposed));
+        self.product(Grouped::Weight, dy.transposed, activated.as_slice(), gradients.ddown);
         for (half, out) in (0..).zip([gradients.dgate, gradients.dup]) {
             let (first, count) = (half * narrow.cols, narrow.cols);
             let own = both.transposed.map(|Quantized { values, factors }| Quantized {
@@ -203,7 +201,6 @@ impl Fp8Builder<'_, '_> {
             });
             self.product(Grouped::Weight, own, &[self.own.x_transposed], out);
         }
-        self.builder.bring(held, held.slots, wide, self.builder.op.out, add);
-        self.builder.bring(held, by_choice(held.slots), dweights, by_choice(gradients.dweights), add);
+        self.builder.bring_gradients(held, gradients, spare, first, add);
     }
 }

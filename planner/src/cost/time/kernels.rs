@@ -27,6 +27,8 @@ const WIDE_SPLIT: f64 = 1.9;
 const STORED_PAIRS: f64 = 1.05;
 /// Each also draws dropout's mask. On an H200 with heads of 128, that took this many times as long.
 const MASKED_SPLIT: f64 = 1.5;
+/// The part of their time that lent multiprocessors lose between shifts.
+const LENDING_LOSS: f64 = 0.15;
 
 impl Prices<'_> {
     /// Without the op's collectives.
@@ -68,6 +70,24 @@ impl Prices<'_> {
         };
         let wires = if let Op::Experts(op) = op { self.wires(op) } else { 0.0 };
         own * if is_masked { MASKED_SPLIT } else { 1.0 } + wires
+    }
+
+    /// As `Spent::narrow`. A kernel of many short blocks takes whatever is free.
+    pub(super) fn narrow_share(&self, op: &Op) -> f64 {
+        match (op, self.implementation(op)) {
+            (_, Implementation::Streaming) => 0.0,
+            (Op::Matmul(op), _) if op.can_lend(self.gpu.target()) => LENDING_LOSS,
+            (Op::Experts(Experts { fp8: None, .. }), Implementation::Tuned)
+            | (Op::GatedMatmul { .. } | Op::GatedMatmulGrad { .. }, Implementation::Tuned)
+            | (Op::Fp8(Fp8::GatedMatmul { .. } | Fp8::MatmulMeasure { .. }), Implementation::Tuned) => {
+                LENDING_LOSS
+            }
+            (
+                Op::Attention(_) | Op::AttentionGrad(_),
+                Implementation::Tuned | Implementation::SplitBackward,
+            ) => LENDING_LOSS,
+            _ => 1.0,
+        }
     }
 
     /// What a kernel does in turn with the work that its shape counts, and not beside it.
@@ -209,9 +229,14 @@ impl Prices<'_> {
         Shape::Attention { gradient, queries: q.rows, keys, heads, head_dim, value_dim }
     }
 
-    /// Between ranks, each row is copied once more on its way to an expert, and once more on its way back.
+    /// Between ranks, each row is copied once more on its way to an expert, and once more on its way back, unless it
+    /// arrives grouped.
     fn wires(&self, op: &Experts) -> f64 {
         let bytes = 2.0 * op.dispatch.routed(op.x.rows) as f64 * op.x.cols as f64 * op.x.dtype.bytes() as f64;
-        if op.dispatch.ranks.is_one() { 0.0 } else { 2.0 * roofline(self.gpu, 0.0, bytes) }
+        let copies = match op.dispatch.arrives_grouped() {
+            true => f64::from(op.fp8.is_some()) / 2.0,
+            false => 2.0 * f64::from(!op.dispatch.ranks.is_one()),
+        };
+        if copies == 0.0 { 0.0 } else { copies * roofline(self.gpu, 0.0, bytes) }
     }
 }

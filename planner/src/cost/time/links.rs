@@ -50,7 +50,7 @@ impl Prices<'_> {
                 let (rate, hop) = if nodes > 1.0 { (far, far_hop) } else { (near, near_hop) };
                 return self.gpu.collective_start() + hop + (sent / rate).max(self.through(lane, sent));
             }
-            CollectiveKind::AllToAll | CollectiveKind::Dispatch | CollectiveKind::Combine => {
+            CollectiveKind::AllToAll | CollectiveKind::Dispatch { .. } | CollectiveKind::Combine { .. } => {
                 let each = sent / (members - 1.0).max(1.0);
                 let (inside, outside) = (each * (local - 1.0) / near, each * (members - local) / far);
                 let moving = inside.max(outside).max(self.through(lane, sent));

@@ -23,8 +23,8 @@ pub struct Prices<'a> {
     /// As in other trainers: attention is on tensor cores whatever its shape, experts have a tuned GEMM, and NCCL is left
     /// to itself.
     pub library_kernels: bool,
-    /// As `Schedule::paired`.
-    pub paired: bool,
+    /// As `Body::paired_lanes`.
+    pub paired_lanes: u32,
 }
 
 impl<'a> Prices<'a> {
@@ -36,7 +36,7 @@ impl<'a> Prices<'a> {
             batch,
             deterministic,
             library_kernels: false,
-            paired: body.schedule.paired,
+            paired_lanes: body.paired_lanes(),
         }
     }
 
@@ -48,7 +48,13 @@ impl<'a> Prices<'a> {
     fn op_on(&self, op: &Op, lane: Lane) -> Spent {
         let collectives = traffic::collective(op).into_iter();
         let communication = collectives.map(|(op, count)| count as f64 * self.collective_on(&op, lane));
-        Spent { compute: self.kernels(op), communication: communication.fold(0.0, |sum, one| sum + one) }
+        Spent { communication: communication.fold(0.0, |sum, one| sum + one), ..self.computing(op) }
+    }
+
+    /// Without its collectives.
+    fn computing(&self, op: &Op) -> Spent {
+        let compute = self.kernels(op);
+        Spent { compute, communication: 0.0, narrow: compute * self.narrow_share(op) }
     }
 
     pub fn ops(&self, ops: &[Op]) -> Spent {
@@ -75,6 +81,12 @@ impl<'a> Prices<'a> {
         f64::from(spared) / f64::from(all - spared)
     }
 
+    /// The seconds that they lose so. Those of a pipeline's receives are never lent.
+    pub fn narrowed(&self, work: Spent, spared: u32) -> f64 {
+        let held = self.narrowing(Lane::Pipeline.spared(self.mesh.pp > 1).min(spared));
+        work.compute * held + work.narrow * (self.narrowing(spared) - held)
+    }
+
     /// What each op adds to its routine's time. A collective that runs beside others adds what they do not hide, or
     /// else what they lose by leaving it room.
     pub fn in_routine(&self, ops: &[Op]) -> Vec<Spent> {
@@ -82,11 +94,12 @@ impl<'a> Prices<'a> {
         let windows: Vec<_> =
             if self.library_kernels { overlaps(ops).collect() } else { forks(ops).collect() };
         for window in windows {
-            let beside: f64 = times[window.start + 1..window.end].iter().map(|time| time.compute).sum();
+            let beside: Spent = times[window.start + 1..window.end].iter().copied().sum();
             let alone = self.op_on(&ops[window.start], Lane::Side).communication;
-            let narrowed = beside * self.narrowing(Lane::Side.spared(!self.paired));
+            let narrowed = beside.narrow * self.narrowing(Lane::Side.spared(self.paired_lanes == 0));
+            let (hidden, lent) = (alone.min(beside.compute), beside.lent_share());
             times[window.start].communication =
-                narrowed.max(alone - (1.0 - OVERLAP_SLOWDOWN) * alone.min(beside));
+                (narrowed + OVERLAP_SLOWDOWN * hidden * lent).max(alone - (1.0 - OVERLAP_SLOWDOWN) * hidden);
         }
         times
     }
@@ -101,7 +114,7 @@ impl crate::Context<'_> {
             batch: self.batch(),
             deterministic,
             library_kernels,
-            paired: self.layout.overlap,
+            paired_lanes: Lane::of_pairs(self.layout.overlap, || self.ferries()),
         }
     }
 }

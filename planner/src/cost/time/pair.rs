@@ -2,34 +2,50 @@
 
 use std::collections::BTreeMap;
 
-use shardwright_plan::rounds::{RoundStep, Rounds, collectives};
+use shardwright_plan::op::{Collective, Experts, Fp8Step};
+use shardwright_plan::rounds::RoundStep;
 use shardwright_plan::{
-    Call, Lane, Op, Pair, Phase, Program, Routine, Stage, Stream, forks, spared_by_calls,
+    Call, Lane, Op, Pair, Phase, Program, PutOff, Routine, Stage, Stream, forks, hoists, pauses,
+    spared_by_calls,
 };
 
 use super::{OVERLAP_SLOWDOWN, Prices, Spent};
 use crate::cost::traffic::as_sent;
 
 /// How many turns one pass may be ahead of an even pace.
-const MOST_LEAD: usize = 48;
+const MOST_LEAD: usize = 32;
 
-/// Seconds of computing, and of the collective that it then starts. One that starts none runs beside its pass's last.
-type Turn<T = f64> = (T, Option<f64>);
+/// Seconds of computing, and then of any collective.
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Turn<T = f64> {
+    work: T,
+    /// It does not wait for its pass's last collective.
+    is_beside: bool,
+    sending: f64,
+    on_ferry: bool,
+}
+
+impl<T> Turn<T> {
+    fn of(work: T, is_beside: bool) -> Self {
+        Turn { work, is_beside, sending: 0.0, on_ferry: false }
+    }
+}
 
 #[derive(Default, PartialEq)]
 struct Pass {
     turns: Vec<Turn>,
     /// With all of the GPU.
-    compute: f64,
+    alone: Spent,
     /// Of the communication stream: all its seconds, and those before the first turn and after the last.
     exchanges: [f64; 2],
 }
 
-/// When the compute stream and the collectives' stream are next free, and when each pass can go on.
+/// When the compute stream and the two lanes are next free, when the last collective started, and when each pass can go on.
 #[derive(Clone, Copy, Default)]
 struct Clock {
     computing: f64,
-    sending: f64,
+    lanes: [f64; 2],
+    started: f64,
     ready: [f64; 2],
 }
 
@@ -39,39 +55,39 @@ fn later(a: f64, b: f64) -> f64 {
 }
 
 impl Clock {
-    fn after(mut self, side: usize, (compute, collective): Turn) -> Self {
-        let Some(collective) = collective else {
-            return Clock { computing: self.computing + compute, ..self };
-        };
-        self.computing = later(self.computing, self.ready[side]) + compute;
-        self.sending = later(self.sending, self.computing) + collective;
-        self.ready[side] = self.sending;
+    fn after(mut self, side: usize, turn: &Turn) -> Self {
+        self.computing =
+            later(self.computing, if turn.is_beside { 0.0 } else { self.ready[side] }) + turn.work;
+        if turn.sending > 0.0 {
+            let lane = &mut self.lanes[usize::from(turn.on_ferry)];
+            self.started = later(later(*lane, self.started), self.computing);
+            *lane = self.started + turn.sending;
+            self.ready[side] = *lane;
+        }
         self
     }
 
     /// Of two that have done the same turns, the lower has mostly waited less.
     fn lateness(&self) -> f64 {
-        let [forward, backward] = self.ready;
-        self.computing
-            + self.sending
-            + later(if forward < backward { forward } else { backward }, self.computing)
+        self.computing + self.ready.iter().map(|&ready| later(ready, self.computing)).sum::<f64>()
     }
 }
 
 impl Prices<'_> {
     /// For each stage, each chunk's forward pass with each chunk's backward pass, if the schedule pairs them.
     pub fn pairs(&self, routines: &[Routine], stages: &[Stage]) -> Vec<Vec<(Pair, Spent)>> {
-        if !self.paired {
+        if self.paired_lanes == 0 {
             return vec![Vec::new(); stages.len()];
         }
         let turns = Vec::from_iter(routines.iter().map(|routine| self.turns(routine)));
+        let put_off = PutOff::of(routines);
         // Most chunks are alike, so each pair of passes that differ is ordered once.
         let (mut passes, mut ordered) = (Vec::new(), BTreeMap::new());
         let of_stage = |stage: &Stage| {
             let chunks = 0..stage.ports.len() as u32;
             let numbers = [Program::Forward, Program::Backward].map(|program| {
                 let number = |chunk| {
-                    let pass = self.pass(stage.calls(program, chunk), &turns);
+                    let pass = self.pass(stage.calls(program, chunk), &turns, &put_off);
                     passes.iter().position(|known| *known == pass).unwrap_or_else(|| {
                         passes.push(pass);
                         passes.len() - 1
@@ -94,43 +110,76 @@ impl Prices<'_> {
         stages.iter().map(of_stage).collect()
     }
 
-    /// For each turn that ends in a routine, and for what follows the last: its kernels, the collectives among them, and its own.
+    /// Each turn that ends in a routine, and what follows the last.
     fn turns(&self, Routine { ops, phase, .. }: &Routine) -> Vec<Turn<Spent>> {
+        let (windows, hoists, pauses) =
+            (Vec::from_iter(forks(ops)), Vec::from_iter(hoists(ops)), pauses(ops));
         let (mut turns, mut work) = (Vec::new(), Spent::default());
-        let lane = if *phase == Phase::Exchange { Lane::Communication } else { Lane::Side };
-        let windows = Vec::from_iter(forks(ops));
         for (at, op) in ops.iter().enumerate() {
-            match (op, op.rounds().filter(|rounds| collectives(&rounds.first).next().is_some())) {
-                (Op::Collective(op), _) => {
-                    turns.push((std::mem::take(&mut work), Some(self.collective_on(op, lane))))
-                }
-                (whole, Some(Rounds { first: steps, .. })) => {
-                    // Nearly all of the experts' time is in the GEMMs, which lie between two collectives.
-                    let mut kernels = self.kernels(op);
-                    let gaps = steps.split(|step| matches!(step, RoundStep::Collective(_)));
-                    let longest = gaps.enumerate().max_by_key(|(_, gap)| gap.len()).map_or(0, |(at, _)| at);
-                    for (at, op) in collectives(&steps).enumerate() {
-                        work.compute += if at == longest { std::mem::take(&mut kernels) } else { 0.0 };
-                        turns.push((
-                            std::mem::take(&mut work),
-                            Some(self.collective_on(&as_sent(whole, op), lane)),
-                        ));
+            let lane = if *phase == Phase::Exchange { Lane::Communication } else { Lane::in_pair(op) };
+            let sending = |work, one: &Collective| Turn {
+                work,
+                is_beside: false,
+                sending: self.collective_on(one, lane),
+                on_ferry: lane == Lane::Ferry,
+            };
+            match (op, op.sends().then(|| op.rounds()).flatten()) {
+                (Op::Collective(one), _) => turns.push(sending(std::mem::take(&mut work), one)),
+                (_, Some(rounds)) => {
+                    let weight =
+                        |step| if let Op::Experts(op) = op { self.step_weight(op, step) } else { 1.0 };
+                    let each = self.computing(op) * rounds.first.iter().map(weight).sum::<f64>().recip();
+                    let hoisted = hoists
+                        .iter()
+                        .find(|window| window.start == at)
+                        .map(|window| &ops[at + 1..window.end]);
+                    let mut hoisted =
+                        hoisted.map(|ops| Turn::of(ops.iter().map(|op| self.op(op)).sum(), true));
+                    for step in &rounds.first {
+                        work = work + each * weight(step);
+                        turns.extend(match *step {
+                            RoundStep::Collective(ref one) => {
+                                Some(sending(std::mem::take(&mut work), &as_sent(op, one)))
+                            }
+                            RoundStep::Pause { beside } => Some(Turn::of(std::mem::take(&mut work), beside)),
+                            _ => None,
+                        });
+                        turns.extend(
+                            hoisted.take_if(
+                                |_| matches!(step, RoundStep::Collective(one) if one.kind.is_routed()),
+                            ),
+                        );
                     }
-                    work.compute += kernels;
                 }
-                (op, None) => work = work + self.op(op),
+                _ if hoists.iter().any(|window| window.contains(&at)) => {}
+                (_, None) => work = work + self.op(op),
             }
+            let is_beside = windows.iter().any(|ops| ops.end == at + 1);
             turns.extend(
-                windows.iter().any(|ops| ops.end == at + 1).then(|| (std::mem::take(&mut work), None)),
+                (is_beside || pauses.contains(&at)).then(|| Turn::of(std::mem::take(&mut work), is_beside)),
             );
         }
-        turns.push((work, None));
+        turns.push(Turn::of(work, false));
         turns
     }
 
+    /// A step's rough seconds for each row, by which the experts' time is divided.
+    fn step_weight(&self, op: &Experts, step: &RoundStep) -> f64 {
+        let (hidden, width) = (op.x.cols as f64, op.down.cols as f64);
+        let product = 2.0 * hidden * width / self.gpu.gemm_rate(op.up.dtype.bytes());
+        let moving = |cols: f64| cols * op.x.dtype.bytes() as f64 / self.gpu.byte_rate();
+        match step {
+            RoundStep::Grouped { .. } => product,
+            RoundStep::Fp8(Fp8Step::Product { b, .. }) => product * b.len() as f64,
+            RoundStep::Scatter { x, .. } | RoundStep::Collect { x, .. } => moving(1.3 * x.cols as f64),
+            RoundStep::Fp8(_) => moving(hidden),
+            _ => 0.0,
+        }
+    }
+
     /// `routines` has the `turns` of each routine.
-    fn pass(&self, calls: &[Call], routines: &[Vec<Turn<Spent>>]) -> Pass {
-        let (mut pass, mut open) = (Pass::default(), 0.0);
+    fn pass(&self, calls: &[Call], routines: &[Vec<Turn<Spent>>], put_off: &PutOff) -> Pass {
+        let (mut pass, mut open, mut owed) = (Pass::default(), 0.0, None);
         let computes = |call: &Call| call.stream == Stream::Compute;
         let (first, last) = (calls.iter().position(computes), calls.iter().rposition(computes));
         // The calls that clear gradients come first, and wait for no weights.
@@ -139,20 +188,32 @@ impl Prices<'_> {
         for (index, (call, spared)) in calls.iter().zip(spared_by_calls(&self.mesh, calls)).enumerate() {
             let turns = &routines[call.routine.0 as usize];
             if !computes(call) {
-                let seconds: f64 =
-                    turns.iter().map(|(work, collective)| work.total() + collective.unwrap_or(0.0)).sum();
+                let seconds: f64 = turns.iter().map(|turn| turn.work.total() + turn.sending).sum();
                 let is_awaited = Some(index) <= awaited && awaited < first;
                 pass.exchanges[0] += seconds;
                 pass.exchanges[1] += seconds * f64::from(is_awaited || Some(index) > last);
                 continue;
             }
-            for (at, (work, collective)) in turns.iter().enumerate() {
-                open += work.total() + work.compute * self.narrowing(spared + Lane::Side.spared(true));
-                pass.compute += work.compute;
-                pass.turns.extend((at + 1 < turns.len()).then(|| (std::mem::take(&mut open), *collective)));
+            let seconds = |work: Spent| work.total() + self.narrowed(work, spared + self.paired_lanes);
+            let all: Spent = turns.iter().map(|turn| turn.work).sum();
+            pass.alone = pass.alone + all;
+            if put_off.includes(calls, index) {
+                owed = Some(Turn::of(seconds(all), true));
+                continue;
+            }
+            for (at, &Turn { work, is_beside, sending, on_ferry }) in turns.iter().enumerate() {
+                open += seconds(work);
+                let ends = at + 1 < turns.len();
+                pass.turns.extend(ends.then(|| Turn {
+                    work: std::mem::take(&mut open),
+                    is_beside,
+                    sending,
+                    on_ferry,
+                }));
+                pass.turns.extend(owed.take_if(|_| sending > 0.0 && !on_ferry));
             }
         }
-        pass.turns.push((open, Some(0.0)));
+        pass.turns.push(Turn::of(open, false));
         pass
     }
 
@@ -170,8 +231,8 @@ impl Prices<'_> {
             let (start, mut row) =
                 (*span(done.saturating_sub(1)).start(), Vec::with_capacity(span(done).count()));
             for other in span(done) {
-                let down = above.get(other - start).map(|clock| clock.after(0, forward[done - 1]));
-                let across = clocks.last().map(|clock: &Clock| clock.after(1, backward[other - 1]));
+                let down = above.get(other - start).map(|clock| clock.after(0, &forward[done - 1]));
+                let across = clocks.last().map(|clock: &Clock| clock.after(1, &backward[other - 1]));
                 let across = across.filter(|own| down.is_none_or(|down| own.lateness() < down.lateness()));
                 row.push(across.is_some());
                 clocks.push(across.or(down).unwrap_or_default());
@@ -181,7 +242,7 @@ impl Prices<'_> {
             clocks.clear();
         }
         let (mut done, mut turns) = ([forward.len(), backward.len()], Vec::new());
-        let seconds = above.last().map_or(0.0, |clock| clock.sending);
+        let seconds = above.last().map_or(0.0, |clock| clock.computing);
         while done != [0, 0] {
             let side = usize::from(rows[done[0]][done[1] - span(done[0]).start()]);
             turns.push(['f', 'b'][side]);
@@ -190,12 +251,17 @@ impl Prices<'_> {
 
         let sum = |of: fn(&Pass) -> f64| of(passes[0]) + of(passes[1]);
         let all = || forward.iter().chain(backward);
-        let (working, sending): (f64, f64) =
-            (all().map(|turn| turn.0).sum(), all().flat_map(|turn| turn.1).sum());
-        let compute = sum(|pass| pass.compute);
-        let slowed = (OVERLAP_SLOWDOWN * (working + sending - seconds) - (working - compute)).max(0.0);
+        let (working, alone) = (all().map(|turn| turn.work).sum::<f64>(), passes[0].alone + passes[1].alone);
+        // Collectives slow the kernels by their lanes' blocks, but not while the GPU waits for them.
+        let blocks = |turn: &Turn| Lane::Ferry.spared(turn.on_ferry) + Lane::Side.spared(!turn.on_ferry);
+        let held: f64 = all()
+            .map(|turn| turn.sending * f64::from(blocks(turn)) / f64::from(Lane::Side.spared(true)))
+            .sum();
+        let sending: f64 = all().map(|turn| turn.sending).sum();
+        let hidden = held * (1.0 - (seconds - working) / sending.max(f64::MIN_POSITIVE)).max(0.0);
+        let slowed = OVERLAP_SLOWDOWN * hidden * alone.lent_share();
         let seconds = (seconds + slowed + sum(|pass| pass.exchanges[1])).max(sum(|pass| pass.exchanges[0]));
-        (Spent { compute, communication: seconds - compute }, turns.into_iter().rev().collect())
+        (Spent { communication: seconds - alone.compute, ..alone }, turns.into_iter().rev().collect())
     }
 }
 
@@ -205,16 +271,22 @@ mod tests {
 
     use super::*;
 
-    fn pair(forward: &[Turn], backward: &[Turn]) -> (f64, String) {
+    /// Each turn's kernels, and its collective unless it runs beside the last.
+    fn pair(forward: &[(f64, Option<f64>)], backward: &[(f64, Option<f64>)]) -> (f64, String) {
         let prices = Prices {
             gpu: &crate::target::gpu::find("h100-80gb").unwrap(),
             mesh: Mesh::SINGLE,
             batch: Batch { seq: 1, micro_batch: 1, global_batch: 1, vocab: 1 },
             deterministic: false,
             library_kernels: false,
-            paired: true,
+            paired_lanes: 16,
         };
-        let passes = [forward, backward].map(|turns| Pass { turns: turns.into(), ..Pass::default() });
+        let turn = |&(work, sending): &(f64, Option<f64>)| Turn {
+            sending: sending.unwrap_or(0.0),
+            ..Turn::of(work, sending.is_none())
+        };
+        let passes = [forward, backward]
+            .map(|turns| Pass { turns: turns.iter().map(turn).collect(), ..Pass::default() });
         let (spent, turns) = prices.pair(passes.each_ref());
         (spent.total(), turns)
     }

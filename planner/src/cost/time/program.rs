@@ -3,7 +3,7 @@
 use std::iter::Sum;
 use std::ops::{Add, Mul};
 
-use shardwright_plan::{Call, Lane, Paging, Stream, spared_by_calls};
+use shardwright_plan::{Call, Paging, Stream, spared_by_calls};
 
 use super::Prices;
 
@@ -20,11 +20,18 @@ pub struct Spent {
     pub compute: f64,
     /// In collectives, waiting for them or for host memory, or slowed by them.
     pub communication: f64,
+    /// The part of `compute` that cannot use the multiprocessors which it leaves to NCCL, even while those are idle.
+    pub narrow: f64,
 }
 
 impl Spent {
     pub fn total(self) -> f64 {
         self.compute + self.communication
+    }
+
+    /// Of its kernels, those that lose multiprocessors only while a collective runs.
+    pub(super) fn lent_share(self) -> f64 {
+        if self.compute > 0.0 { 1.0 - self.narrow / self.compute } else { 0.0 }
     }
 }
 
@@ -35,6 +42,7 @@ impl Add for Spent {
         Spent {
             compute: self.compute + other.compute,
             communication: self.communication + other.communication,
+            narrow: self.narrow + other.narrow,
         }
     }
 }
@@ -43,7 +51,11 @@ impl Mul<f64> for Spent {
     type Output = Spent;
 
     fn mul(self, times: f64) -> Spent {
-        Spent { compute: self.compute * times, communication: self.communication * times }
+        Spent {
+            compute: self.compute * times,
+            communication: self.communication * times,
+            narrow: self.narrow * times,
+        }
     }
 }
 
@@ -57,7 +69,7 @@ impl Prices<'_> {
     /// The program's time, and when each call starts and ends. `routines` has the time of each routine by itself.
     pub fn play(&self, calls: &[Call], paging: &Paging, routines: &[Spent]) -> (Spent, Vec<(f64, f64)>) {
         let mut spans: Vec<(f64, f64)> = Vec::with_capacity(calls.len());
-        let [mut computing, mut communicating, mut compute] = [0.0f64; 3];
+        let ([mut computing, mut communicating], mut kernels) = ([0.0f64; 2], Spent::default());
         // NCCL starts collectives in the order of the calls. A routine's own are taken to span all of it.
         let mut launched = 0.0f64;
         let (mut moved, mut queues, rate) = (Vec::new(), [0.0f64; 2], self.gpu.host_rate());
@@ -89,10 +101,11 @@ impl Prices<'_> {
                 Stream::Compute => {
                     let start = computing.max(ready);
                     let overlap = (communicating - start).clamp(0.0, alone.total());
-                    let slowed = (OVERLAP_SLOWDOWN * overlap)
-                        .max(alone.compute * self.narrowing(spared + Lane::Side.spared(self.paired)));
+                    let (beside, narrowed) =
+                        (OVERLAP_SLOWDOWN * overlap, self.narrowed(alone, spared + self.paired_lanes));
+                    let slowed = beside.max(narrowed + beside * alone.lent_share());
                     computing = start + alone.total() + slowed;
-                    compute += alone.compute;
+                    kernels = kernels + alone;
                     (start, computing)
                 }
                 Stream::Communication => {
@@ -108,7 +121,7 @@ impl Prices<'_> {
         }
         issue(calls.len(), &spans);
         let end = queues.into_iter().fold(computing.max(communicating), f64::max);
-        (Spent { compute, communication: (end - compute).max(0.0) }, spans)
+        (Spent { communication: (end - kernels.compute).max(0.0), ..kernels }, spans)
     }
 }
 
@@ -134,15 +147,18 @@ mod tests {
             call(1, Stream::Compute, Some(0)),
             call(1, Stream::Compute, Some(2)),
         ];
-        let routines =
-            [Spent { compute: 0.0, communication: gather }, Spent { compute: 29.0, communication: own }];
+        let routines = [(0.0, gather), (29.0, own)].map(|(compute, communication)| Spent {
+            compute,
+            communication,
+            narrow: compute,
+        });
         let prices = Prices {
             gpu: &crate::target::gpu::find("h100-80gb").unwrap(),
             mesh: Mesh { pp, ..Mesh::SINGLE },
             batch: Batch { seq: 1, micro_batch: 1, global_batch: 1, vocab: 1 },
             deterministic: false,
             library_kernels,
-            paired: false,
+            paired_lanes: 0,
         };
         (prices.play(&calls, &Paging::default(), &routines).0.communication * 1e3).round() / 1e3
     }

@@ -227,7 +227,7 @@ impl Timer {
         }
         let spent = stages.iter().zip(waits).map(|(stage, communication)| {
             stage.busy(micro_batches)
-                + Spent { compute: 0.0, communication }
+                + Spent { communication, ..Spent::default() }
                 + stage.program(Program::Update, 0)
         });
         StepTime {

@@ -274,8 +274,8 @@ impl Tape<'_> {
                 let kind = match kind {
                     CollectiveKind::AllGather => CollectiveKind::ReduceScatter,
                     CollectiveKind::ReduceScatter => CollectiveKind::AllGather,
-                    CollectiveKind::Dispatch => CollectiveKind::Combine,
-                    CollectiveKind::Combine => CollectiveKind::Dispatch,
+                    CollectiveKind::Dispatch { grouped } => CollectiveKind::Combine { grouped },
+                    CollectiveKind::Combine { grouped } => CollectiveKind::Dispatch { grouped },
                     CollectiveKind::Shift { folded, back } => CollectiveKind::Shift { folded, back: !back },
                     CollectiveKind::AllReduce | CollectiveKind::AllToAll => kind,
                 };

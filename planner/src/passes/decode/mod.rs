@@ -47,7 +47,7 @@ pub fn forward(context: &Context, name: &str, kind: &Kind, storage: &Storage) ->
         return Err(after.fault("sampler", "it joins weights that the trainer holds apart"));
     }
     // With room for the worst routing, no pass waits for the host.
-    experts::size(&mut graph, f64::INFINITY);
+    experts::size(&mut graph, f64::INFINITY, false);
     let timeline = schedule(&graph, false, kind.recompute, false);
     let memory = memory::place(&graph, &timeline, Default::default(), false);
     let mut routines =

@@ -73,6 +73,7 @@ impl Builder<'_> {
                 out,
                 gradients: None,
                 fp8: None,
+                regathers: false,
             })
         });
         if !moe.bias {

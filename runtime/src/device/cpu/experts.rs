@@ -120,12 +120,13 @@ pub fn step<'a>(
         RoundStep::Activate { starts, gate_up, weights, out } => {
             activate(formula(), view(gate_up), view(weights), grouped_rows(view(starts), view(out)))
         }
-        RoundStep::ActivateGrad { starts, gate_up, weights, dy, dgate_up, dweights } => {
+        RoundStep::ActivateGrad { starts, gate_up, weights, dy, dgate_up, dweights, .. } => {
             let [gate_up, weights, dgate_up, dweights] = [gate_up, weights, dgate_up, dweights].map(&view);
             let dy = grouped_rows(view(starts), view(dy));
             activate_grad(formula(), gate_up, weights, dy, dgate_up, dweights);
         }
         RoundStep::Fp8(step) => super::fp8_experts::step(step, dispatch, activation, view),
+        RoundStep::Pause { .. } => {}
         RoundStep::Collective(_) => unreachable!("collectives go through the link"),
     }
 }

@@ -34,7 +34,7 @@ use std::time::Instant;
 
 use shardwright_plan::formula::Formula;
 use shardwright_plan::rounds::{RoundStep, Rounds, Routes};
-use shardwright_plan::{BaseId, Body, Call, Group, Op, Paging, Tensor, turn_ends};
+use shardwright_plan::{BaseId, Body, Call, Group, Op, Paging, PutOff, Tensor, hoists, turn_ends};
 
 use self::matmul::{Factor, product};
 use self::memory::{Arena, View};
@@ -197,6 +197,30 @@ fn ops_of<'a>(body: &'a Body, calls: &'a [Call]) -> Vec<(&'a Call, usize, &'a Op
     calls.iter().flat_map(of_call).collect()
 }
 
+/// The ops in the order of a pair, and how many turns end with each.
+fn in_turns<'a>(
+    body: &'a Body,
+    calls: &'a [Call],
+    put_off: &PutOff,
+) -> (Vec<(&'a Call, usize, &'a Op)>, Vec<usize>) {
+    let (mut all, mut owed) = (Vec::new(), Vec::new());
+    for (index, call) in calls.iter().enumerate() {
+        let ops = ops_of(body, std::slice::from_ref(call));
+        if put_off.includes(calls, index) {
+            owed.extend(ops.iter().map(|&op| (op, usize::from(op.1 + 1 == ops.len()))));
+            continue;
+        }
+        let routine = &body.routines[call.routine.0 as usize].ops;
+        let mut ops = Vec::from_iter(ops.into_iter().zip(turn_ends(routine)));
+        hoists(routine).for_each(|window| ops[window].rotate_left(1));
+        for (op, ends) in ops {
+            all.push((op, ends));
+            (op.2.sends() && !matches!(op.2, Op::Ferry(_))).then(|| all.append(&mut owed));
+        }
+    }
+    all.into_iter().unzip()
+}
+
 /// Whether an op waits for other ranks, which it must not do on a thread of the pool that they need.
 fn waits(op: &Op) -> bool {
     matches!(op, Op::Collective(_) | Op::Ferry(_))
@@ -321,9 +345,9 @@ impl Backend for CpuBackend {
         let body = self.body.clone();
         let stage = stage_of(&body, self.rank)?;
         let calls = turns.map(|turn| stage.calls(turn.program, turn.chunk));
-        let all = calls.map(|calls| ops_of(&body, calls));
-        let of_call = |call: &Call| turn_ends(&body.routines[call.routine.0 as usize].ops);
-        let mut ends = calls.map(|calls| calls.iter().flat_map(of_call));
+        let put_off = PutOff::of(&body.routines);
+        let [(forward, first), (backward, second)] = calls.map(|calls| in_turns(&body, calls, &put_off));
+        let (all, mut ends) = ([forward, backward], [first, second].map(Vec::into_iter));
         let (mut left, mut ahead) = (all.each_ref().map(Vec::as_slice), [0; 2]);
         for side in stage.turns(turns.map(|turn| turn.chunk)) {
             if ahead[side] == 0 {

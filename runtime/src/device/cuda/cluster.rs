@@ -1,4 +1,4 @@
-//! A rank among others: its communication, side and pipeline streams, and the events that order
+//! A rank among others: a stream for each lane, and the events that order
 //! those against the compute stream. The host issues all in the plan's order, which can end even if everything blocks,
 //! and NCCL starts the kernels of all communicators in that order.
 
@@ -28,6 +28,7 @@ pub struct Cluster {
     communication: Arc<CudaStream>,
     /// For the collectives of the compute stream's routines that overlap.
     side: Arc<CudaStream>,
+    ferry: Arc<CudaStream>,
     pipeline: Arc<CudaStream>,
     /// The end of each call of the program in hand. A wait holds on to the mark that was last made before it.
     calls: Vec<CudaEvent>,
@@ -48,6 +49,7 @@ impl Cluster {
             // A higher priority lets their few blocks in between those of a long kernel.
             communication: context.new_stream_with_priority(-1)?,
             side: context.new_stream_with_priority(-1)?,
+            ferry: context.new_stream_with_priority(-1)?,
             pipeline: context.new_stream_with_priority(-1)?,
             calls: Vec::new(),
             slots: events(if body.mesh.pp > 1 { stage.slots as usize } else { 0 })?,
@@ -164,14 +166,15 @@ impl Cluster {
         side: usize,
         launcher: &Launcher,
         op: Exchange,
-        frame: Frame,
+        (frame, lane): (Frame, Lane),
     ) -> Result<(), DeviceError> {
-        self.order(&self.compute, &self.side)?;
-        self.issue(launcher, op, frame, (Lane::Side, &self.side))?;
-        Ok(self.paused[side].record(&self.side)?)
+        let on = if lane == Lane::Ferry { &self.ferry } else { &self.side };
+        self.order(&self.compute, on)?;
+        self.issue(launcher, op, frame, (lane, on))?;
+        Ok(self.paused[side].record(on)?)
     }
 
-    /// That of `pause`.
+    /// That of `pause`, unless it is for a ferry.
     pub fn side_stream(&self) -> &CudaStream {
         &self.side
     }
@@ -210,6 +213,7 @@ impl Cluster {
 impl Drop for Cluster {
     fn drop(&mut self) {
         self.channels().into_iter().for_each(Channels::abort);
-        let _ = [&self.communication, &self.side, &self.pipeline].map(|stream| stream.synchronize());
+        let _ =
+            [&self.communication, &self.side, &self.ferry, &self.pipeline].map(|stream| stream.synchronize());
     }
 }

@@ -15,7 +15,7 @@ use shardwright_plan::op::CollectiveKind;
 
 use super::nccl::{Api, Config, IN_PROGRESS, SUCCESS, Status};
 use crate::device::backend::DeviceError;
-use crate::device::staged::Message;
+use crate::device::routed::Message;
 use crate::job::link::Link;
 
 /// Queuing takes microseconds. What takes longer than this is connecting, or waiting for the GPU.
@@ -82,6 +82,11 @@ impl Communicators {
         }
     }
 
+    /// So is one that a call finds.
+    fn told_late(&self, outcome: Result<(), DeviceError>) -> Result<(), DeviceError> {
+        outcome.inspect_err(|_| _ = self.require_live().map(|()| thread::sleep(WATCH_INTERVAL)))
+    }
+
     fn require_live(&self) -> Result<(), DeviceError> {
         if self.aborted.load(SeqCst) { Err(DeviceError::Failed("NCCL was aborted".into())) } else { Ok(()) }
     }
@@ -135,13 +140,17 @@ impl Communicators {
             return self.api.check(status).and(Err(DeviceError::Failed("NCCL made no communicator".into())));
         }
         handles.push(Handle(handle));
-        self.settle(&handles[handles.len() - 1], status)
+        let outcome = self.settle(&handles[handles.len() - 1], status);
+        drop(handles);
+        self.told_late(outcome)
     }
 
     fn call(&self, number: usize, call: impl FnOnce(ncclComm_t) -> Status) -> Result<(), DeviceError> {
         let handles = lock(&self.handles);
         self.require_live()?;
-        self.settle(&handles[number], call(handles[number].0))
+        let outcome = self.settle(&handles[number], call(handles[number].0));
+        drop(handles);
+        self.told_late(outcome)
     }
 
     /// Queues a collective. One that NCCL lacks is made of `messages`.
@@ -177,8 +186,8 @@ impl Communicators {
                     (api.reduce_scatter)(x, out, count(received), element, sum, comm, stream)
                 }
                 CollectiveKind::AllToAll
-                | CollectiveKind::Dispatch
-                | CollectiveKind::Combine
+                | CollectiveKind::Dispatch { .. }
+                | CollectiveKind::Combine { .. }
                 | CollectiveKind::Shift { .. } => {
                     let mut statuses = vec![(api.group_start)()];
                     for &Message { sends, peer, offset, bytes } in messages {

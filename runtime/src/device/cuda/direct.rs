@@ -97,7 +97,7 @@ impl CudaBackend {
                     self.launcher.launch(launch, frame, chunk)?
                 }
             }
-            self.fetch_counts(launch, (op, part), frame, None)?;
+            self.fetch_counts(launch, (op, part), frame)?;
             if let (Some(profile), Some(start)) = (&mut self.profile, start) {
                 let kernel = match launch {
                     Launch::Kernel { kernel, .. } => &body.cuda.kernels[kernel.0 as usize].entry,
@@ -122,27 +122,31 @@ impl CudaBackend {
         Routed::get(self, |this| &mut this.routed, routes, |tensor| frame.offset(tensor, rank))
     }
 
-    /// After an op's launch number `part`, in case that makes its counts. It paused that `side` of a pair, if there is one.
+    /// After an op's launch number `part`, in case that makes its counts.
     pub(super) fn fetch_counts(
         &self,
         launch: &Launch,
         (op, part): (usize, usize),
         frame: Frame,
-        side: Option<usize>,
     ) -> Result<(), DeviceError> {
         let op = &self.body.routines[frame.call.routine.0 as usize].ops[op];
-        let room = match (op, launch) {
+        let is_aside = match (op, launch) {
             (Op::Experts(_), Launch::Collective(one)) if one.kind == CollectiveKind::AllGather => {
-                side.unwrap_or(0)
+                frame.side.is_some()
             }
-            (Op::Ferry(_), _) if part == 0 => 2,
+            (Op::Ferry(_), _) if part == 0 => false,
             _ => return Ok(()),
         };
         let routes = op.routes().filter(|routes| routes.is_fresh && !routes.dispatch.pads);
         let Some((Routes { counts, .. }, cluster)) = routes.zip(self.cluster()) else { return Ok(()) };
-        let stream = if side.is_some() { cluster.side_stream() } else { cluster.stream(frame.call.stream) };
+        let stream = if is_aside { cluster.side_stream() } else { cluster.stream(frame.call.stream) };
         let offset = frame.offset(&counts, self.launcher.rank);
-        self.counts[room].fetch(&self.launcher.arena, offset, counts.extent_bytes(), stream)
+        self.counts[frame.side.unwrap_or(0)].fetch(
+            &self.launcher.arena,
+            offset,
+            counts.extent_bytes(),
+            stream,
+        )
     }
 
     /// Of a collective that is an op's launch number `part`, if it is routed.

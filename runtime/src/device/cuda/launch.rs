@@ -4,9 +4,9 @@ use std::collections::HashMap;
 use std::ffi::c_void;
 
 use cudarc::driver::sys::{self, CUtensorMapDataType as MapType, CUtensorMapSwizzle as Swizzle};
-use shardwright_plan::cuda::{Arg, Blocks, GemmDim, Launch, TensorMap};
+use shardwright_plan::cuda::{Arg, Blocks, GemmDim, Launch, TensorMap, WAITING_BLOCKS};
 use shardwright_plan::op::{LongAttention, Matmul};
-use shardwright_plan::{Call, DType, HEAD_ROW_MULTIPLE, Tensor, head_chunks};
+use shardwright_plan::{Call, DType, HEAD_ROW_MULTIPLE, Tensor, head_chunks, lends};
 
 use super::arena::Arena;
 use super::blas::{Blas, Gemm, Shape};
@@ -49,6 +49,8 @@ pub struct Frame<'a> {
     pub call: &'a Call,
     pub slot: u32,
     pub spared: u32,
+    /// In a pair, 0 for the forward pass.
+    pub side: Option<usize>,
 }
 
 impl Frame<'_> {
@@ -102,7 +104,10 @@ impl Launcher {
             Launch::Zero(tensor) => {
                 self.arena.fill(&self.gpu, frame.offset(tensor, self.rank), tensor.extent_bytes(), 0)
             }
-            Launch::Gemm { matmul, chunked } => {
+            Launch::Gemm { lending: Some(own), .. } if lends(frame.spared) => {
+                self.start(own, frame, chunk, early)
+            }
+            Launch::Gemm { matmul, chunked, .. } => {
                 let matmul = chunk.cut(matmul, *chunked);
                 let gemm = self.gemms.get(&self.shape(&matmul, frame));
                 let gemm = gemm.ok_or_else(|| {
@@ -120,12 +125,15 @@ impl Launcher {
                 unsafe { cudnn.launch(op, self.blas.workspace, address) }
             }
             Launch::Kernel { kernel, blocks, args } => {
+                let (all, residents) =
+                    (self.gpu.multiprocessors, usable(self.gpu.multiprocessors, frame.spared));
                 let value = |arg: &Arg| {
                     Ok(match arg {
                         Arg::Pointer(tensor) => Value::Pointer(tensor.as_ref().map_or(0, address)),
                         Arg::TensorMap(map) => Value::Map(encode(map, address(&map.tensor))?),
                         Arg::ChunkStart => Value::Int(chunk.start),
                         Arg::ChunkRows => Value::Int(chunk.rows),
+                        Arg::Residents => Value::Int(residents),
                         Arg::Index(ranks) => Value::Int(ranks.index(self.rank)),
                     })
                 };
@@ -141,7 +149,11 @@ impl Launcher {
                 let blocks = match *blocks {
                     Blocks::Fixed(blocks) => blocks,
                     Blocks::PerChunkRows(rows) => (chunk.padded_rows() as u32).div_ceil(rows.max(1)),
-                    Blocks::Persistent => usable(self.gpu.multiprocessors, frame.spared),
+                    Blocks::Lending { shifts } if lends(frame.spared) => {
+                        let lent = u64::from(shifts) * u64::from(all - residents) / u64::from(all);
+                        residents + WAITING_BLOCKS + (lent as u32).next_multiple_of(2)
+                    }
+                    Blocks::Persistent | Blocks::Lending { .. } => residents,
                 };
                 // SAFETY: a plan is trusted like a program. Its arguments were made with the kernel's source.
                 unsafe {

@@ -41,7 +41,7 @@ pub(crate) use self::driver::download;
 use self::driver::{Function, Gpu};
 use self::launch::Launcher;
 use self::pager::Pager;
-use self::stand_in::{Price, StandIn};
+use self::stand_in::{Links, StandIn};
 use self::steps::{Calls, Script, ScriptStep, Work};
 use self::transfer::Transfers;
 use crate::base::cache::Cache;
@@ -100,7 +100,7 @@ pub struct CudaBackend {
     /// None if the plan keeps nothing in host memory.
     pager: Option<Pager>,
     routed: Routed,
-    /// With streams: one for the experts of each pass of a pair, of which a pass by itself has the first, and one for ferries.
+    /// With streams and experts: one for each pass of a pair, of which a pass by itself has the first.
     counts: Vec<Counts>,
     transfers: Transfers,
     launcher: Launcher,
@@ -139,17 +139,20 @@ impl CudaBackend {
         Ok(())
     }
 
-    /// Rank 0 as it runs in a job, with a stand-in for each collective. Without a price they take no longer than their copies,
+    /// Rank 0 as it runs in a job, with a stand-in for each collective. Without links they take no longer than their copies,
     /// and nothing runs beside them, so the kernels have all of the GPU and can be profiled.
-    pub fn emulated(body: Arc<Body>, price: Option<Price>) -> Result<Self, DeviceError> {
-        let mut backend = Self::load(body, 0, 0, price.is_some())?;
+    pub fn emulated(body: Arc<Body>, links: Option<Links>) -> Result<Self, DeviceError> {
+        let mut backend = Self::load(body, 0, 0, links.is_some())?;
         let (_turn, launcher) = (turn(), &backend.launcher);
-        backend.peers = match price {
-            Some(price) => {
-                let wire = Wire::Emulated(StandIn::load(launcher, price)?);
+        backend.peers = match links {
+            Some(links) => {
+                let wire = Wire::Emulated(StandIn::load(launcher, links)?);
                 Peers::Streams(Cluster::connect(&backend.body, launcher, wire)?)
             }
-            None => Peers::Mirrored(StandIn::load(launcher, Box::new(|_, _| 0.0))?),
+            None => Peers::Mirrored(StandIn::load(
+                launcher,
+                Links { price: Box::new(|_, _| 0.0), keep_order: false },
+            )?),
         };
         Ok(backend)
     }
@@ -183,10 +186,14 @@ impl CudaBackend {
         let on = cluster.map_or(&*self.launcher.gpu.stream, |cluster| cluster.stream(*stream));
         let pager = || self.pager.as_ref().expect("a plan with moves has host memory");
         match (work, graph) {
-            (Work::Static(_), Some(graph)) if self.profile.is_none() && self.watch.is_none() => {
+            (Work::Static(_) | Work::PutOff(_) | Work::Hoisted(_), Some(graph))
+                if self.profile.is_none() && self.watch.is_none() =>
+            {
                 graph.launch(on)
             }
-            (Work::Static(ops), _) => ops.iter().try_for_each(|&op| self.watched(calls, op, turn)),
+            (Work::Static(ops) | Work::PutOff(ops) | Work::Hoisted(ops), _) => {
+                ops.iter().try_for_each(|&op| self.watched(calls, op, turn))
+            }
             (Work::Direct(op), _) => self.watched(calls, *op, turn),
             (&Work::Fork(at), _) => {
                 let (body, frame) = (self.body.clone(), calls.frame(at, turn.slot));
@@ -198,6 +205,7 @@ impl CudaBackend {
                     cluster.fork(&this.launcher, op, frame)
                 })
             }
+            (Work::Pause, _) => Ok(()),
             (Work::Join, _) => cluster.ok_or_else(DeviceError::alone)?.join(),
             (Work::Mark(call), _) => cluster.ok_or_else(DeviceError::alone)?.mark(*call, *stream),
             (Work::Await(call), _) => cluster.ok_or_else(DeviceError::alone)?.await_call(*call, *stream),
@@ -248,8 +256,9 @@ impl CudaBackend {
             }
         }
         let pager = (plan.host_bytes() > 0).then(|| Pager::new(&launcher.gpu)).transpose()?;
-        let counts = (0..3)
-            .filter(|_| overlap)
+        let routes = body.routines.iter().flat_map(|routine| &routine.ops).any(|op| op.routes().is_some());
+        let counts = (0..2)
+            .filter(|_| overlap && routes)
             .map(|_| Counts::new(&body, &launcher.gpu))
             .collect::<Result<_, _>>()?;
         let (peers, steps) = (Peers::None, Arc::new(steps));

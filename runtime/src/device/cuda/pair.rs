@@ -1,12 +1,13 @@
-//! A forward and a backward pass that take turns. Each one's collectives go to the side stream, and it waits for them when
+//! A forward and a backward pass that take turns. Each one's collectives go to a lane of their own, and it waits for them when
 //! its next turn starts.
 
-use shardwright_plan::cuda::Launch;
-use shardwright_plan::{Op, Paging, Stream};
+use shardwright_plan::cuda::{Launch, Lowering};
+use shardwright_plan::op::CollectiveKind;
+use shardwright_plan::{Lane, Op, Paging, Stream};
 
 use super::CudaBackend;
 use super::cluster::Cluster;
-use super::launch::Chunk;
+use super::launch::{Chunk, Frame};
 use super::steps::{Calls, OpIndex, ScriptStep, Work, lowering};
 use crate::device::backend::{DeviceError, Turn, stage_of};
 
@@ -21,6 +22,10 @@ struct Side<'a> {
     launched: usize,
     /// Whether its next turn is the ops beside a fork.
     is_beside: bool,
+    /// What has been put off, until a collective starts.
+    put_off: Option<&'a ScriptStep>,
+    /// The next turns, which run beside the last collective.
+    due: Vec<&'a ScriptStep>,
 }
 
 impl CudaBackend {
@@ -38,6 +43,8 @@ impl CudaBackend {
                 steps: script.map_or(&[], |script| &script.steps),
                 launched: 0,
                 is_beside: false,
+                put_off: None,
+                due: Vec::new(),
             }
         });
         turns.iter().try_for_each(|&turn| self.cluster().map_or(Ok(()), |cluster| cluster.begin(turn)))?;
@@ -54,6 +61,9 @@ impl CudaBackend {
 
     /// One turn.
     fn advance(&mut self, side: &mut Side) -> Result<(), DeviceError> {
+        if let Some(step) = side.due.pop() {
+            return self.step((side.calls, &Paging::default()), step, side.turn);
+        }
         if !std::mem::take(&mut side.is_beside) {
             self.cluster().map_or(Ok(()), |cluster| cluster.resume(side.number))?;
         }
@@ -70,10 +80,12 @@ impl CudaBackend {
                     (side.steps, side.launched, side.is_beside) = (&side.steps[1..], 0, true);
                     return Ok(());
                 }
-                (Work::Join, _) => {
+                (Work::Join | Work::Pause, _) => {
                     side.steps = &side.steps[1..];
                     return Ok(());
                 }
+                (Work::PutOff(_), _) => side.put_off = Some(step),
+                (Work::Hoisted(_), _) => {}
                 (&Work::Mark(call), Some(cluster)) => cluster.mark(event(call), step.stream)?,
                 (&Work::Await(call), Some(cluster)) => cluster.await_call(event(call), step.stream)?,
                 _ => self.step((side.calls, &Paging::default()), step, side.turn)?,
@@ -83,30 +95,43 @@ impl CudaBackend {
         Ok(())
     }
 
-    /// Goes on with an op, and returns whether it has stopped at a collective.
+    /// Goes on with an op, and returns whether a turn has ended in it.
     fn pauses_in(&mut self, side: &mut Side, at: OpIndex) -> Result<bool, DeviceError> {
-        let (body, frame) = (self.body.clone(), side.calls.frame(at, side.turn.slot));
-        let is_head = matches!(body.routines[frame.call.routine.0 as usize].ops[at.1], Op::Head(_));
-        for launch in &lowering(&body, frame.call, at.1).launches[side.launched..] {
+        let (body, frame) =
+            (self.body.clone(), Frame { side: Some(side.number), ..side.calls.frame(at, side.turn.slot) });
+        let (op, Lowering { launches, pauses, .. }) =
+            (&body.routines[frame.call.routine.0 as usize].ops[at.1], lowering(&body, frame.call, at.1));
+        let is_collective = |launch: &Launch| op.sends() && matches!(launch, Launch::Collective(_));
+        let carries_rows = |launch: &Launch| matches!(launch, Launch::Collective(one) if one.kind != CollectiveKind::AllGather);
+        while let Some(launch) = launches.get(side.launched) {
+            let (part, pause) = (side.launched, pauses.iter().find(|pause| pause.0 >= side.launched));
             side.launched += 1;
-            let collective =
-                if let (Launch::Collective(op), false) = (launch, is_head) { Some(op) } else { None };
-            let pauses = collective.filter(|_| self.cluster().is_some());
-            let parts =
-                pauses.map(|op| self.parts(op, (at.1, side.launched - 1), frame, 0)).transpose()?.flatten();
-            match pauses.zip(self.cluster()) {
-                Some((op, cluster)) => {
-                    cluster.pause(side.number, &self.launcher, (op, parts.as_ref()), frame)?;
-                    self.fetch_counts(launch, (at.1, side.launched - 1), frame, Some(side.number))?
+            match launch {
+                Launch::Collective(one) if op.sends() && self.cluster().is_some() => {
+                    let parts = self.parts(one, (at.1, part), frame, 0)?;
+                    let cluster = self.cluster().ok_or_else(DeviceError::alone)?;
+                    cluster.pause(
+                        side.number,
+                        &self.launcher,
+                        (one, parts.as_ref()),
+                        (frame, Lane::in_pair(op)),
+                    )?;
+                    self.fetch_counts(launch, (at.1, part), frame)?;
+                    let is_next =
+                        |end: usize| !launches.iter().take(end + 1).skip(part + 1).any(is_collective);
+                    side.is_beside = pause.is_some_and(|&(end, beside)| beside && is_next(end));
                 }
-                None => self.launch_parts(
-                    std::slice::from_ref(launch),
-                    (at.1, side.launched - 1),
-                    frame,
-                    Chunk::default(),
-                )?,
+                _ => {
+                    self.launch_parts(std::slice::from_ref(launch), (at.1, part), frame, Chunk::default())?
+                }
             }
-            if collective.is_some() {
+            if is_collective(launch) && !matches!(op, Op::Ferry(_)) {
+                side.due.extend(side.put_off.take());
+            }
+            if launches.iter().position(carries_rows) == Some(part) {
+                side.due.extend(side.steps.get(1).filter(|next| matches!(next.work, Work::Hoisted(_))));
+            }
+            if is_collective(launch) || pause.is_some_and(|pause| pause.0 == part) {
                 return Ok(true);
             }
         }

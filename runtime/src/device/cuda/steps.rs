@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use shardwright_plan::cuda::{Launch, Lowering};
-use shardwright_plan::{Body, Call, Listing, Paging, Stage, Stream, forks};
+use shardwright_plan::{Body, Call, Listing, Paging, PutOff, Stage, Stream, forks, hoists, pauses};
 
 use super::driver::Graph;
 use super::launch::{Chunk, Frame, Launcher};
@@ -18,11 +18,17 @@ pub type OpIndex = (usize, usize);
 pub enum Work {
     /// Ops whose launches are the same in every run.
     Static(Vec<OpIndex>),
+    /// Such ops, which a pair runs once their pass has started its next collective.
+    PutOff(Vec<OpIndex>),
+    /// And those that it runs while the rows of the step before them travel.
+    Hoisted(Vec<OpIndex>),
     /// A head, whose launches depend on the count of targets, or a collective.
     Direct(OpIndex),
     /// A collective that runs beside the steps up to the next `Join`.
     Fork(OpIndex),
     Join,
+    /// Ends a turn of a pair.
+    Pause,
     /// Marks the end of a call that another waits for.
     Mark(usize),
     Await(usize),
@@ -53,7 +59,7 @@ pub struct Calls<'a>(pub &'a [Call], pub &'a [Vec<u32>]);
 
 impl<'a> Calls<'a> {
     pub fn frame(self, (call, op): OpIndex, slot: u32) -> Frame<'a> {
-        Frame { call: &self.0[call], slot, spared: self.1[call][op] }
+        Frame { call: &self.0[call], slot, spared: self.1[call][op], side: None }
     }
 }
 
@@ -67,11 +73,19 @@ pub fn lowering<'a>(body: &'a Body, call: &Call, op: usize) -> &'a Lowering {
     &body.cuda.routines[call.routine.0 as usize][op]
 }
 
-/// For each of a call's ops whether it is static, and the call's `forks`.
-type Ops = (Vec<bool>, Vec<Range<usize>>);
+/// For each of a call's ops whether it is static; and the call's `forks`.
+#[derive(Default)]
+struct Ops {
+    statics: Vec<bool>,
+    windows: Vec<Range<usize>>,
+    /// These are for pairs.
+    hoists: Vec<Range<usize>>,
+    pauses: Vec<usize>,
+    is_put_off: bool,
+}
 
 /// Without `overlap`, all is on the compute stream.
-fn divide(calls: &[Call], paging: &Paging, overlap: bool, ops: impl Fn(&Call) -> Ops) -> Vec<(Stream, Work)> {
+fn divide(calls: &[Call], paging: &Paging, overlap: bool, ops: impl Fn(usize) -> Ops) -> Vec<(Stream, Work)> {
     let after = |call: &Call| call.after.filter(|_| overlap).map(|index| index as usize);
     let awaited: BTreeSet<_> = calls.iter().filter_map(after).collect();
     let released: BTreeSet<_> = paging.moves.iter().flat_map(|one| &one.calls).collect();
@@ -83,10 +97,17 @@ fn divide(calls: &[Call], paging: &Paging, overlap: bool, ops: impl Fn(&Call) ->
             moves(index).chain(paging.awaited(index).iter().map(|&at| (stream, Work::AwaitMove(at)))),
         );
         steps.extend(after(call).map(|earlier| (stream, Work::Await(earlier))));
-        let (statics, mut windows) = ops(call);
+        let Ops { statics, mut windows, hoists, pauses, is_put_off } = ops(index);
+        if is_put_off {
+            steps.push((stream, Work::PutOff((0..statics.len()).map(|op| (index, op)).collect())));
+            continue;
+        }
         windows.retain(|_| overlap && stream == Stream::Compute);
         for (op, is_static) in statics.into_iter().enumerate() {
+            let is_hoisted = hoists.iter().any(|ops| ops.start < op && op < ops.end);
             match steps.last_mut() {
+                Some((_, Work::Hoisted(ops))) if is_hoisted => ops.push((index, op)),
+                _ if is_hoisted => steps.push((stream, Work::Hoisted(vec![(index, op)]))),
                 _ if windows.iter().any(|ops| ops.start == op) => {
                     steps.push((stream, Work::Fork((index, op))))
                 }
@@ -95,6 +116,8 @@ fn divide(calls: &[Call], paging: &Paging, overlap: bool, ops: impl Fn(&Call) ->
                 _ => steps.push((stream, Work::Static(vec![(index, op)]))),
             }
             steps.extend(windows.iter().any(|ops| ops.end == op + 1).then_some((stream, Work::Join)));
+            steps
+                .extend((stream == Stream::Compute && pauses.contains(&op)).then_some((stream, Work::Pause)));
         }
         steps.extend(awaited.contains(&index).then_some((stream, Work::Mark(index))));
         steps.extend(released.contains(&index).then_some((stream, Work::Release(index))));
@@ -112,7 +135,9 @@ pub fn capture(
 ) -> Result<Script, DeviceError> {
     let spared = spared(body, calls, overlap);
     let is_collective = |launch: &Launch| matches!(launch, Launch::Collective(_));
-    let ops = |call: &Call| {
+    let put_off = body.schedule.paired.then(|| PutOff::of(&body.routines));
+    let ops = |index: usize| {
+        let call = &calls[index];
         let routine = call.routine.0 as usize;
         // A graph's memset is for the device's memory.
         let is_direct = |launch: &Launch| match launch {
@@ -123,15 +148,18 @@ pub fn capture(
             other => is_collective(other),
         };
         let is_static = |op: &Lowering| op.per_chunk.is_empty() && !op.launches.iter().any(is_direct);
-        (
-            body.cuda.routines[routine].iter().map(is_static).collect(),
-            forks(&body.routines[routine].ops).collect(),
-        )
+        Ops {
+            statics: body.cuda.routines[routine].iter().map(is_static).collect(),
+            windows: forks(&body.routines[routine].ops).collect(),
+            pauses: if body.schedule.paired { pauses(&body.routines[routine].ops) } else { Vec::new() },
+            hoists: hoists(&body.routines[routine].ops).filter(|_| body.schedule.paired).collect(),
+            is_put_off: put_off.as_ref().is_some_and(|all| all.includes(calls, index)),
+        }
     };
     let step = |(stream, work)| {
         let mut graph = None;
         match &work {
-            Work::Static(ops) => {
+            Work::Static(ops) | Work::PutOff(ops) | Work::Hoisted(ops) => {
                 let mut is_in_chain = false;
                 let record = |&(call, op): &OpIndex| {
                     let (frame, launches) = (
@@ -186,11 +214,10 @@ mod tests {
             call("ss", Compute, Some(0)),
             call("scsfss", Compute, None),
         ];
-        let ops = |Call { unit, .. }: &Call| {
-            (
-                unit.chars().map(|op| op == 's').collect(),
-                unit.match_indices('f').map(|(at, _)| at..at + 2).collect(),
-            )
+        let ops = |index: usize| Ops {
+            statics: calls[index].unit.chars().map(|op| op == 's').collect(),
+            windows: calls[index].unit.match_indices('f').map(|(at, _)| at..at + 2).collect(),
+            ..Ops::default()
         };
         let steps = |overlap| divide(&calls, &Paging::default(), overlap, ops);
         let expected = [

@@ -2,7 +2,7 @@
 //! It runs before anything is loaded, and uses the arena for its operands.
 
 use shardwright_plan::cuda::Launch;
-use shardwright_plan::{Body, DType, HEAD_ROW_MULTIPLE, Op, Stage, Target};
+use shardwright_plan::{Body, DType, HEAD_ROW_MULTIPLE, Op, Stage, Target, lends};
 
 use super::blas::Gemm;
 use super::launch::{Chunk, Frame, Launcher};
@@ -46,7 +46,7 @@ fn gemms<'a>(body: &'a Body, stage: &'a Stage, overlap: bool) -> Vec<(&'a Launch
         let routine = call.routine.0 as usize;
         let ops = body.routines[routine].ops.iter().zip(&body.cuda.routines[routine]);
         for ((op, lowering), spared) in ops.zip(spared) {
-            let frame = Frame { call, slot: 0, spared };
+            let frame = Frame { call, slot: 0, spared, side: None };
             found.extend(lowering.launches.iter().map(|launch| (launch, frame, Chunk::default(), THOROUGH)));
             if let Op::Head(head) = op {
                 let unmasked = Chunk::split(head.x.rows as u32, head.chunk_rows as u32);
@@ -79,7 +79,10 @@ pub fn prepare_gemms(
         if let Launch::Attention(op) = launch {
             launcher.prepare_attention(op)?;
         }
-        let Launch::Gemm { matmul, chunked } = launch else { continue };
+        let Launch::Gemm { matmul, chunked, lending } = launch else { continue };
+        if lending.is_some() && lends(frame.spared) {
+            continue;
+        }
         if matmul.scales.as_ref().is_some_and(|own| own.packed.is_some())
             && !Target::of(launcher.gpu.capability).mxfp8
         {

@@ -1,0 +1,60 @@
+//! In a pair, a layer's weight gradients wait until the next layer has started its first collective within a node, and run
+//! beside that. A ferry has the other pass to cover it. Like `overlaps`, this follows from the operands alone.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use crate::{Access, Call, Op, Phase, Routine, Stream, hoists};
+
+/// For each base and whether it is written, all that lies between the first byte touched and the last.
+type Touched = BTreeMap<(u16, bool), Range<u64>>;
+
+fn touched(ops: &[Op]) -> Touched {
+    let mut all = Touched::new();
+    for (_, access, x) in ops.iter().flat_map(Op::operands).filter(|(.., x)| x.elements() > 0) {
+        let end = x.offset.saturating_add(x.extent_bytes());
+        let range = all.entry((x.base.0, access != Access::Read)).or_insert(x.offset..end);
+        *range = range.start.min(x.offset)..range.end.max(end);
+    }
+    all
+}
+
+/// For each routine, what it touches if it can be put off, and what it touches up to its first op that `sends`, but for a ferry, with
+/// the ops that are hoisted there.
+pub struct PutOff(Vec<[Option<Touched>; 2]>);
+
+impl PutOff {
+    pub fn of(routines: &[Routine]) -> Self {
+        let of_routine = |Routine { ops, phase, .. }: &Routine| {
+            let first = ops
+                .iter()
+                .position(|op| op.sends() && !matches!(op, Op::Ferry(_)) || matches!(op, Op::Head(_)));
+            let whole = (*phase == Phase::WeightGradient && first.is_none()).then(|| touched(ops));
+            let first = first.filter(|&at| *phase == Phase::InputGradient && ops[at].sends());
+            let end = |at| hoists(ops).find(|window| window.start == at).map_or(at + 1, |window| window.end);
+            [whole, first.map(|at| touched(&ops[..end(at)]))]
+        };
+        PutOff(routines.iter().map(of_routine).collect())
+    }
+
+    /// Whether a program's call of that index is.
+    pub fn includes(&self, calls: &[Call], index: usize) -> bool {
+        let [call, next, ..] = &calls[index..] else { return false };
+        let ([Some(own), _], [_, Some(opening)]) =
+            (&self.0[call.routine.0 as usize], &self.0[next.routine.0 as usize])
+        else {
+            return false;
+        };
+        let placed = |call: &Call, (&(base, writes), range): (&(u16, bool), &Range<u64>)| {
+            let binding = call.bindings[usize::from(base)];
+            (binding.offset + range.start..binding.offset + binding.span(range.end), writes)
+        };
+        let meets = |(a, writes): (Range<u64>, bool)| {
+            let mut others = opening.iter().map(|one| placed(next, one));
+            others.any(|(b, also_writes)| (writes || also_writes) && a.start < b.end && b.start < a.end)
+        };
+        [call.stream, next.stream] == [Stream::Compute; 2]
+            && !own.iter().map(|one| placed(call, one)).any(meets)
+            && calls[index..].iter().all(|later| later.after != Some(index as u32))
+    }
+}
