@@ -1,5 +1,7 @@
 //! A plan up to the point where its size is known, and the work that drafts of one model share.
 
+use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use shardwright_plan::{Layout, Recompute};
@@ -8,9 +10,9 @@ use crate::assemble::arena::Arena;
 use crate::assemble::{pipeline, stages};
 use crate::base::memo::Memo;
 use crate::ir::Graph;
-use crate::model::units::{self, Chain, Kind};
-use crate::passes::sizes::{Sharing, Sizes, WeightCasts};
-use crate::passes::{self, Checkpoint, Compiled, Placed, Printed};
+use crate::model::units::{self, Chain, Kind, Unit};
+use crate::passes::sizes::{Bases, Sharing, Sizes, WeightCasts};
+use crate::passes::{self, Checkpoint, Compiled, Placed, Printed, Routines};
 use crate::{Context, Error};
 
 pub struct Draft {
@@ -51,26 +53,33 @@ pub struct CompileCache {
     pub plain: Chain,
     fused: Shared<FusedKey, Graph>,
     placed: Shared<PlacedKey, Placed>,
+    routines: Shared<(PlacedKey, Bases), Routines>,
     lowered: Shared<(PlacedKey, Sharing), Compiled>,
+    /// As `pipeline::seconds`, with the GPUs and whether passes are paired.
+    seconds: Memo<(FusedKey, Recompute, u32, bool), Result<f64, Error>>,
 }
 
 impl CompileCache {
     pub fn new(context: &Context) -> Self {
-        let (fused, placed, lowered) = Default::default();
-        CompileCache { plain: units::chain(context), fused, placed, lowered }
+        let (fused, placed, routines, lowered, seconds) = Default::default();
+        CompileCache { plain: units::chain(context), fused, placed, routines, lowered, seconds }
     }
 
-    /// Drops what is quickest to make again, and least often shared.
-    pub fn trim(&self) {
+    /// On all cores.
+    pub fn clear(&self) {
         self.lowered.clear();
+        self.routines.clear();
+        self.placed.clear();
+        self.fused.clear();
     }
 
     /// `kind` is the plain chain's of that index, but for recompute and delay.
-    fn kind(
+    pub fn kind(
         &self,
         context: &Context,
         plain: usize,
-        (name, kind): &(String, Kind),
+        name: &str,
+        kind: &Kind,
     ) -> Result<Arc<Compiled>, Error> {
         let (sizes, after) = ((plain, Sizes::of(context, kind)), &mut Checkpoint::new(context, name, None));
         let key = || (sizes, kind.recompute, kind.delayed, WeightCasts::of(context, kind));
@@ -79,7 +88,10 @@ impl CompileCache {
                 let fused = self.fused.get(sizes, || passes::fused(context, kind, after).map(Arc::new))?;
                 passes::placed(context, kind, Graph::clone(&fused), after).map(Arc::new)
             })?;
-            passes::lowered(context, &placed, after).map(Arc::new)
+            let storage = placed.storage(context);
+            let lower = || passes::routines(&placed, &storage, after).map(Arc::new);
+            let routines = self.routines.get((key(), Bases::of(&storage)), lower)?;
+            Ok(Arc::new(placed.compiled(storage, routines)))
         })
     }
 
@@ -89,13 +101,13 @@ impl CompileCache {
         chain: &Chain,
         mut log: Option<&mut Vec<Printed>>,
     ) -> Result<Vec<Arc<Compiled>>, Error> {
-        let compile = |(index, named @ (name, kind)): (usize, &(String, Kind))| {
+        let compile = |(index, (name, kind)): (usize, &(String, Kind))| {
             if log.is_some() {
                 let after = &mut Checkpoint::new(context, name, log.as_deref_mut());
                 return passes::run(context, kind, after).map(Arc::new);
             }
             let unit = chain.units.iter().position(|unit| unit.kind == index).expect("a kind has a unit");
-            self.kind(context, self.plain.units[unit].kind, named)
+            self.kind(context, self.plain.units[unit].kind, name, kind)
         };
         chain.kinds.iter().enumerate().map(compile).collect()
     }
@@ -107,13 +119,32 @@ impl CompileCache {
         }
         let plain = Layout { zero: 0, replicas: 1, ..context.layout.clone() };
         let context = &context.with(&plain);
-        let (chain, prices) = (self.plain.cut(context, &[]), context.prices());
-        let kinds = self.kinds(context, &chain, None)?;
-        let seconds = Vec::from_iter(kinds.iter().map(|kind| pipeline::seconds(&prices, kind)));
-        Ok(pipeline::balance(chain.per_unit(&seconds).into_iter().copied(), context.parts()))
+        let (prices, mut known) = (context.prices(), BTreeMap::new());
+        let of_unit = |unit: &Unit| {
+            let ((name, kind), recompute) =
+                (&self.plain.kinds[unit.kind], self.plain.recompute(unit, &plain));
+            let price = || {
+                let compiled = self.kind(context, unit.kind, name, &Kind { recompute, ..kind.clone() })?;
+                Ok(pipeline::seconds(&prices, &compiled))
+            };
+            let key = || ((unit.kind, Sizes::of(context, kind)), recompute, plain.gpus, plain.overlap);
+            known.entry((unit.kind, recompute)).or_insert_with(|| self.seconds.get(key(), price)).clone()
+        };
+        let seconds: Vec<_> = self.plain.units.iter().map(of_unit).collect::<Result<_, _>>()?;
+        Ok(pipeline::balance(seconds.into_iter(), context.parts()))
     }
 
     pub fn draft(&self, context: &Context, log: Option<&mut Vec<Printed>>) -> Result<Draft, Error> {
+        self.draft_stages(context, 0..context.layout.pp, log)
+    }
+
+    /// With only those stages.
+    pub fn draft_stages(
+        &self,
+        context: &Context,
+        wanted: Range<u32>,
+        log: Option<&mut Vec<Printed>>,
+    ) -> Result<Draft, Error> {
         let stage_layers = self.stage_layers(context)?;
         let chain = self.plain.cut(context, &stage_layers);
         let mut draft = Draft { kinds: self.kinds(context, &chain, log)?, chain, stages: Vec::new() };
@@ -122,7 +153,8 @@ impl CompileCache {
             let arena = Arena::of(&contents, &units, context.layout);
             (contents, arena)
         };
-        draft.stages = stages::contents(context, &draft.chain, &units).into_iter().map(with_arena).collect();
+        let contents = stages::contents(context, &draft.chain, &units).into_iter();
+        draft.stages = contents.skip(wanted.start as usize).take(wanted.len()).map(with_arena).collect();
         Ok(draft)
     }
 }

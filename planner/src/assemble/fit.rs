@@ -1,7 +1,7 @@
 //! Holds a plan against its GPU's memory, and chooses `recompute = auto`.
 
 use std::collections::BTreeMap;
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 
 use shardwright_plan::{Category, Layout, Recompute};
 use shardwright_spec::Spec;
@@ -17,13 +17,33 @@ pub fn settle(
     context: &Context,
     automatic: &[usize],
 ) -> Result<(Layout, Draft), Error> {
+    settle_some(cache, context, automatic, 0..context.layout.pp)
+}
+
+/// As `settle` for one stage, which is then all that the draft has. Not for Megatron-LM.
+pub fn settle_stage(
+    cache: &CompileCache,
+    context: &Context,
+    automatic: &[usize],
+    stage: u32,
+) -> Result<(Layout, Draft), Error> {
+    settle_some(cache, context, automatic, stage..stage + 1)
+}
+
+fn settle_some(
+    cache: &CompileCache,
+    context: &Context,
+    automatic: &[usize],
+    stages: Range<u32>,
+) -> Result<(Layout, Draft), Error> {
     let mut layout = Layout { stage_layers: cache.stage_layers(context)?, ..context.layout.clone() };
-    let ladders = Ladder::of_stages(context, &layout.stage_layers, automatic);
+    let ladders = Ladder::of_stages(context, &layout.stage_layers, automatic).into_iter();
+    let ladders = Vec::from_iter(ladders.skip(stages.start as usize).take(stages.len()));
     let room =
         context.gpu.memory_bytes.saturating_sub(crate::cost::reserve::reserve_bytes(context.spec, &layout));
     let mut try_steps = |steps: &[usize]| {
         ladders.iter().zip(steps).for_each(|(ladder, &steps)| ladder.climb(steps, &mut layout.recompute));
-        let draft = cache.draft(&context.with(&layout), None)?;
+        let draft = cache.draft_stages(&context.with(&layout), stages.clone(), None)?;
         let bytes = draft.stages.iter().map(|(_, arena)| arena.bytes());
         // Megatron-LM has one setting for all stages.
         let bytes: Vec<_> =

@@ -1,7 +1,7 @@
 //! Whether the parallel sizes suit each other and the model. A refusal names the nearest values that do.
 
 use shardwright_plan::{Layout, MAX_EXPERTS, MAX_INDEX, MAX_RANKS, MAX_ROUTED_TOKENS};
-use shardwright_spec::{Head, Mixture, Model};
+use shardwright_spec::{Mixture, Model};
 
 use super::require;
 use crate::Error;
@@ -73,7 +73,8 @@ fn tp_splits_tokens(model: &Model, layout: &Layout) -> bool {
 }
 
 fn mixtures(model: &Model) -> impl Iterator<Item = &Mixture> {
-    model.blocks_with(&Head::ALL).filter_map(|block| block.mixture())
+    let runs = model.layers.chunk_by(PartialEq::eq).map(|run| run[0]);
+    runs.chain(model.mtp.map(|mtp| mtp.block)).filter_map(|id| model.block(id).mixture())
 }
 
 fn check_experts(model: &Model, layout: &Layout) -> Result<(), Error> {

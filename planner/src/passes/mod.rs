@@ -23,6 +23,7 @@ pub mod storage;
 pub mod token_chunks;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use shardwright_plan::DType;
 
@@ -47,8 +48,10 @@ pub struct Printed {
     pub text: String,
 }
 
+pub type Routines = BTreeMap<Section, Unbound>;
+
 pub struct Compiled {
-    pub routines: BTreeMap<Section, Unbound>,
+    pub routines: Arc<Routines>,
     pub storage: Storage,
     /// The tensors under delayed scaling, each by its module's slot.
     pub delayed: Vec<(usize, fp8::TensorRole)>,
@@ -74,6 +77,16 @@ pub struct Placed {
     timeline: Timeline,
     memory: Memory,
     delayed: Vec<(usize, fp8::TensorRole)>,
+}
+
+impl Placed {
+    pub fn storage(&self, context: &Context) -> Storage {
+        Storage::of(context, &self.graph, Policy::of(context.layout))
+    }
+
+    pub fn compiled(&self, storage: Storage, routines: Arc<Routines>) -> Compiled {
+        Compiled { routines, storage, delayed: self.delayed.clone() }
+    }
 }
 
 /// In three steps, each of which reads more of a layout than the last. `sizes` says what.
@@ -123,16 +136,21 @@ pub fn placed(
 }
 
 pub fn lowered(context: &Context, placed: &Placed, after: &mut Checkpoint) -> Result<Compiled, Error> {
-    let Placed { graph, timeline, memory, delayed } = placed;
-    let storage = Storage::of(context, graph, Policy::of(context.layout));
-    let routines = Lowering { graph, memory, storage: &storage }.routines(after.kind, timeline);
+    let storage = placed.storage(context);
+    let routines = routines(placed, &storage, after)?;
+    Ok(placed.compiled(storage, Arc::new(routines)))
+}
+
+pub fn routines(placed: &Placed, storage: &Storage, after: &mut Checkpoint) -> Result<Routines, Error> {
+    let Placed { graph, timeline, memory, .. } = placed;
+    let routines = Lowering { graph, memory, storage }.routines(after.kind, timeline);
     // The plan's own verifier checks the routines, once their bases are bound.
     after.pass(
         "lowering",
         || Ok(()),
         || routines.values().map(|unbound| unbound.routine.to_string()).collect(),
     )?;
-    Ok(Compiled { routines, delayed: delayed.clone(), storage })
+    Ok(routines)
 }
 
 /// The passes that a sampler's graph goes through too, so that it joins the same weights. They do not

@@ -1,10 +1,10 @@
 //! All that the passes read of the settings that a search varies. Layouts that agree in it share their results.
 
-use shardwright_plan::{Layout, Span};
+use shardwright_plan::{BaseRole, Layout, Span};
 
 use crate::Context;
 use crate::model::units::Kind;
-use crate::passes::storage::{fp8_shards, weights_stay};
+use crate::passes::storage::{Storage, fp8_shards, weights_stay};
 
 /// `tp`, `sp`, `cp`, the micro-batch, and the nodes through which tokens reach their experts.
 pub type Tokens = (u32, bool, u32, u64, Span);
@@ -40,7 +40,17 @@ impl WeightCasts {
     }
 }
 
-/// What `passes::lowered` reads besides.
+/// What `passes::routines` reads besides: the tensors of each bucket that ops read and add to.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub struct Bases(Vec<[BaseRole; 2]>);
+
+impl Bases {
+    pub fn of(storage: &Storage) -> Self {
+        Bases(storage.buckets.iter().map(|bucket| [bucket.read_role(), bucket.added_role()]).collect())
+    }
+}
+
+/// What a unit's storage reads besides.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub struct Sharing {
     dp: u32,

@@ -4,7 +4,7 @@ use shardwright_plan::{Layout, Recompute};
 
 use super::figures::Pass;
 use super::overlap::Overlap;
-use super::pipeline::{least, least_of_forwards};
+use super::pipeline::{Suspect, least, least_of_forwards};
 use super::shards::Sharded;
 use super::sorts::{Loaded, Sorts};
 use super::space::Point;
@@ -26,6 +26,8 @@ pub struct Least {
     pub point: Point,
     pub seconds: f64,
     pub bytes: f64,
+    /// Of a tight bound, where one stage is worth compiling before the rest.
+    pub suspect: Option<Suspect>,
 }
 
 /// For the layouts of one shape. The contexts that it is given are of that shape, and have no ZeRO.
@@ -75,7 +77,7 @@ impl<'a> Bounds<'a> {
             let state = mean(&|sort| sharded[sort].state)
                 .max(most(&|sort| sharded[sort].state + sharded[sort].buffers.iter().sum::<f64>()));
             let seconds = count * (work.max(serial) + counting * first) + mean(&|sort| sharded[sort].publish);
-            Least { point: *point, seconds: SLACK * seconds, bytes: state + reserve }
+            Least { point: *point, seconds: SLACK * seconds, bytes: state + reserve, suspect: None }
         };
         self.shardings.iter().map(least).collect()
     }
@@ -122,17 +124,26 @@ impl<'a> Bounds<'a> {
                 bytes = bytes.max(needed);
                 slots.push(slot);
             }
-            let mut seconds = f64::INFINITY;
+            let (mut seconds, mut suspect) = (f64::INFINITY, None);
             if bytes <= room {
                 let load = |(stage, slot): (&Stage, f64)| stage.load(known, context, &overlap, slot);
                 let loads = Vec::from_iter(stages.iter().zip(slots).map(load));
                 let publish =
                     |stage: &Stage| stage.units().map(|unit| sharded[sorts.of_units[unit]].publish).sum();
                 let update = stages.iter().map(publish).fold(0.0, f64::max);
-                seconds = counting * least_of_forwards(&loads, count) + least(schedule, &loads) + update;
+                let (passes, slowest) = least(schedule, &loads);
+                seconds = counting * least_of_forwards(&loads, count) + passes + update;
+                // Bounds on pairs are loose. Megatron-LM's stages do not choose their recompute apart.
+                suspect = (known.exact && layout.overlap && layout.pp > 1 && !context.megatron)
+                    .then(|| Suspect { waits: slowest.waits.map(|seconds| SLACK * seconds), ..slowest });
             }
             let point = Point { vpp: layout.vpp, zero_bubble: layout.zero_bubble, ..*point };
-            all.push(Least { point, seconds: SLACK * seconds, bytes: reserve + MEMORY_SLACK * bytes });
+            all.push(Least {
+                point,
+                seconds: SLACK * seconds,
+                bytes: reserve + MEMORY_SLACK * bytes,
+                suspect,
+            });
         }
         Ok(all)
     }

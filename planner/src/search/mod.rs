@@ -4,6 +4,7 @@
 mod best;
 mod bounds;
 mod figures;
+mod leaders;
 mod overlap;
 mod pipeline;
 mod reasons;
@@ -20,7 +21,7 @@ use serde::Serialize;
 use shardwright_plan::{Layout, Recompute};
 use shardwright_spec::Spec;
 
-use self::best::{Best, Found, Searcher};
+use self::best::{Found, Searcher};
 use self::refine::Fitting;
 pub use self::space::Space;
 use crate::cost::time::StepTime;
@@ -62,21 +63,19 @@ pub fn search(spec: &Spec, overrides: &Overrides, top: usize) -> Result<Ranking,
 }
 
 fn rank(spec: &Spec, overrides: &Overrides, top: usize) -> Result<Ranking, Error> {
-    let (space, mut searcher, found) = fastest(spec, &Space::of(spec, overrides, true)?, top.max(1))?;
-    let best = with_paired(&mut searcher, &space, found, top.max(1))?;
-    let candidates = best.iter().map(|(fitting, step)| Candidate::of(spec, &space, fitting, step));
+    let (space, searcher, found) = with_paired(spec, &Space::of(spec, overrides, true)?, top.max(1))?;
+    let candidates = found.best.iter().map(|(fitting, step)| Candidate::of(spec, &space, fitting, step));
     let candidates: Vec<_> = candidates.collect::<Result<_, _>>()?;
-    Ok(Ranking {
-        rivals: reasons::rivals(spec, &mut searcher, &space, &candidates[0])?,
-        time_basis: basis(&*gpu::of(&space.base)?, &space.base),
-        candidates,
-    })
+    let rivals = reasons::rivals(spec, &searcher, &space, &candidates[0])?;
+    searcher.end();
+    Ok(Ranking { rivals, time_basis: basis(&*gpu::of(&space.base)?, &space.base), candidates })
 }
 
 pub fn choose(spec: &Spec, space: &Space) -> Result<Layout, Error> {
     on_all_cores(|| {
-        let (space, mut searcher, found) = fastest(spec, space, 1)?;
-        Ok(with_paired(&mut searcher, &space, found, 1)?[0].0.layout.clone())
+        let (_, searcher, found) = with_paired(spec, space, 1)?;
+        searcher.end();
+        Ok(found.best[0].0.layout.clone())
     })
 }
 
@@ -88,24 +87,35 @@ fn on_all_cores<T: Send>(work: impl FnOnce() -> Result<T, Error> + Send) -> Resu
     pool.install(work)
 }
 
-/// Where pairing passes is the search's to choose, the layouts that are faster for it take their places. They are searched
-/// last, since their bounds are loose, and what has been found then rules most of them out.
-fn with_paired(searcher: &mut Searcher, space: &Space, found: Found, top: usize) -> Result<Best, Error> {
-    Ok(match space.paired() {
-        Some(space) => searcher.against(&space, top, found.best)?.best,
-        None => found.best,
-    })
-}
-
 /// Layouts, with the space that they are of.
 type Searched<'a> = (Space, Searcher<'a>, Found);
 
-/// At least one. Chunks and host memory are used only where nothing fits without them.
-fn fastest<'a>(spec: &'a Spec, space: &Space, top: usize) -> Result<Searched<'a>, Error> {
+/// Where pairing passes is the search's to choose, the layouts that are faster for it take their places, in the space that
+/// those without it settle on.
+fn with_paired<'a>(spec: &'a Spec, space: &Space, top: usize) -> Result<Searched<'a>, Error> {
     if space.megatron {
         crate::megatron::check_model(spec, &space.base)?;
     }
-    let mut searcher = Searcher::new(spec);
+    let (mut searcher, paired) = (Searcher::new(spec), space.paired_shapes());
+    // Mostly that is the first space, and each sort of layout rules out much of the other.
+    if !paired.is_empty() && space.richer().is_empty() {
+        let found = searcher.among(space, [space.shapes(), paired].concat(), top, Vec::new())?;
+        if found.fits_unpaired || !(found.best.is_empty() || searcher.run(space, 1)?.best.is_empty()) {
+            return Ok((space.clone(), searcher, found));
+        }
+    }
+    let (space, mut searcher, found) = fastest(spec, searcher, space, top)?;
+    let found = searcher.among(&space, space.paired_shapes(), top, found.best)?;
+    Ok((space, searcher, found))
+}
+
+/// At least one. Chunks and host memory are used only where nothing fits without them.
+fn fastest<'a>(
+    spec: &'a Spec,
+    mut searcher: Searcher<'a>,
+    space: &Space,
+    top: usize,
+) -> Result<Searched<'a>, Error> {
     let found = searcher.fastest(space, top)?;
     let best = if found.best.is_empty() {
         let leaner = if found.leanest.is_some() { space.leaner() } else { Vec::new() };

@@ -42,23 +42,35 @@ impl Load {
     }
 }
 
+/// The stage that seems the slowest.
+#[derive(Clone, Copy, Default)]
+pub struct Suspect {
+    pub stage: u32,
+    /// The least that the earlier stages take over its first activations, and over its last gradient.
+    pub waits: [f64; 2],
+}
+
 /// A stage waits for the first activations, and does all its work. Unless weight gradients are put off, its first backward
 /// pass also waits for a micro-batch to reach the head and return, and after its last forward pass one goes there and
 /// back to the embedding.
-pub fn least(schedule: Schedule, stages: &[Load]) -> f64 {
+pub fn least(schedule: Schedule, stages: &[Load]) -> (f64, Suspect) {
     let whole = f64::from(!schedule.zero_bubble);
     let all = [0, 1].map(|pass| stages.iter().map(|stage| stage.all[pass]).sum::<f64>());
     let mut later = [0, 1].map(|pass| stages.iter().map(|stage| stage.last[pass]).sum::<f64>());
     let [mut least, mut wait, mut tail] = [0.0f64; 3];
-    for stage in stages {
+    let mut suspect = Suspect::default();
+    for (index, stage) in (0..).zip(stages) {
         later = [0, 1].map(|pass| later[pass] - stage.last[pass]);
         let filling = (wait + stage.outside[0]).max(whole * (all[0] + later[1]));
         let draining = (stage.outside[1] + stage.late.max(tail))
             .max(whole * f64::from(stage.alternates) * (later[0] + all[1]));
-        least = least.max(filling + stage.inside.into_iter().fold(0.0, f64::max) + draining);
+        let seconds = filling + stage.inside.into_iter().fold(0.0, f64::max) + draining;
+        if seconds > least {
+            (least, suspect) = (seconds, Suspect { stage: index, waits: [wait, tail] });
+        }
         (wait, tail) = (wait + stage.first[0], tail + whole * stage.first[1]);
     }
-    least
+    (least, suspect)
 }
 
 /// Of the pass that counts the routers' load.

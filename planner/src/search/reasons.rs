@@ -1,5 +1,6 @@
 //! Why the obvious layouts lost, or why none fits.
 
+use rayon::prelude::*;
 use shardwright_plan::Layout;
 use shardwright_spec::Spec;
 
@@ -20,7 +21,7 @@ type Obvious<'a> = (&'a str, &'a [Field], &'a dyn Fn(&mut Layout));
 
 pub fn rivals(
     spec: &Spec,
-    searcher: &mut Searcher,
+    searcher: &Searcher,
     space: &Space,
     winner: &Candidate,
 ) -> Result<Vec<Rival>, Error> {
@@ -38,7 +39,7 @@ pub fn rivals(
             (layout.vpp, layout.zero_bubble) = (1, false)
         }),
     ];
-    let mut rivals = Vec::new();
+    let mut spaces = Vec::new();
     for (name, fields, fix) in obvious.into_iter().filter(|_| best.gpus > 1) {
         let mut base = Layout {
             recompute: space.base.recompute.clone(),
@@ -64,7 +65,10 @@ pub fn rivals(
         let mut narrowed = space.clone();
         narrowed.base = base;
         narrowed.free.retain(|field| !fields.contains(field));
-        let found = searcher.run(&narrowed, 1)?;
+        spaces.push((name, narrowed));
+    }
+    let rival = |(name, narrowed): (&str, Space)| {
+        let found = searcher.clone().run(&narrowed, 1)?;
         let (why, step_seconds) = match (found.best.first(), found.leanest) {
             (Some((fitting, step)), _) => {
                 let rival = Candidate::of(spec, &narrowed, fitting, step)?;
@@ -82,9 +86,10 @@ pub fn rivals(
                 None,
             ),
         };
-        rivals.push(Rival { name: name.into(), why, step_seconds });
-    }
-    Ok(rivals)
+        Ok(Rival { name: name.into(), why, step_seconds })
+    };
+    let rivals: Vec<_> = spaces.into_par_iter().with_max_len(1).map(rival).collect();
+    rivals.into_iter().collect()
 }
 
 fn slower(rival: &Candidate, winner: &Candidate) -> String {

@@ -6,14 +6,14 @@ use shardwright_plan::Layout;
 use shardwright_spec::Spec;
 
 use super::bounds::{Bounds, Least};
+use super::pipeline::Suspect;
 use super::sorts::Sorts;
 use super::space::{Point, Space};
 use super::table::{self, Stop, Table};
-use crate::assemble::draft::CompileCache;
+use crate::assemble::draft::{CompileCache, Draft};
 use crate::assemble::{fit, link};
 use crate::base::memo::Memo;
 use crate::cost::time::{StageTimes, StepTime, Timer};
-use crate::model::units::Chain;
 use crate::report::micro_batches;
 use crate::{Context, Error, layout, megatron};
 
@@ -27,11 +27,14 @@ pub struct Fitting {
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Known {
+    Nothing,
+    /// A shape's bound from its common sorts of unit.
+    Glance,
     Shape,
     Rough,
     Tight,
-    Stages,
-    StepTime,
+    /// With one stage compiled, where that is worth it.
+    Probed,
 }
 
 /// What refining an entry gives.
@@ -39,23 +42,23 @@ pub enum Refined {
     Bounds(Vec<Least>),
     /// The bytes that the layout needs.
     TooLarge(u64),
-    Stages(f64),
+    Probed(f64),
     Step(Arc<Fitting>, StepTime),
 }
 
 /// An error holds the bytes that the layout needs.
 pub type Outcome = Result<Arc<Fitting>, u64>;
 
-/// With whether passes are paired.
-pub type Compiled = Memo<(Point, bool), Result<Outcome, Error>>;
+pub type Compiled = Memo<Point, Result<Outcome, Error>>;
 
 impl Known {
     pub fn next(self) -> Self {
         match self {
+            Known::Nothing => Known::Glance,
+            Known::Glance => Known::Shape,
             Known::Shape => Known::Rough,
             Known::Rough => Known::Tight,
-            Known::Tight => Known::Stages,
-            Known::Stages | Known::StepTime => Known::StepTime,
+            Known::Tight | Known::Probed => Known::Probed,
         }
     }
 }
@@ -68,30 +71,37 @@ pub fn shape(space: &Space, point: Point) -> Layout {
 
 /// Refines the entries that need no stages.
 pub struct Bounder<'a> {
-    pub spec: &'a Spec,
-    pub space: &'a Space,
-    pub plain: &'a Chain,
-    pub sorts: Sorts,
+    spec: &'a Spec,
+    space: &'a Space,
+    cache: &'a CompileCache,
+    sorts: Sorts,
+    common: Sorts,
 }
 
-impl Bounder<'_> {
+impl<'a> Bounder<'a> {
+    pub fn new(spec: &'a Spec, space: &'a Space, cache: &'a CompileCache) -> Self {
+        let sorts = Sorts::of(space, &cache.plain);
+        Bounder { spec, space, cache, common: sorts.common(), sorts }
+    }
+
     pub fn all(&self, table: &mut Table, questions: &[(Point, Known)]) -> Vec<Result<Vec<Least>, Error>> {
         table.answer(
             questions,
             |table, &(point, wanted)| self.bound(table, point, wanted),
-            |&(point, _), variants| {
+            |&(point, wanted), variants| {
                 let layout = shape(self.space, point);
-                table::measure(&self.context(&layout).expect("its bounds were begun"), self.plain, variants)
+                let context = self.context(&layout).expect("its bounds were begun");
+                // What a tight bound needs is mostly compiled next. The rest is not worth its memory.
+                match wanted {
+                    Known::Tight => table::measure_cached(&context, self.cache, variants),
+                    _ => table::measure(&context, &self.cache.plain, variants),
+                }
             },
         )
     }
 
     fn context<'b>(&'b self, layout: &'b Layout) -> Result<Context<'b>, Error> {
-        Ok(Context {
-            megatron: self.space.megatron,
-            drafting: true,
-            ..layout::check_sizes(self.spec, layout)?
-        })
+        drafting(self.spec, self.space, layout)
     }
 
     /// The bounds of a shape's shardings, of all its layouts, or of one layout.
@@ -99,9 +109,10 @@ impl Bounder<'_> {
         let (space, tight, layout) = (self.space, wanted == Known::Tight, shape(self.space, point));
         let context = self.context(&layout)?;
         let shardings = if tight { vec![point] } else { space.shardings(point) };
-        let mut bounds = Bounds::new((table, self.plain, &self.sorts), &context, &shardings, tight)?;
+        let sorts = if wanted == Known::Glance { &self.common } else { &self.sorts };
+        let mut bounds = Bounds::new((table, &self.cache.plain, sorts), &context, &shardings, tight)?;
         let any = bounds.of_any_schedule(&context);
-        if wanted == Known::Shape {
+        if wanted <= Known::Shape {
             return Ok(any);
         }
         // What cannot fit matters only if nothing does.
@@ -130,23 +141,37 @@ pub struct Player<'a> {
 }
 
 impl Player<'_> {
-    pub fn refine(&self, known: Known, point: Point) -> Result<Refined, Error> {
-        let fitting = match self.compiled.get((point, self.space.base.overlap), || self.compile(point))? {
+    /// A bound from one of the layout's stages.
+    pub fn probe(&self, point: Point, Suspect { stage, waits }: Suspect) -> Result<Refined, Error> {
+        let asked = self.space.layout(point);
+        let context = self.context(&asked)?;
+        let (layout, draft) = fit::settle_stage(self.cache, &context, &self.space.automatic, stage)?;
+        let (context, (schedule, count)) = (context.with(&layout), timing(&layout));
+        // If it does not fit, all stages are needed to say by how much.
+        Ok(Refined::Probed(match fit::holds(&context, &draft) {
+            true => times(&context, &draft, stage)[0].least(schedule, count, waits),
+            false => 0.0,
+        }))
+    }
+
+    pub fn play(&self, point: Point) -> Result<Refined, Error> {
+        let fitting = match self.compiled.get(point, || self.compile(point))? {
             Ok(fitting) => fitting,
             Err(bytes) => return Ok(Refined::TooLarge(bytes)),
         };
         let (schedule, count) = timing(&fitting.layout);
-        Ok(match known {
-            Known::Tight => Refined::Stages(Timer::least(schedule, &fitting.stages, count)),
-            _ => Refined::Step(Arc::clone(&fitting), self.timer.step(schedule, &fitting.stages, count)),
-        })
+        let step = self.timer.step(schedule, &fitting.stages, count);
+        Ok(Refined::Step(fitting, step))
+    }
+
+    fn context<'b>(&'b self, layout: &'b Layout) -> Result<Context<'b>, Error> {
+        drafting(self.spec, self.space, layout)
     }
 
     fn compile(&self, point: Point) -> Result<Outcome, Error> {
         let space = self.space;
         let asked = space.layout(point);
-        let context =
-            Context { megatron: space.megatron, drafting: true, ..layout::check_sizes(self.spec, &asked)? };
+        let context = self.context(&asked)?;
         if space.megatron {
             megatron::check_sizes(self.spec, &asked)?;
         }
@@ -159,15 +184,23 @@ impl Player<'_> {
             if space.megatron {
                 megatron::check_layout(self.spec, &layout)?;
             }
-            let ((routines, stages), prices) = (link::stages(&context, &draft), context.prices());
-            let alone: Vec<_> = routines.iter().map(|routine| prices.routine(routine)).collect();
-            let counts = draft.kinds.iter().any(|kind| kind.needs_step_load());
-            let stages = StageTimes::all(&prices, &stages, (&routines, &alone), counts);
-            let host_bytes = draft.host_bytes();
+            let (stages, host_bytes) = (times(&context, &draft, 0), draft.host_bytes());
             outcome = Ok(Arc::new(Fitting { stages, layout: layout.clone(), peak_bytes, host_bytes }));
         }
         Ok(outcome)
     }
+}
+
+fn drafting<'a>(spec: &'a Spec, space: &Space, layout: &'a Layout) -> Result<Context<'a>, Error> {
+    Ok(Context { megatron: space.megatron, drafting: true, ..layout::check_sizes(spec, layout)? })
+}
+
+/// Of a draft's stages, which start at `first`.
+fn times(context: &Context, draft: &Draft, first: u32) -> Vec<StageTimes> {
+    let ((routines, stages), prices) = (link::stages(context, draft), context.prices());
+    let alone: Vec<_> = routines.iter().map(|routine| prices.routine(routine)).collect();
+    let counts = draft.kinds.iter().any(|kind| kind.needs_step_load());
+    StageTimes::starting_at(first, &prices, &stages, (&routines, &alone), counts)
 }
 
 fn timing(layout: &Layout) -> (shardwright_plan::Schedule, u64) {

@@ -9,6 +9,9 @@ use crate::Context;
 use crate::model::units::Chain;
 use crate::passes::sizes::Sizes;
 
+/// A sort is rare beside one with so many times its units.
+const RARE: usize = 8;
+
 /// A space's units, by what sets them apart before it has stages.
 pub struct Sorts {
     /// Each with whether its recompute is to be chosen.
@@ -29,6 +32,17 @@ impl Sorts {
             })
         });
         Sorts { of_units: of_units.collect(), each }
+    }
+
+    /// Without the units of rare sorts, which take as long to compile as the others and add little to a bound.
+    pub fn common(&self) -> Self {
+        let count = |sort: usize| self.of_units.iter().filter(|&&own| own == sort).count();
+        let most = (0..self.each.len()).map(count).max().unwrap_or(0);
+        let kept = Vec::from_iter((0..self.each.len()).filter(|&sort| RARE * count(sort) > most));
+        Sorts {
+            each: kept.iter().map(|&sort| self.each[sort]).collect(),
+            of_units: self.of_units.iter().filter_map(|sort| kept.binary_search(sort).ok()).collect(),
+        }
     }
 }
 

@@ -67,13 +67,15 @@ pub struct Point {
     pub zero_bubble: bool,
     pub zero: u8,
     pub replicas: u32,
+    pub overlap: bool,
 }
 
 impl Point {
     pub fn of(layout: &Layout) -> Self {
         let &Layout { tp, cp, pp, ep, etp, dp, sp, micro_batch, vpp, zero_bubble, zero, replicas, .. } =
             layout;
-        Point { tp, cp, pp, ep, etp, dp, sp, micro_batch, vpp, zero_bubble, zero, replicas }
+        let overlap = layout.overlap;
+        Point { tp, cp, pp, ep, etp, dp, sp, micro_batch, vpp, zero_bubble, zero, replicas, overlap }
     }
 
     pub fn mesh(&self) -> [u32; 5] {
@@ -221,10 +223,10 @@ impl Space {
         self.free.iter().any(|field| !matches!(field, Field::Dp | Field::Recompute))
     }
 
-    /// The same with paired passes, if that is for the search to choose.
-    pub fn paired(&self) -> Option<Self> {
-        let base = Layout { overlap: true, ..self.base.clone() };
-        self.free.contains(&Field::Overlap).then(|| Space { base, ..self.clone() })
+    /// The `shapes` with paired passes, if that is for the search to choose.
+    pub fn paired_shapes(&self) -> Vec<Point> {
+        let shapes = if self.free.contains(&Field::Overlap) { self.shapes() } else { Vec::new() };
+        shapes.into_iter().map(|point| Point { overlap: true, ..point }).collect()
     }
 
     pub fn widened(&self) -> Self {
@@ -232,7 +234,7 @@ impl Space {
     }
 
     pub fn layout(&self, point: Point) -> Layout {
-        let Point { tp, cp, pp, ep, etp, dp, sp, micro_batch, vpp, zero_bubble, zero, replicas } = point;
+        let Point { tp, cp, pp, ep, etp, dp, sp, micro_batch, vpp, zero_bubble, zero, replicas, .. } = point;
         let is_needed = |&size: &u64| {
             !self.free.contains(&Field::ChunkTokens)
                 || micro_batch.saturating_mul(self.base.seq) / u64::from(cp.max(1)) > size
@@ -251,6 +253,7 @@ impl Space {
             zero_bubble,
             zero,
             replicas,
+            overlap: point.overlap,
             ..self.base.clone()
         }
     }
@@ -307,6 +310,7 @@ impl Space {
                                 zero_bubble,
                                 zero,
                                 replicas,
+                                overlap: base.overlap,
                             };
                             points.extend(sizes.iter().map(point));
                         }

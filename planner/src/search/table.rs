@@ -9,6 +9,7 @@ use rayon::prelude::*;
 use shardwright_plan::Recompute;
 
 use super::figures::Figures;
+use crate::assemble::draft::CompileCache;
 use crate::model::units::{Chain, Kind};
 use crate::passes::sizes::{Routed, Sizes, Tokens};
 use crate::passes::{self, Checkpoint};
@@ -47,7 +48,7 @@ impl From<Error> for Stop {
 type Measured = Result<[Figures; 3], Error>;
 
 /// Of layouts without ZeRO, whether their passes are paired or not.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Table {
     whole: BTreeMap<(Sizes, Variant), Result<Figures, Error>>,
     without_experts: BTreeMap<(Tokens, Variant), Figures>,
@@ -148,6 +149,16 @@ impl Table {
         );
         self.whole.insert(want.whole(), measured.map(|[whole, ..]| whole));
     }
+}
+
+/// As `measure`, and the cache keeps what it compiles.
+pub fn measure_cached(context: &Context, cache: &CompileCache, variants: &[Variant]) -> Vec<Measured> {
+    let measure = |&Variant { kind: plain, recompute, delayed }| {
+        let (name, kind) = &cache.plain.kinds[plain];
+        let compiled = cache.kind(context, plain, name, &Kind { recompute, delayed, ..kind.clone() })?;
+        Ok(Figures::of(context, kind.part, &compiled))
+    };
+    variants.iter().map(measure).collect()
 }
 
 /// Of variants of one kind.

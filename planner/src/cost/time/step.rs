@@ -57,8 +57,19 @@ impl StageTimes {
         (all, routines): (&[Routine], &[Spent]),
         counts: bool,
     ) -> Vec<Self> {
+        Self::starting_at(0, prices, stages, (all, routines), counts)
+    }
+
+    /// As `all`, of some of a pipeline's stages.
+    pub fn starting_at(
+        first: u32,
+        prices: &Prices,
+        stages: &[Stage],
+        (all, routines): (&[Routine], &[Spent]),
+        counts: bool,
+    ) -> Vec<Self> {
         let stages = stages.iter().zip(prices.pairs(all, stages));
-        (0..)
+        (first..)
             .zip(stages)
             .map(|(index, stage)| Self::of(prices, index, stage, (all, routines), counts))
             .collect()
@@ -156,6 +167,23 @@ impl StageTimes {
         });
         self.program(Program::Prepare, 0) + runs.sum()
     }
+
+    /// No step with this stage is shorter, if the earlier stages take at least `waits` as in `least_pass`.
+    pub fn least(&self, schedule: Schedule, micro_batches: u64, [wait, tail]: [f64; 2]) -> f64 {
+        let first = self.counts.then(|| self.counting().least_pass(schedule, micro_batches, [wait, 0.0]));
+        let update = self.program(Program::Update, 0).total();
+        first.unwrap_or(0.0) + self.least_pass(schedule, micro_batches, [wait, tail]) + update
+    }
+
+    /// It waits for the first activations, and does all its work. Its last gradient then takes `tail` to pass down through
+    /// the earlier stages, while its last sums end.
+    fn least_pass(&self, schedule: Schedule, micro_batches: u64, [wait, tail]: [f64; 2]) -> f64 {
+        let (prepare, work) = (self.program(Program::Prepare, 0).total(), self.busy(micro_batches));
+        let saved = self.savings.iter().fold(0.0, |most, saved| saved.max(most)) * f64::from(schedule.chunks);
+        let busy =
+            prepare.max(wait) - prepare + work.compute.max(work.total() - saved * micro_batches as f64);
+        busy + self.sums[0].late.max(tail)
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -236,24 +264,11 @@ impl Timer {
         }
     }
 
-    /// No step is shorter.
-    pub fn least(schedule: Schedule, stages: &[StageTimes], micro_batches: u64) -> f64 {
-        let of = |stages: &[StageTimes]| Self::least_pass(schedule, stages, micro_batches);
-        of(stages) + counting(stages).as_deref().map_or(0.0, of)
-    }
-
-    /// A stage waits for the first activations, and does all its work. Unless it has put
-    /// weight gradients off, its last gradient must then pass down through the earlier stages, while its last sums end.
+    /// Weight gradients that are put off fill the wait for the last gradient to pass down.
     fn least_pass(schedule: Schedule, stages: &[StageTimes], micro_batches: u64) -> f64 {
         let (mut wait, mut tail, mut least) = (0.0, 0.0, 0.0f64);
         for stage in stages {
-            let prepare = stage.program(Program::Prepare, 0).total();
-            let saved =
-                stage.savings.iter().fold(0.0, |most, saved| saved.max(most)) * f64::from(schedule.chunks);
-            let work = stage.busy(micro_batches);
-            let busy =
-                prepare.max(wait) - prepare + work.compute.max(work.total() - saved * micro_batches as f64);
-            least = least.max(busy + stage.sums[0].late.max(tail));
+            least = least.max(stage.least_pass(schedule, micro_batches, [wait, tail]));
             wait += stage.program(Program::Forward, 0).total();
             tail += if schedule.zero_bubble { 0.0 } else { stage.program(Program::Backward, 0).total() };
         }
