@@ -7,6 +7,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
+use foldhash::HashMap;
 use shardwright_plan::op::{DropoutKey, SQUARE_PARTIALS};
 use shardwright_plan::{BaseRole, Binding, Category, Layout, Offload, Port, Ports, Program, Region, Routine};
 
@@ -20,6 +21,9 @@ use crate::passes::schedule::Section;
 
 /// What the GEMM library asks for on Hopper. A plan that is smaller than this takes its own size again.
 const WORKSPACE_BYTES: u64 = 32 << 20;
+
+/// About how many offsets a unit has for each of its buckets.
+const KEYS_OF_BUCKET: usize = 12;
 
 const BACKWARD: &[Section] = &[Section::InputGradient, Section::WeightGradient];
 const AFTER_FORWARD: &[Section] = &[Section::Score, Section::InputGradient, Section::WeightGradient];
@@ -39,12 +43,12 @@ pub struct Arena {
     slots: u64,
     /// What all units share.
     pub common: BTreeMap<Key, u64>,
-    own: BTreeMap<(usize, Key), u64>,
+    own: HashMap<(usize, Key), u64>,
     /// Where passes are paired: memory that one of the two has a second copy of, and how much later that lies.
     twins: Vec<(&'static [Program], Range<u64>, u64)>,
     /// The buffers of what is kept in host memory.
     staged: BTreeMap<(usize, Key), u64>,
-    scratch: BTreeMap<(usize, Section), u64>,
+    scratch: HashMap<(usize, Section), u64>,
 }
 
 /// `units` are those of the whole model.
@@ -75,6 +79,7 @@ impl Arena {
             is_on_host: false,
             leaving: BTreeSet::new(),
         };
+        builder.arena.own.reserve(KEYS_OF_BUCKET * stage.index.len());
         builder.weights();
         builder.per_unit(Category::Quantized, Key::Own(BaseRole::Quantized));
         builder.training_state();
@@ -124,16 +129,18 @@ impl Arena {
 
     /// Where a unit's base lies, in the first slot. Not for `Key::Piece`.
     pub fn offset(&self, unit: usize, section: Section, key: &Key) -> u64 {
-        match self.common.get(key) {
-            Some(&offset) => offset,
-            None if *key == Key::Own(BaseRole::Scratch) => self.scratch[&(unit, section)],
-            None => self.own[&(unit, key.clone())],
+        match key {
+            Key::Own(BaseRole::Scratch) => self.scratch[&(unit, section)],
+            _ => *self.own.get(&(unit, key.clone())).unwrap_or_else(|| &self.common[key]),
         }
     }
 
     pub fn dropout_keys(&self) -> Vec<DropoutKey> {
         let keys = self.own.iter().filter(|((_, key), _)| *key == Key::Dropout);
-        keys.map(|(&(unit, _), &offset)| DropoutKey { unit: unit as u32, offset }).collect()
+        let mut keys =
+            Vec::from_iter(keys.map(|(&(unit, _), &offset)| DropoutKey { unit: unit as u32, offset }));
+        keys.sort_by_key(|key| key.unit);
+        keys
     }
 
     /// A micro-batch has its own batch columns and activations.
@@ -249,7 +256,9 @@ impl Builder<'_> {
 
     fn shared(&mut self, category: Category, belongs: fn(&Key) -> bool) {
         let mut bases = BTreeMap::new();
-        for routine in self.stage.units().flat_map(|unit| self.units[unit].routines.values()) {
+        let mut units = Vec::from_iter(self.stage.units().map(|unit| self.units[unit]));
+        units.dedup_by_key(|unit| std::ptr::from_ref(*unit));
+        for routine in units.into_iter().flat_map(|unit| unit.routines.values()) {
             bases.extend(routine.keys.iter().filter(|key| belongs(key)).map(|key| (key, routine.bytes(key))));
         }
         for (key, bytes) in bases {

@@ -26,6 +26,18 @@ impl Draft {
         CompileCache::new(context).draft(context, log)
     }
 
+    fn new(context: &Context, chain: Chain, kinds: Vec<Arc<Compiled>>, wanted: Range<u32>) -> Self {
+        let mut draft = Draft { chain, kinds, stages: Vec::new() };
+        let units = draft.units();
+        let with_arena = |contents| {
+            let arena = Arena::of(&contents, &units, context.layout);
+            (contents, arena)
+        };
+        let contents = stages::contents(context, &draft.chain, &units).into_iter();
+        draft.stages = contents.skip(wanted.start as usize).take(wanted.len()).map(with_arena).collect();
+        draft
+    }
+
     pub fn units(&self) -> Vec<&Compiled> {
         self.chain.per_unit(&self.kinds).into_iter().map(Arc::as_ref).collect()
     }
@@ -53,63 +65,77 @@ pub struct CompileCache {
     pub plain: Chain,
     fused: Shared<FusedKey, Graph>,
     placed: Shared<PlacedKey, Placed>,
+    /// These two have only `Compiled::outline`. Ops take more to keep than to lower again.
     routines: Shared<(PlacedKey, Bases), Routines>,
-    lowered: Shared<(PlacedKey, Sharing), Compiled>,
+    outlines: Shared<(PlacedKey, Sharing), Compiled>,
     /// As `pipeline::seconds`, with the GPUs and whether passes are paired.
     seconds: Memo<(FusedKey, Recompute, u32, bool), Result<f64, Error>>,
 }
 
 impl CompileCache {
     pub fn new(context: &Context) -> Self {
-        let (fused, placed, routines, lowered, seconds) = Default::default();
-        CompileCache { plain: units::chain(context), fused, placed, routines, lowered, seconds }
+        let (fused, placed, routines, outlines, seconds) = Default::default();
+        CompileCache { plain: units::chain(context), fused, placed, routines, outlines, seconds }
     }
 
     /// On all cores.
     pub fn clear(&self) {
-        self.lowered.clear();
+        self.outlines.clear();
         self.routines.clear();
         self.placed.clear();
         self.fused.clear();
     }
 
+    fn placed(
+        &self,
+        context: &Context,
+        plain: usize,
+        kind: &Kind,
+        after: &mut Checkpoint,
+    ) -> Result<Arc<Placed>, Error> {
+        let key = placed_key(context, plain, kind);
+        let sizes = key.0;
+        self.placed.get(key, || {
+            let fused = self.fused.get(sizes, || passes::fused(context, kind, after).map(Arc::new))?;
+            passes::placed(context, kind, Graph::clone(&fused), after).map(Arc::new)
+        })
+    }
+
     /// `kind` is the plain chain's of that index, but for recompute and delay.
-    pub fn kind(
+    pub fn kind(&self, context: &Context, plain: usize, name: &str, kind: &Kind) -> Result<Compiled, Error> {
+        let after = &mut Checkpoint::new(context, name, None);
+        passes::lowered(context, &*self.placed(context, plain, kind, after)?, after)
+    }
+
+    /// As `kind`, without ops.
+    fn outline(
         &self,
         context: &Context,
         plain: usize,
         name: &str,
         kind: &Kind,
     ) -> Result<Arc<Compiled>, Error> {
-        let (sizes, after) = ((plain, Sizes::of(context, kind)), &mut Checkpoint::new(context, name, None));
-        let key = || (sizes, kind.recompute, kind.delayed, WeightCasts::of(context, kind));
-        self.lowered.get((key(), Sharing::of(context.layout)), || {
-            let placed = self.placed.get(key(), || {
-                let fused = self.fused.get(sizes, || passes::fused(context, kind, after).map(Arc::new))?;
-                passes::placed(context, kind, Graph::clone(&fused), after).map(Arc::new)
-            })?;
+        let key = || placed_key(context, plain, kind);
+        self.outlines.get((key(), Sharing::of(context.layout)), || {
+            let placed = self.placed(context, plain, kind, &mut Checkpoint::new(context, name, None))?;
             let storage = placed.storage(context);
-            let lower = || passes::routines(&placed, &storage, after).map(Arc::new);
+            let lower = || Ok(self.kind(context, plain, name, kind)?.outline());
             let routines = self.routines.get((key(), Bases::of(&storage)), lower)?;
             Ok(Arc::new(placed.compiled(storage, routines)))
         })
     }
 
+    /// What `compile` makes of each of a chain's kinds, from its index there and its index in the plain chain.
     fn kinds(
         &self,
-        context: &Context,
         chain: &Chain,
-        mut log: Option<&mut Vec<Printed>>,
+        mut compile: impl FnMut(usize, usize, &str, &Kind) -> Result<Arc<Compiled>, Error>,
     ) -> Result<Vec<Arc<Compiled>>, Error> {
-        let compile = |(index, (name, kind)): (usize, &(String, Kind))| {
-            if log.is_some() {
-                let after = &mut Checkpoint::new(context, name, log.as_deref_mut());
-                return passes::run(context, kind, after).map(Arc::new);
-            }
+        let of_kind = |(index, (name, kind)): (usize, &(String, Kind))| {
             let unit = chain.units.iter().position(|unit| unit.kind == index).expect("a kind has a unit");
-            self.kind(context, self.plain.units[unit].kind, name, kind)
+            compile(index, self.plain.units[unit].kind, name, kind)
         };
-        chain.kinds.iter().enumerate().map(compile).collect()
+        chain.kinds.iter().enumerate().map(of_kind).collect()
     }
 
     /// The layout's, or else balanced by cost. That is without ZeRO, as a search's bounds are.
@@ -134,27 +160,42 @@ impl CompileCache {
         Ok(pipeline::balance(seconds.into_iter(), context.parts()))
     }
 
-    pub fn draft(&self, context: &Context, log: Option<&mut Vec<Printed>>) -> Result<Draft, Error> {
-        self.draft_stages(context, 0..context.layout.pp, log)
+    pub fn draft(&self, context: &Context, mut log: Option<&mut Vec<Printed>>) -> Result<Draft, Error> {
+        let chain = self.plain.cut(context, &self.stage_layers(context)?);
+        let kinds = self.kinds(&chain, |_, plain, name, kind| {
+            let compiled = match log.as_deref_mut() {
+                None => self.kind(context, plain, name, kind),
+                log => passes::run(context, kind, &mut Checkpoint::new(context, name, log)),
+            };
+            compiled.map(Arc::new)
+        })?;
+        Ok(Draft::new(context, chain, kinds, 0..context.layout.pp))
     }
 
-    /// With only those stages.
-    pub fn draft_stages(
-        &self,
-        context: &Context,
-        wanted: Range<u32>,
-        log: Option<&mut Vec<Printed>>,
-    ) -> Result<Draft, Error> {
-        let stage_layers = self.stage_layers(context)?;
-        let chain = self.plain.cut(context, &stage_layers);
-        let mut draft = Draft { kinds: self.kinds(context, &chain, log)?, chain, stages: Vec::new() };
-        let units = draft.units();
-        let with_arena = |contents| {
-            let arena = Arena::of(&contents, &units, context.layout);
-            (contents, arena)
-        };
-        let contents = stages::contents(context, &draft.chain, &units).into_iter();
-        draft.stages = contents.skip(wanted.start as usize).take(wanted.len()).map(with_arena).collect();
-        Ok(draft)
+    /// A draft of only those stages, which has their memory but cannot be linked until it is `filled`.
+    pub fn sketch(&self, context: &Context, stages: Range<u32>) -> Result<Draft, Error> {
+        let chain = self.plain.cut(context, &self.stage_layers(context)?);
+        // Which weights need a buffer on the device follows from the ops.
+        let kinds = self.kinds(&chain, |_, plain, name, kind| match context.layout.offload.is_none() {
+            true => self.outline(context, plain, name, kind),
+            false => self.kind(context, plain, name, kind).map(Arc::new),
+        })?;
+        Ok(Draft::new(context, chain, kinds, stages))
     }
+
+    /// A sketch, with the ops of its stages' units.
+    pub fn filled(&self, context: &Context, sketch: Draft) -> Result<Draft, Error> {
+        let units = || sketch.stages.iter().flat_map(|(contents, _)| contents.units());
+        let kinds = self.kinds(&sketch.chain, |index, plain, name, kind| {
+            match units().any(|unit| sketch.chain.units[unit].kind == index) {
+                true => self.kind(context, plain, name, kind).map(Arc::new),
+                false => Ok(Arc::clone(&sketch.kinds[index])),
+            }
+        })?;
+        Ok(Draft { kinds, ..sketch })
+    }
+}
+
+fn placed_key(context: &Context, plain: usize, kind: &Kind) -> PlacedKey {
+    ((plain, Sizes::of(context, kind)), kind.recompute, kind.delayed, WeightCasts::of(context, kind))
 }

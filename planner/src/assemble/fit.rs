@@ -11,7 +11,7 @@ use crate::base::bytes::human;
 use crate::{CompileCache, Context, Draft, Error, layout};
 
 /// Cuts the stages, and gives each one's `automatic` layers the least recompute with which it fits: selective for one
-/// after another, then full. A stage that cannot fit gets full for all, for `check` to refuse.
+/// after another, then full. A stage that cannot fit gets full for all, for `check` to refuse. The draft is a sketch.
 pub fn settle(
     cache: &CompileCache,
     context: &Context,
@@ -43,7 +43,7 @@ fn settle_some(
         context.gpu.memory_bytes.saturating_sub(crate::cost::reserve::reserve_bytes(context.spec, &layout));
     let mut try_steps = |steps: &[usize]| {
         ladders.iter().zip(steps).for_each(|(ladder, &steps)| ladder.climb(steps, &mut layout.recompute));
-        let draft = cache.draft_stages(&context.with(&layout), stages.clone(), None)?;
+        let draft = cache.sketch(&context.with(&layout), stages.clone())?;
         let bytes = draft.stages.iter().map(|(_, arena)| arena.bytes());
         // Megatron-LM has one setting for all stages.
         let bytes: Vec<_> =

@@ -50,7 +50,14 @@ fn cut(costs: &[u128], parts: usize) -> Vec<u32> {
     let (mut low, mut bound) = (largest.max(even), largest + even);
     while low < bound {
         let middle = (low + bound) / 2;
-        if starts(middle).last() == Some(0) { bound = middle } else { low = middle + 1 }
+        // Only a bound that some run of units just reaches can be the least, so both ends move on to one.
+        let (mut longest, mut next, mut end) = (0, u128::MAX, count);
+        for start in starts(middle).skip(1) {
+            longest = longest.max(sums[end] - sums[start]);
+            next = next.min(start.checked_sub(1).map_or(next, |before| sums[end] - sums[before]));
+            end = start;
+        }
+        if end == 0 { bound = longest } else { low = next }
     }
     let (starts, mut start) = (Vec::from_iter(starts(bound)), 0);
     let part = |later: usize| {

@@ -215,8 +215,8 @@ impl Graph {
     pub fn sweep(&mut self) {
         let is_op = |node| matches!(self.nodes[node], Node::OpNode(_));
         let used = |value: ValueId| self.nodes.neighbors_undirected(value.0).any(is_op);
-        let siblings = |value| self.whole(value).map_or(vec![value], |whole| self.parts(whole));
-        let idle = self.values().filter(|&value| self.whole(value).is_some() || !used(value));
+        let siblings = |value| self.whole(value).map(|whole| self.parts(whole)).unwrap_or_default();
+        let idle = self.values().filter(|&value| !used(value));
         let unused: Vec<_> = idle.filter(|&value| !siblings(value).into_iter().any(used)).collect();
         for value in unused {
             self.nodes.remove_node(value.0);
@@ -260,7 +260,12 @@ impl Graph {
     }
 
     pub fn op(&self, id: OpId) -> Op<ValueId> {
-        self.step(id).op.clone()
+        self.peek(id).clone()
+    }
+
+    /// As `op`, without the copy.
+    pub fn peek(&self, id: OpId) -> &Op<ValueId> {
+        &self.step(id).op
     }
 
     /// The op over dense tensors of its operands' sizes and types.
@@ -326,7 +331,7 @@ impl Graph {
 
     /// The op and its inputs, if it is a formula of values that all have one shape and type, which a tuned kernel can take.
     pub fn plain_map(&self, id: OpId) -> Option<(Map<ValueId>, Vec<ValueId>)> {
-        let Op::Map(op) = self.op(id) else { return None };
+        let Op::Map(op) = self.peek(id) else { return None };
         let inputs: Vec<_> = op.inputs.iter().map(|input| input.x).collect();
         let first = *op.outputs.first()?;
         let is_alike = |&value: &ValueId| {
@@ -334,7 +339,8 @@ impl Graph {
         };
         let is_plain =
             op.sums.is_empty() && op.padding.is_none() && inputs.iter().chain(&op.outputs).all(is_alike);
-        (is_plain && op.cols.is_multiple_of(8) && !self.shape(first).has(Axis::Sum)).then_some((op, inputs))
+        (is_plain && op.cols.is_multiple_of(8) && !self.shape(first).has(Axis::Sum))
+            .then(|| (op.clone(), inputs))
     }
 
     /// Whether a gradient passes from an op into one of its operands.
@@ -375,11 +381,14 @@ impl Graph {
     }
 
     fn ranked(&self, nodes: impl Iterator<Item = NodeIndex>) -> Vec<OpId> {
-        let mut ops: Vec<_> =
-            nodes.filter(|&node| matches!(self.nodes[node], Node::OpNode(_))).map(OpId).collect();
-        ops.sort_by_key(|&id| (self.step(id).rank, id));
+        let ranked = |node: NodeIndex| match &self.nodes[node] {
+            Node::OpNode(step) => Some(u64::from(step.rank) << 32 | node.index() as u64),
+            Node::Value(_) => None,
+        };
+        let mut ops = Vec::from_iter(nodes.filter_map(ranked));
+        ops.sort_unstable();
         ops.dedup();
-        ops
+        ops.into_iter().map(|both| OpId(NodeIndex::from(both as u32))).collect()
     }
 
     fn disconnect(&mut self, node: NodeIndex) {

@@ -12,7 +12,8 @@ pub fn add_scratch(context: &Context, graph: &mut Graph) {
         if context.gpu.target().library_attention && !context.layout.deterministic {
             add_long(graph, id, context.layout.seq);
         }
-        let Op::AttentionGrad(mut op) = graph.op(id) else { continue };
+        let Op::AttentionGrad(op) = graph.peek(id) else { continue };
+        let mut op = op.clone();
         if graph.dtype(op.k) != DType::Bf16 {
             continue;
         }

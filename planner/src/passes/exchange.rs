@@ -7,7 +7,7 @@ use crate::passes::lower::Unbound;
 use crate::passes::schedule::Section;
 use crate::passes::storage::Bucket;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Exchange {
     /// All that the rank has of quantised weights, before a unit reads them.
     Dequantize,

@@ -9,6 +9,9 @@ use crate::ir::{Axis, Graph, Shape};
 /// few rows, it is sent whole.
 pub fn size(graph: &mut Graph, imbalance: f64) {
     for id in graph.ops() {
+        if !matches!(graph.peek(id), Op::Experts(_) | Op::Ferry(_)) {
+            continue;
+        }
         let mut op = graph.op(id);
         let [saved, scratch] = match &mut op {
             Op::Experts(op) => {

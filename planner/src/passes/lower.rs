@@ -1,6 +1,7 @@
 //! From a scheduled graph to routines, whose operands are offsets from bases that `arena` binds for each unit.
 
 use std::collections::BTreeMap;
+use std::hash::{Hash, Hasher};
 
 use shardwright_plan::{
     Base, BaseId, BaseRole, Column, DType, Feed, Op, Routine, Share, Tensor, VIEW_ALIGNMENT,
@@ -42,6 +43,17 @@ pub enum Key {
     Feed(Feed),
     /// That of a sampler's op, by the op's index.
     Cache(usize),
+}
+
+/// By no more than tells a unit's keys apart.
+impl Hash for Key {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        let at = match *self {
+            Key::State(_, at) | Key::Piece(_, at) | Key::Hyper(at) | Key::Squares(at) => at,
+            _ => 0,
+        };
+        (std::mem::discriminant(self), self.role(), at).hash(state);
+    }
 }
 
 impl Key {
@@ -132,22 +144,28 @@ impl Lowering<'_> {
     pub fn routines(&self, owner: &str, timeline: &Timeline) -> BTreeMap<Section, Unbound> {
         let (mut routines, chunks, mut run_ops) = (BTreeMap::new(), &self.memory.chunks, Vec::new());
         for (time, &(section, id)) in timeline.0.iter().enumerate() {
-            let routine = routines.entry(section).or_insert_with(|| Unbound::new(owner, section));
-            let mut op = self.graph.op(id);
+            let routine = routines.entry(section).or_insert_with(|| {
+                let mut unbound = Unbound::new(owner, section);
+                // Ops are large, and so slow to move as the list grows.
+                unbound.routine.ops.reserve_exact(timeline.0.iter().filter(|own| own.0 == section).count());
+                unbound
+            });
+            let (label, source) = (&self.graph.step(id).label, self.graph.peek(id));
+            let mut op = source.map(|_, _, &value| self.tensor(routine, value));
             // Only now is it known how many heads a rank has.
-            if let Op::Columns { heads, x, .. } = &mut op
+            if let (Op::Columns { heads, .. }, Op::Columns { x, .. }) = (&mut op, source)
                 && let shape = self.graph.shape(*x)
                 && let [_, .., head] = &shape.cols[..]
             {
                 *heads = Some(shape.col_count() / head.size);
             }
-            let (label, op) =
-                (&self.graph.step(id).label, op.map(|_, _, &value| (value, self.tensor(routine, value))));
             let Some(run) = chunks.at(time) else {
-                routine.push(label, op.map(|_, _, operand| operand.1));
+                routine.push(label, op);
                 continue;
             };
-            run_ops.push((label, op));
+            let mut values = source.operands().into_iter().map(|(.., &value)| value);
+            run_ops
+                .push((label, op.map(|_, _, &tensor| (values.next().expect("it is the same op"), tensor))));
             if time + 1 == run.times.end {
                 let ops = std::mem::take(&mut run_ops);
                 for (chunk, (label, op)) in

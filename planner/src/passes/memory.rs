@@ -90,7 +90,7 @@ pub fn place(graph: &Graph, timeline: &Timeline, chunks: TokenChunks, delayed: b
     // Largest first, each in the lowest gap that is free for all its life.
     buffers.sort_by_key(|(life, buffer)| (role(*life) != BaseRole::Saved, std::cmp::Reverse(buffer.bytes)));
     // A cast cannot work in place, so in FP8 the backward pass takes over the saved values' room as they die.
-    let casts = timeline.0.iter().any(|&(_, id)| matches!(graph.op(id), Op::Fp8(_)));
+    let casts = timeline.0.iter().any(|&(_, id)| matches!(graph.peek(id), Op::Fp8(_)));
     let mut taken = BTreeMap::<BaseRole, Vec<(Life, Range<u64>)>>::new();
     let (mut views, mut ends) = (BTreeMap::new(), BTreeMap::<_, u64>::new());
     for (life, buffer) in buffers {
@@ -121,7 +121,7 @@ impl<'a> Analysis<'a> {
     fn of(graph: &'a Graph, timeline: &Timeline, chunks: &TokenChunks) -> Self {
         let mut analysis = Analysis { graph, lives: BTreeMap::new(), aliases: Vec::new() };
         for (time, &(_, id)) in timeline.0.iter().enumerate() {
-            let op = graph.op(id);
+            let op = graph.peek(id);
             let mut operands = op.operands();
             operands.retain(|&(_, _, &value)| graph.value(value).home == Home::Temporary);
             // A collective holds its operands for as long as other ops can run beside it.
@@ -148,7 +148,7 @@ impl<'a> Analysis<'a> {
     }
 
     fn leaves(&self, value: ValueId) -> Vec<ValueId> {
-        Some(self.graph.parts(value)).filter(|parts| !parts.is_empty()).unwrap_or(vec![value])
+        Some(self.graph.parts(value)).filter(|parts| !parts.is_empty()).unwrap_or_else(|| vec![value])
     }
 
     fn cols(&self, value: ValueId) -> u64 {

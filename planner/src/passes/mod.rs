@@ -25,7 +25,7 @@ pub mod token_chunks;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use shardwright_plan::DType;
+use shardwright_plan::{DType, Routine};
 
 use crate::ir::Graph;
 use crate::model::units::{Kind, UnitContent};
@@ -62,6 +62,18 @@ impl Compiled {
     pub fn bytes(&self, sections: &[Section], key: &Key) -> u64 {
         let routines = sections.iter().filter_map(|section| self.routines.get(section));
         routines.map(|routine| routine.bytes(key)).max().unwrap_or(0)
+    }
+
+    /// Its routines' bases without their ops, which take nearly all of its memory.
+    pub fn outline(&self) -> Arc<Routines> {
+        let bare = |Unbound { routine, keys }: &Unbound| {
+            let (name, phase, bases) = (routine.name.clone(), routine.phase, routine.bases.clone());
+            Unbound {
+                routine: Routine { name, phase, bases, ops: Vec::new(), labels: Vec::new() },
+                keys: keys.clone(),
+            }
+        };
+        Arc::new(self.routines.iter().map(|(&section, unbound)| (section, bare(unbound))).collect())
     }
 
     /// Whether a router's loss reads the load of the whole step, which takes a forward pass to count.
@@ -136,21 +148,15 @@ pub fn placed(
 }
 
 pub fn lowered(context: &Context, placed: &Placed, after: &mut Checkpoint) -> Result<Compiled, Error> {
-    let storage = placed.storage(context);
-    let routines = routines(placed, &storage, after)?;
-    Ok(placed.compiled(storage, Arc::new(routines)))
-}
-
-pub fn routines(placed: &Placed, storage: &Storage, after: &mut Checkpoint) -> Result<Routines, Error> {
-    let Placed { graph, timeline, memory, .. } = placed;
-    let routines = Lowering { graph, memory, storage }.routines(after.kind, timeline);
+    let (Placed { graph, timeline, memory, .. }, storage) = (placed, placed.storage(context));
+    let routines = Lowering { graph, memory, storage: &storage }.routines(after.kind, timeline);
     // The plan's own verifier checks the routines, once their bases are bound.
     after.pass(
         "lowering",
         || Ok(()),
         || routines.values().map(|unbound| unbound.routine.to_string()).collect(),
     )?;
-    Ok(routines)
+    Ok(placed.compiled(storage, Arc::new(routines)))
 }
 
 /// The passes that a sampler's graph goes through too, so that it joins the same weights. They do not

@@ -75,7 +75,7 @@ pub fn assign(graph: &mut Graph, policy: Policy, router: DType) {
         graph.value_mut(id).dtype = Some(dtype);
     }
     for id in graph.ops() {
-        if let Op::Routing(Routing::Route { logits, .. }) = graph.op(id) {
+        if let Op::Routing(Routing::Route { logits, .. }) = *graph.peek(id) {
             let unbiased = graph.writers(logits).into_iter().find_map(|id| match graph.op(id) {
                 Op::Map(op) => Some(op.inputs[0].x),
                 _ => None,
@@ -85,7 +85,7 @@ pub fn assign(graph: &mut Graph, policy: Policy, router: DType) {
                 .chain(unbiased)
                 .for_each(|value| graph.value_mut(value).dtype = Some(router));
         }
-        if let Op::Delta(op) = graph.op(id) {
+        if let Op::Delta(op) = graph.peek(id) {
             widen_decay(graph, op.decay);
         }
         for (field, access, &value) in graph.op(id).operands() {

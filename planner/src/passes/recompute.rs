@@ -12,10 +12,12 @@ pub fn recompute(graph: &mut Graph, policy: Recompute, regather: bool) {
     let mut pass = Pass { graph, policy, regather, copies: BTreeMap::new() };
     for id in pass.graph.ops() {
         if pass.graph.step(id).purpose == Purpose::Backward {
-            let op = pass.graph.op(id);
+            let old = pass.graph.op(id);
             let op =
-                op.map(|_, access, &value| if access == Access::Read { pass.restore(value) } else { value });
-            pass.graph.replace(id, op);
+                old.map(|_, access, &value| if access == Access::Read { pass.restore(value) } else { value });
+            if op != old {
+                pass.graph.replace(id, op);
+            }
         }
     }
 }
@@ -68,11 +70,11 @@ impl Pass<'_> {
     fn regathers(&self, id: OpId) -> bool {
         // What the experts gather has crossed the network.
         let routes = |value| {
-            self.graph.readers(value).into_iter().any(|id| matches!(self.graph.op(id), Op::Experts(_)))
+            self.graph.readers(value).into_iter().any(|id| matches!(self.graph.peek(id), Op::Experts(_)))
         };
         self.regather
-            && match self.graph.op(id) {
-                Op::Collective(Collective { kind: CollectiveKind::AllGather, out, .. }) => !routes(out),
+            && match self.graph.peek(id) {
+                Op::Collective(Collective { kind: CollectiveKind::AllGather, out, .. }) => !routes(*out),
                 // Attention saves its result with the halo.
                 Op::Splice(op) => op.splits,
                 op => matches!(op, Op::Shuffle { how: Shuffle::Unfold, .. }),
@@ -81,7 +83,7 @@ impl Pass<'_> {
 
     /// Whether it is a product, or joins products, that does not return to the residual stream.
     fn leads_in(&self, id: OpId) -> bool {
-        let op = self.graph.op(id);
+        let op = self.graph.peek(id);
         let returns = |&(_, access, &value): &(_, Access, &ValueId)| {
             access != Access::Read && self.graph.shape(value).has(Axis::Hidden)
         };
@@ -91,7 +93,7 @@ impl Pass<'_> {
     }
 
     fn is_cheap(&self, id: OpId) -> bool {
-        match self.graph.op(id) {
+        match self.graph.peek(id) {
             Op::Norm(norm) => norm.addend.is_none(),
             Op::Map(_)
             | Op::Copy { .. }

@@ -8,7 +8,7 @@ use crate::ir::{Axis, Graph, Purpose, Shape};
 /// The states are saved where nothing is recomputed, and where the rule itself runs again just before its gradient.
 fn keep_states(graph: &mut Graph, policy: Recompute) {
     for id in graph.ops() {
-        let Op::Delta(Delta { saved, gradients: Some(_), .. }) = graph.op(id) else { continue };
+        let Op::Delta(Delta { saved, gradients: Some(_), .. }) = *graph.peek(id) else { continue };
         let forward = graph.writers(saved)[0];
         let keeps_states = policy == Recompute::None || graph.step(forward).purpose == Purpose::Recompute;
         for own in [forward, id] {
@@ -22,13 +22,13 @@ fn keep_states(graph: &mut Graph, policy: Recompute) {
 pub fn size(graph: &mut Graph, policy: Recompute) {
     keep_states(graph, policy);
     for id in graph.ops() {
-        let op = graph.op(id);
+        let op = graph.peek(id);
         let shaped = matches!(op, Op::Convolve(_) | Op::Delta(_)).then(|| graph.shaped(id));
         let (value, elements) = match (op, shaped) {
             (Op::Convolve(Convolve { scratch: Some(scratch), .. }), Some(Op::Convolve(shaped))) => {
-                (scratch, shaped.scratch_elements())
+                (*scratch, shaped.scratch_elements())
             }
-            (Op::Delta(op), Some(Op::Delta(shaped))) => match op.gradients {
+            (Op::Delta(op), Some(Op::Delta(shaped))) => match &op.gradients {
                 Some(gradients) => (gradients.scratch, shaped.memory().scratch_bytes / DType::F32.bytes()),
                 None => (op.saved, shaped.memory().saved_bytes / DType::F32.bytes()),
             },

@@ -10,7 +10,7 @@ use crate::ir::{Graph, Home, OpId, Purpose};
 use crate::passes::exchange::Exchange;
 
 /// The routines of a unit, in the order of their calls.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Section {
     Prepare,
     Forward,
@@ -86,11 +86,11 @@ pub fn schedule(graph: &Graph, delayed: bool, recompute: Recompute, chunked: boo
 }
 
 fn is_collective(graph: &Graph, id: OpId) -> bool {
-    matches!(graph.op(id), Op::Collective(_))
+    matches!(graph.peek(id), Op::Collective(_))
 }
 
 fn is_product(graph: &Graph, id: OpId) -> bool {
-    matches!(graph.op(id), Op::Matmul(_) | Op::GatedMatmulGrad { .. })
+    matches!(graph.peek(id), Op::Matmul(_) | Op::GatedMatmulGrad { .. })
 }
 
 struct Placer<'a> {
@@ -149,7 +149,7 @@ impl Placer<'_> {
 
 /// None for an op that goes with its first reader.
 fn section(graph: &Graph, id: OpId) -> Option<Section> {
-    let op = graph.op(id);
+    let op = graph.peek(id);
     let adds_to_gradient =
         op.operands().iter().any(|&(_, _, &value)| matches!(graph.value(value).home, Home::Gradient(_)));
     match graph.step(id).purpose {
@@ -163,7 +163,7 @@ fn section(graph: &Graph, id: OpId) -> Option<Section> {
 }
 
 pub fn dependencies(graph: &Graph, id: OpId) -> Vec<OpId> {
-    let op = graph.op(id);
+    let op = graph.peek(id);
     let reads = op.operands().into_iter().filter(|(_, access, _)| *access == Access::Read);
     reads.flat_map(|(_, _, &value)| graph.origins(value)).collect()
 }

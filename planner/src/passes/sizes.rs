@@ -40,7 +40,7 @@ impl WeightCasts {
     }
 }
 
-/// What `passes::routines` reads besides: the tensors of each bucket that ops read and add to.
+/// What `passes::lowered` reads besides for its routines: the tensors of each bucket that ops read and add to.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub struct Bases(Vec<[BaseRole; 2]>);
 
@@ -50,7 +50,7 @@ impl Bases {
     }
 }
 
-/// What a unit's storage reads besides.
+/// What it reads for their storage.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub struct Sharing {
     dp: u32,

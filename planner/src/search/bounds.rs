@@ -36,6 +36,10 @@ pub struct Bounds<'a> {
     plain: &'a Chain,
     /// For each sharding, by sort.
     shardings: Vec<(Point, Vec<Sharded>)>,
+    /// No schedule changes it.
+    reserve: Option<u64>,
+    /// The last that were balanced.
+    layers: Vec<u32>,
 }
 
 impl<'a> Bounds<'a> {
@@ -48,7 +52,13 @@ impl<'a> Bounds<'a> {
         let mut known = Loaded::new((table, plain, sorts), context, exact);
         let given = known.load(false, Recompute::None)?;
         let sharded = |&point| (point, given.iter().map(|one| Sharded::of(context, one, point)).collect());
-        Ok(Bounds { shardings: shardings.iter().map(sharded).collect(), known, plain })
+        Ok(Bounds {
+            shardings: shardings.iter().map(sharded).collect(),
+            known,
+            plain,
+            reserve: None,
+            layers: Vec::new(),
+        })
     }
 
     /// For each sharding under any schedule: some stage has the mean of the work and of the state, and one has the largest unit.
@@ -92,14 +102,13 @@ impl<'a> Bounds<'a> {
         let (known, layout, schedule) = (&mut self.known, context.layout, context.schedule());
         known.load(layout.zero_bubble, Recompute::None)?;
         let (sorts, given) = (known.sorts, known.at(false, Recompute::None));
-        let layers = match layout.stage_layers.is_empty() && context.parts() > 1 {
-            true => {
-                let units = sorts.of_units.iter().map(|&sort| given[sort].weight);
-                pipeline::balance(units, context.parts())
-            }
-            false => layout.stage_layers.clone(),
-        };
-        let (parts, count) = (self.plain.parts(&layers), micro_batches(&context.batch(), layout.dp));
+        let is_balanced = layout.stage_layers.is_empty() && context.parts() > 1;
+        if is_balanced && self.layers.len() != context.parts() {
+            self.layers =
+                pipeline::balance(sorts.of_units.iter().map(|&sort| given[sort].weight), context.parts());
+        }
+        let layers = if is_balanced { &self.layers } else { &layout.stage_layers };
+        let (parts, count) = (self.plain.parts(layers), micro_batches(&context.batch(), layout.dp));
         let counting = f64::from(given.iter().any(|one| one.counts));
         let (overlap, mut all) = (Overlap::of(&context.prices()), Vec::new());
         // Exact bounds are for one sharding.
@@ -107,15 +116,11 @@ impl<'a> Bounds<'a> {
             [(point, _)] => (point.zero, point.replicas),
             _ => (0, 1),
         };
-        let reserve = reserve_bytes(context.spec, &Layout { zero, replicas, ..layout.clone() }) as f64;
+        let of_sharding = || reserve_bytes(context.spec, &Layout { zero, replicas, ..layout.clone() });
+        let reserve = *self.reserve.get_or_insert_with(of_sharding) as f64;
         let room = (context.gpu.memory_bytes as f64 - reserve) / MEMORY_SLACK;
-        let mut stages = Vec::from_iter((0..layout.pp).map(|stage| Stage {
-            index: stage,
-            chunks: parts.iter().skip(stage as usize).step_by(layout.pp as usize).cloned().collect(),
-            delayed: schedule.delay(stage) > 0,
-            slots: schedule.slots(stage, layout.pp).into(),
-            sharded: &[],
-        }));
+        let mut stages =
+            Vec::from_iter((0..layout.pp).map(|stage| Stage::new(context, sorts, &parts, stage)));
         for (point, sharded) in &self.shardings {
             let (mut bytes, mut slots) = (0.0f64, Vec::with_capacity(stages.len()));
             for stage in &mut stages {

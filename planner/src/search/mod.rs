@@ -17,6 +17,7 @@ mod stage;
 mod table;
 mod text;
 
+use rayon::prelude::*;
 use serde::Serialize;
 use shardwright_plan::{Layout, Recompute};
 use shardwright_spec::Spec;
@@ -64,7 +65,7 @@ pub fn search(spec: &Spec, overrides: &Overrides, top: usize) -> Result<Ranking,
 
 fn rank(spec: &Spec, overrides: &Overrides, top: usize) -> Result<Ranking, Error> {
     let (space, searcher, found) = with_paired(spec, &Space::of(spec, overrides, true)?, top.max(1))?;
-    let candidates = found.best.iter().map(|(fitting, step)| Candidate::of(spec, &space, fitting, step));
+    let candidates = found.best.par_iter().map(|(fitting, step)| Candidate::of(spec, &space, fitting, step));
     let candidates: Vec<_> = candidates.collect::<Result<_, _>>()?;
     let rivals = reasons::rivals(spec, &searcher, &space, &candidates[0])?;
     searcher.end();

@@ -22,9 +22,41 @@ pub struct Stage<'a> {
     pub slots: f64,
     /// By sort.
     pub sharded: &'a [Sharded],
+    contents: Contents,
+}
+
+/// What no sharding changes, so that it is worked out once.
+#[derive(Default)]
+struct Contents {
+    /// Each sort that it has, with its units that use each of a pair of buffers.
+    sorts: Vec<(usize, [u32; 2])>,
+    /// For the levels of recompute that have been needed.
+    levels: Vec<Level>,
+}
+
+#[derive(Clone, Copy)]
+struct Level {
+    scratch: f64,
+    /// In a slot.
+    held: f64,
+    /// The least scratch of a layer whose recompute is to be chosen.
+    of_one: Option<f64>,
 }
 
 impl Stage<'_> {
+    /// `parts` are the whole pipeline's.
+    pub fn new(context: &Context, sorts: &Sorts, parts: &[Range<usize>], index: u32) -> Self {
+        let (schedule, pp, mut contents) = (context.schedule(), context.layout.pp, Contents::default());
+        let chunks = Vec::from_iter(parts.iter().skip(index as usize).step_by(pp as usize).cloned());
+        contents.sorts.extend((0..sorts.each.len()).map(|sort| (sort, [0; 2])));
+        for unit in chunks.iter().cloned().flatten() {
+            contents.sorts[sorts.of_units[unit]].1[buffer_turn(unit)] += 1;
+        }
+        contents.sorts.retain(|&(_, counts)| counts != [0; 2]);
+        let (delayed, slots) = (schedule.delay(index) > 0, schedule.slots(index, pp).into());
+        Stage { index, chunks, delayed, slots, sharded: &[], contents }
+    }
+
     pub fn units(&self) -> impl Iterator<Item = usize> + '_ {
         self.chunks.iter().cloned().flatten()
     }
@@ -39,32 +71,26 @@ impl Stage<'_> {
 
     /// The bytes of its arena with the first level of recompute that fits `room`, or else with the leanest; and the most
     /// that a slot can then have. As in `fit`, a part of a level fits only if all of it does.
-    pub fn memory(&self, known: &mut Loaded, context: &Context, room: f64) -> Result<(f64, f64), Stop> {
-        let (sorts, mut state, mut buffers) = (known.sorts, 0.0, [[0.0f64; 2]; 2]);
-        for unit in self.units() {
-            let (own, turn) = (&self.sharded[sorts.of_units[unit]], &mut buffers[buffer_turn(unit)]);
-            (state, *turn) = (state + own.state, [0, 1].map(|role| turn[role].max(own.buffers[role])));
+    pub fn memory(&mut self, known: &mut Loaded, context: &Context, room: f64) -> Result<(f64, f64), Stop> {
+        let (mut state, mut buffers) = (0.0, [[0.0f64; 2]; 2]);
+        for &(sort, counts) in &self.contents.sorts {
+            let own = &self.sharded[sort];
+            for (turn, count) in buffers.iter_mut().zip(counts).filter(|&(_, count)| count > 0) {
+                state += f64::from(count) * own.state;
+                *turn = [0, 1].map(|role| turn[role].max(own.buffers[role]));
+            }
         }
         let paired = context.layout.overlap;
         let copies = 1.0 + f64::from(paired);
         let fixed =
             state + buffers.iter().map(|[weights, gradients]| copies * weights + gradients).sum::<f64>();
-        let of_stage = || self.units().map(|unit| sorts.of_units[unit]);
-        // Rough figures know nothing of a delay, which moves some of the backward pass's scratch into the slots.
-        let trusted = f64::from(known.exact || !self.delayed);
-        let scratch =
-            |[forward, backward]: [f64; 2]| forward.max(trusted * backward) + forward * f64::from(paired);
         let (mut least, mut least_scratch) = (f64::INFINITY, 0.0f64);
-        for level in [Recompute::None, Recompute::Selective, Recompute::Full] {
-            let figures = known.load(self.delayed, level)?;
-            let most = scratch(
-                [0, 1].map(|pass| of_stage().map(|sort| figures[sort].scratch[pass]).fold(0.0, f64::max)),
-            );
-            let held = self.chunks.iter().map(|units| Self::held(sorts, figures, units)).fold(0.0, f64::max);
-            // Any one layer may be the only one that has this level.
-            let free =
-                of_stage().filter(|&sort| sorts.each[sort].1).map(|sort| scratch(figures[sort].scratch));
-            let of_one = free.reduce(f64::min);
+        for (at, level) in [Recompute::None, Recompute::Selective, Recompute::Full].into_iter().enumerate() {
+            if at == self.contents.levels.len() {
+                let next = self.level(known, level, paired)?;
+                self.contents.levels.push(next);
+            }
+            let Level { scratch: most, held, of_one } = self.contents.levels[at];
             least_scratch =
                 if level == Recompute::None { most } else { least_scratch.max(of_one.unwrap_or(0.0)) };
             least = least.min(fixed + most + self.slots * held);
@@ -76,6 +102,20 @@ impl Stage<'_> {
             }
         }
         Ok((least, (room - fixed - least_scratch) / self.slots))
+    }
+
+    fn level(&self, known: &mut Loaded, level: Recompute, paired: bool) -> Result<Level, Stop> {
+        // Rough figures know nothing of a delay, which moves some of the backward pass's scratch into the slots.
+        let (sorts, trusted) = (known.sorts, f64::from(known.exact || !self.delayed));
+        let scratch =
+            |[forward, backward]: [f64; 2]| forward.max(trusted * backward) + forward * f64::from(paired);
+        let figures = known.load(self.delayed, level)?;
+        let of_stage = || self.contents.sorts.iter().map(|&(sort, _)| sort);
+        let most = [0, 1].map(|pass| of_stage().map(|sort| figures[sort].scratch[pass]).fold(0.0, f64::max));
+        let held = self.chunks.iter().map(|units| Self::held(sorts, figures, units)).fold(0.0, f64::max);
+        // Any one layer may be the only one that has this level.
+        let free = of_stage().filter(|&sort| sorts.each[sort].1).map(|sort| scratch(figures[sort].scratch));
+        Ok(Level { scratch: scratch(most), held, of_one: free.reduce(f64::min) })
     }
 
     /// With the recompute that a `slot` of so many bytes needs.

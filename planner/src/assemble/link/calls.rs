@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 
+use foldhash::HashMap;
 use shardwright_plan::{BaseRole, Binding, Call, Group, Program, Routine, RoutineId, Span, Stream};
 
 use super::Site;
@@ -17,7 +18,7 @@ use crate::passes::schedule::Section;
 #[derive(Default)]
 pub struct Routines {
     pub all: Vec<Routine>,
-    known: BTreeMap<Use, (RoutineId, Vec<Key>)>,
+    known: HashMap<Use, (RoutineId, Vec<Key>)>,
 }
 
 /// A kind of unit, a section, a bucket, and the bucket's copies or a round's members.
@@ -37,13 +38,20 @@ pub struct Calls<'a> {
     routines: &'a mut Routines,
     pub list: Vec<Call>,
     /// The last call to touch a stored bucket's tensor or one of the two buffers, on each stream.
-    touched: BTreeMap<(BaseRole, usize, Stream), u32>,
+    touched: HashMap<(BaseRole, usize, Stream), u32>,
     waited: BTreeMap<Stream, u32>,
 }
 
 impl<'a> Calls<'a> {
     pub fn new(site: Site<'a>, program: Program, routines: &'a mut Routines) -> Self {
-        Calls { site, program, routines, list: Vec::new(), touched: BTreeMap::new(), waited: BTreeMap::new() }
+        Calls {
+            site,
+            program,
+            routines,
+            list: Vec::new(),
+            touched: HashMap::default(),
+            waited: BTreeMap::new(),
+        }
     }
 
     /// One of a unit's own routines, which must exist.

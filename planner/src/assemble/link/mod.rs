@@ -7,7 +7,7 @@ mod scales;
 mod state;
 mod task;
 
-use shardwright_plan::{Body, ColumnPlace, Constant, Routine, Stage, cuda};
+use shardwright_plan::{Body, ColumnPlace, Constant, Program, Routine, Stage, cuda};
 
 use self::calls::Routines;
 use crate::assemble::arena::Arena;
@@ -34,16 +34,26 @@ fn sites<'a>(context: &'a Context, draft: &'a Draft, units: &'a [&'a Compiled]) 
     draft.stages.iter().map(|(contents, arena)| Site { context, chain, units, contents, arena }).collect()
 }
 
-/// All of a body that its time depends on.
+/// All of a body that a step's time depends on.
 pub fn stages(context: &Context, draft: &Draft) -> (Vec<Routine>, Vec<Stage>) {
+    stages_with(context, draft, |program| !matches!(program, Program::Score | Program::Reduce))
+}
+
+fn stages_with(
+    context: &Context,
+    draft: &Draft,
+    programs: fn(&Program) -> bool,
+) -> (Vec<Routine>, Vec<Stage>) {
     let (units, mut routines) = (draft.units(), Routines::default());
-    let stages = sites(context, draft, &units).into_iter().map(|site| stage(site, &mut routines)).collect();
+    let stages =
+        sites(context, draft, &units).into_iter().map(|site| stage(site, programs, &mut routines)).collect();
     (routines.all, stages)
 }
 
 pub fn link(context: &Context, draft: &Draft) -> Body {
     let units = draft.units();
-    let (sites, (routines, mut stages)) = (sites(context, draft, &units), stages(context, draft));
+    let (sites, (routines, mut stages)) =
+        (sites(context, draft, &units), stages_with(context, draft, |_| true));
     for (pairs, stage) in context.prices().pairs(&routines, &stages).into_iter().zip(&mut stages) {
         stage.pairs = pairs.into_iter().map(|(pair, _)| pair).collect();
     }
@@ -69,7 +79,7 @@ pub fn link(context: &Context, draft: &Draft) -> Body {
     }
 }
 
-fn stage(site: Site, routines: &mut Routines) -> Stage {
+fn stage(site: Site, wanted: fn(&Program) -> bool, routines: &mut Routines) -> Stage {
     let Site { context, units, contents, arena, .. } = site;
     let (mut columns, mut constants) = (Vec::new(), Vec::new());
     for (key, &offset) in &arena.common {
@@ -101,7 +111,7 @@ fn stage(site: Site, routines: &mut Routines) -> Stage {
         max_norm: arena.common[&Key::MaxNorm],
         gradient_norm: arena.common[&Key::Clip],
         ports: contents.chunks.iter().map(|chunk| arena.ports(chunk, units)).collect(),
-        programs: programs::all(site, routines),
+        programs: programs::all(site, wanted, routines),
         pairs: Vec::new(),
     }
 }

@@ -17,9 +17,10 @@ type Turn = (usize, Vec<Section>);
 /// A unit, one of its buckets, and what is done with it.
 type Move = (usize, usize, Exchange);
 
-pub fn all(site: Site, routines: &mut Routines) -> Vec<Listing> {
+/// Those of `wanted` that have any calls.
+pub fn all(site: Site, wanted: fn(&Program) -> bool, routines: &mut Routines) -> Vec<Listing> {
     let mut listings = Vec::new();
-    for program in Program::ALL {
+    for program in Program::ALL.into_iter().filter(wanted) {
         let chunks = if program.is_per_micro_batch() { site.contents.chunks.len() } else { 1 };
         for chunk in 0..chunks {
             let mut calls = Calls::new(site, program, routines);

@@ -12,12 +12,12 @@ pub const RECOMPUTED: &str = " (and its result)";
 
 /// A formula's result that only weight gradients would need saved is written again by the formula's own gradient.
 pub fn result_recomputed(graph: &mut Graph, id: OpId) -> Option<()> {
-    let Op::Map(forward) = &graph.op(id) else { return None };
+    let Op::Map(forward) = graph.peek(id) else { return None };
     let (&[result], Purpose::Forward) = (&forward.outputs[..], graph.step(id).purpose) else { return None };
     let mut readers = graph.readers(result);
     readers.retain(|&reader| graph.step(reader).purpose == Purpose::Backward);
     let is_weight_gradient =
-        |&reader: &OpId| matches!(graph.op(reader), Op::Matmul(Matmul { accumulate: true, .. }));
+        |&reader: &OpId| matches!(graph.peek(reader), Op::Matmul(Matmul { accumulate: true, .. }));
     (!readers.is_empty() && readers.iter().all(is_weight_gradient) && graph.whole(result).is_none())
         .then_some(())?;
     let (at, gradient) = graph.readers(forward.inputs[0].x).into_iter().find_map(|reader| {

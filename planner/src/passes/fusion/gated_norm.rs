@@ -8,9 +8,10 @@ use super::{absorb, is_alone, sole_reader};
 use crate::ir::{Graph, OpId, Purpose, ValueId};
 
 pub fn rewrite(graph: &mut Graph, id: OpId) -> Option<()> {
-    let Op::Norm(norm @ Norm { bias: None, addend: None, gate: None, out: normed, .. }) = graph.op(id) else {
+    let Op::Norm(norm @ Norm { bias: None, addend: None, gate: None, .. }) = graph.peek(id) else {
         return None;
     };
+    let (norm, normed) = (norm.clone(), norm.out);
     (norm.kind != NormKind::Layer && is_alone(graph, normed)).then_some(())?;
     let (forward, backward): (Vec<_>, Vec<_>) =
         graph.readers(normed).into_iter().partition(|&id| graph.step(id).purpose == Purpose::Forward);

@@ -26,7 +26,7 @@ struct Member {
 
 impl Member {
     fn of(graph: &Graph, id: OpId) -> Option<Self> {
-        let matmul = |id| if let Op::Matmul(op) = graph.op(id) { Some((id, op)) } else { None };
+        let matmul = |id| if let Op::Matmul(op) = graph.peek(id) { Some((id, op.clone())) } else { None };
         let adder = |weight| {
             let Home::Weight(slots) = &graph.value(weight).home else { return None };
             graph.writers(graph.find(&Home::Gradient(slots.clone()))?).first().copied()

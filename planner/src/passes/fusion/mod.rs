@@ -94,9 +94,11 @@ pub const PATTERNS: &[Pattern] = &[
 ];
 
 pub fn fuse(graph: &mut Graph) {
+    let mut ops = graph.ops();
     for pattern in PATTERNS {
-        while graph.ops().into_iter().any(|id| (pattern.rewrite)(graph, id).is_some()) {
+        while ops.iter().any(|&id| (pattern.rewrite)(graph, id).is_some()) {
             graph.sweep();
+            ops = graph.ops();
         }
     }
 }
@@ -119,7 +121,7 @@ fn is_alone(graph: &Graph, value: ValueId) -> bool {
 /// If `value` is read only by an addition: that op, its other operand and its result.
 fn sole_sum(graph: &Graph, value: ValueId) -> Option<(OpId, ValueId, ValueId)> {
     let id = sole_reader(graph, value)?;
-    let Op::Add { a, b, out } = graph.op(id) else { return None };
+    let Op::Add { a, b, out } = *graph.peek(id) else { return None };
     (a != b).then_some((id, if a == value { b } else { a }, out))
 }
 
