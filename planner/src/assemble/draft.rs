@@ -26,11 +26,23 @@ impl Draft {
         CompileCache::new(context).draft(context, log)
     }
 
-    fn new(context: &Context, chain: Chain, kinds: Vec<Arc<Compiled>>, wanted: Range<u32>) -> Self {
+    /// A stage whose units have not changed since `earlier` keeps its arena.
+    fn new(
+        context: &Context,
+        chain: Chain,
+        kinds: Vec<Arc<Compiled>>,
+        wanted: Range<u32>,
+        mut earlier: Option<Draft>,
+    ) -> Self {
         let mut draft = Draft { chain, kinds, stages: Vec::new() };
         let units = draft.units();
-        let with_arena = |contents| {
-            let arena = Arena::of(&contents, &units, context.layout);
+        let mut arenas =
+            earlier.as_mut().map(|draft| std::mem::take(&mut draft.stages)).unwrap_or_default().into_iter();
+        let before = earlier.as_ref().map(Draft::units).unwrap_or_default();
+        let with_arena = |contents: stages::Contents| {
+            let kept =
+                arenas.next().filter(|_| contents.units().all(|at| std::ptr::eq(before[at], units[at])));
+            let arena = kept.map_or_else(|| Arena::of(&contents, &units, context.layout), |(_, arena)| arena);
             (contents, arena)
         };
         let contents = stages::contents(context, &draft.chain, &units).into_iter();
@@ -65,7 +77,7 @@ pub struct CompileCache {
     pub plain: Chain,
     fused: Shared<FusedKey, Graph>,
     placed: Shared<PlacedKey, Placed>,
-    /// These two have only `Compiled::outline`. Ops take more to keep than to lower again.
+    /// These two have no ops, which take more to keep than to lower again.
     routines: Shared<(PlacedKey, Bases), Routines>,
     outlines: Shared<(PlacedKey, Sharing), Compiled>,
     /// As `pipeline::seconds`, with the GPUs and whether passes are paired.
@@ -119,21 +131,21 @@ impl CompileCache {
         self.outlines.get((key(), Sharing::of(context.layout)), || {
             let placed = self.placed(context, plain, kind, &mut Checkpoint::new(context, name, None))?;
             let storage = placed.storage(context);
-            let lower = || Ok(self.kind(context, plain, name, kind)?.outline());
+            let lower = || Ok(self.kind(context, plain, name, kind)?.bases());
             let routines = self.routines.get((key(), Bases::of(&storage)), lower)?;
-            Ok(Arc::new(placed.compiled(storage, routines)))
+            Ok(Arc::new(placed.outline(storage, routines)))
         })
     }
 
-    /// What `compile` makes of each of a chain's kinds, from its index there and its index in the plain chain.
+    /// What `compile` makes of each of a chain's kinds, given its index in the plain chain.
     fn kinds(
         &self,
         chain: &Chain,
-        mut compile: impl FnMut(usize, usize, &str, &Kind) -> Result<Arc<Compiled>, Error>,
+        mut compile: impl FnMut(usize, &str, &Kind) -> Result<Arc<Compiled>, Error>,
     ) -> Result<Vec<Arc<Compiled>>, Error> {
         let of_kind = |(index, (name, kind)): (usize, &(String, Kind))| {
             let unit = chain.units.iter().position(|unit| unit.kind == index).expect("a kind has a unit");
-            compile(index, self.plain.units[unit].kind, name, kind)
+            compile(self.plain.units[unit].kind, name, kind)
         };
         chain.kinds.iter().enumerate().map(of_kind).collect()
     }
@@ -162,37 +174,30 @@ impl CompileCache {
 
     pub fn draft(&self, context: &Context, mut log: Option<&mut Vec<Printed>>) -> Result<Draft, Error> {
         let chain = self.plain.cut(context, &self.stage_layers(context)?);
-        let kinds = self.kinds(&chain, |_, plain, name, kind| {
+        let kinds = self.kinds(&chain, |plain, name, kind| {
             let compiled = match log.as_deref_mut() {
                 None => self.kind(context, plain, name, kind),
                 log => passes::run(context, kind, &mut Checkpoint::new(context, name, log)),
             };
             compiled.map(Arc::new)
         })?;
-        Ok(Draft::new(context, chain, kinds, 0..context.layout.pp))
+        Ok(Draft::new(context, chain, kinds, 0..context.layout.pp, None))
     }
 
-    /// A draft of only those stages, which has their memory but cannot be linked until it is `filled`.
-    pub fn sketch(&self, context: &Context, stages: Range<u32>) -> Result<Draft, Error> {
+    /// A draft of only those stages, whose kinds are outlines. An `earlier` one differs only in recompute.
+    pub fn sketch(
+        &self,
+        context: &Context,
+        stages: Range<u32>,
+        earlier: Option<Draft>,
+    ) -> Result<Draft, Error> {
         let chain = self.plain.cut(context, &self.stage_layers(context)?);
         // Which weights need a buffer on the device follows from the ops.
-        let kinds = self.kinds(&chain, |_, plain, name, kind| match context.layout.offload.is_none() {
+        let kinds = self.kinds(&chain, |plain, name, kind| match context.layout.offload.is_none() {
             true => self.outline(context, plain, name, kind),
             false => self.kind(context, plain, name, kind).map(Arc::new),
         })?;
-        Ok(Draft::new(context, chain, kinds, stages))
-    }
-
-    /// A sketch, with the ops of its stages' units.
-    pub fn filled(&self, context: &Context, sketch: Draft) -> Result<Draft, Error> {
-        let units = || sketch.stages.iter().flat_map(|(contents, _)| contents.units());
-        let kinds = self.kinds(&sketch.chain, |index, plain, name, kind| {
-            match units().any(|unit| sketch.chain.units[unit].kind == index) {
-                true => self.kind(context, plain, name, kind).map(Arc::new),
-                false => Ok(Arc::clone(&sketch.kinds[index])),
-            }
-        })?;
-        Ok(Draft { kinds, ..sketch })
+        Ok(Draft::new(context, chain, kinds, stages, earlier))
     }
 }
 

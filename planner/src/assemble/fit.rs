@@ -41,9 +41,9 @@ fn settle_some(
     let ladders = Vec::from_iter(ladders.skip(stages.start as usize).take(stages.len()));
     let room =
         context.gpu.memory_bytes.saturating_sub(crate::cost::reserve::reserve_bytes(context.spec, &layout));
-    let mut try_steps = |steps: &[usize]| {
+    let mut try_steps = |steps: &[usize], earlier| {
         ladders.iter().zip(steps).for_each(|(ladder, &steps)| ladder.climb(steps, &mut layout.recompute));
-        let draft = cache.sketch(&context.with(&layout), stages.clone())?;
+        let draft = cache.sketch(&context.with(&layout), stages.clone(), earlier)?;
         let bytes = draft.stages.iter().map(|(_, arena)| arena.bytes());
         // Megatron-LM has one setting for all stages.
         let bytes: Vec<_> =
@@ -52,7 +52,7 @@ fn settle_some(
     };
     // All stages are searched at once, since none's memory depends on another's recompute.
     let mut tried = vec![0; ladders.len()];
-    let (bytes, mut draft) = try_steps(&tried)?;
+    let (bytes, mut draft) = try_steps(&tried, None)?;
     let bracket = |bytes| Bracket { low: 0, high: 0, bytes: [bytes; 2] };
     let mut brackets: Vec<_> = bytes.into_iter().map(bracket).collect();
     // The first layer of each sort needs more scratch, so memory falls only within each of a ladder's ranges.
@@ -63,7 +63,7 @@ fn settle_some(
         let ends: Vec<_> = brackets.iter().map(|bracket| bracket.high).collect();
         if ends != tried {
             let bytes;
-            ((bytes, draft), tried) = (try_steps(&ends)?, ends);
+            ((bytes, draft), tried) = (try_steps(&ends, Some(draft))?, ends);
             brackets.iter_mut().zip(bytes).for_each(|(bracket, bytes)| bracket.bytes[1] = bytes);
         }
     }
@@ -71,7 +71,7 @@ fn settle_some(
     while !hopeless && brackets.iter().any(|bracket| bracket.low < bracket.high) {
         tried = brackets.iter().map(|bracket| bracket.next(room, round < 3)).collect();
         let bytes;
-        ((bytes, draft), round) = (try_steps(&tried)?, round + 1);
+        ((bytes, draft), round) = (try_steps(&tried, Some(draft))?, round + 1);
         for ((bracket, &steps), bytes) in brackets.iter_mut().zip(&tried).zip(bytes) {
             match bytes <= room {
                 true => (bracket.high, bracket.bytes[1]) = (steps, bytes),
@@ -81,7 +81,7 @@ fn settle_some(
     }
     let ends: Vec<_> = brackets.iter().map(|bracket| bracket.high).collect();
     if ends != tried {
-        (_, draft) = try_steps(&ends)?;
+        (_, draft) = try_steps(&ends, Some(draft))?;
     }
     Ok((layout, draft))
 }

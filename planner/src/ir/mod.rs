@@ -16,10 +16,10 @@ pub use signature::{Axis, Dim, Shape, pattern};
 
 use crate::model::units::Slot;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct ValueId(NodeIndex);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct OpId(NodeIndex);
 
 /// Whose memory a value is.
@@ -213,8 +213,7 @@ impl Graph {
 
     /// Drops the values that no op uses. Parts go only if all those of their whole do.
     pub fn sweep(&mut self) {
-        let is_op = |node| matches!(self.nodes[node], Node::OpNode(_));
-        let used = |value: ValueId| self.nodes.neighbors_undirected(value.0).any(is_op);
+        let used = |value: ValueId| self.nodes.neighbors_undirected(value.0).any(|node| self.is_op(node));
         let siblings = |value| self.whole(value).map(|whole| self.parts(whole)).unwrap_or_default();
         let idle = self.values().filter(|&value| !used(value));
         let unused: Vec<_> = idle.filter(|&value| !siblings(value).into_iter().any(used)).collect();
@@ -286,7 +285,10 @@ impl Graph {
 
     /// In order of rank.
     pub fn ops(&self) -> Vec<OpId> {
-        self.ranked(self.nodes.node_indices())
+        let mut ops = Vec::with_capacity(self.nodes.node_count());
+        ops.extend(self.nodes.node_indices().filter(|&node| self.is_op(node)).map(OpId));
+        ops.sort_by_cached_key(|&id| self.step(id).rank);
+        ops
     }
 
     pub fn readers(&self, value: ValueId) -> Vec<OpId> {
@@ -381,14 +383,14 @@ impl Graph {
     }
 
     fn ranked(&self, nodes: impl Iterator<Item = NodeIndex>) -> Vec<OpId> {
-        let ranked = |node: NodeIndex| match &self.nodes[node] {
-            Node::OpNode(step) => Some(u64::from(step.rank) << 32 | node.index() as u64),
-            Node::Value(_) => None,
-        };
-        let mut ops = Vec::from_iter(nodes.filter_map(ranked));
-        ops.sort_unstable();
+        let mut ops = Vec::from_iter(nodes.filter(|&node| self.is_op(node)).map(OpId));
+        ops.sort_unstable_by_key(|&id| (self.step(id).rank, id));
         ops.dedup();
-        ops.into_iter().map(|both| OpId(NodeIndex::from(both as u32))).collect()
+        ops
+    }
+
+    fn is_op(&self, node: NodeIndex) -> bool {
+        matches!(self.nodes[node], Node::OpNode(_))
     }
 
     fn disconnect(&mut self, node: NodeIndex) {

@@ -1,6 +1,6 @@
 //! From a scheduled graph to routines, whose operands are offsets from bases that `arena` binds for each unit.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{Hash, Hasher};
 
 use shardwright_plan::{
@@ -142,14 +142,20 @@ pub struct Lowering<'a> {
 
 impl Lowering<'_> {
     pub fn routines(&self, owner: &str, timeline: &Timeline) -> BTreeMap<Section, Unbound> {
-        let (mut routines, chunks, mut run_ops) = (BTreeMap::new(), &self.memory.chunks, Vec::new());
-        for (time, &(section, id)) in timeline.0.iter().enumerate() {
-            let routine = routines.entry(section).or_insert_with(|| {
-                let mut unbound = Unbound::new(owner, section);
-                // Ops are large, and so slow to move as the list grows.
-                unbound.routine.ops.reserve_exact(timeline.0.iter().filter(|own| own.0 == section).count());
-                unbound
-            });
+        let sections = BTreeSet::from_iter(timeline.0.iter().map(|&(section, _)| section));
+        sections
+            .into_iter()
+            .map(|section| (section, self.routine(Unbound::new(owner, section), section, timeline)))
+            .collect()
+    }
+
+    /// Adds a section's ops to a routine that has none.
+    pub fn routine(&self, mut unbound: Unbound, section: Section, timeline: &Timeline) -> Unbound {
+        let (routine, chunks, mut run_ops) = (&mut unbound, &self.memory.chunks, Vec::new());
+        let own = timeline.0.iter().enumerate().filter(|(_, own)| own.0 == section);
+        // Ops are large, and so slow to move as the list grows.
+        routine.routine.ops.reserve_exact(own.clone().count());
+        for (time, &(_, id)) in own {
             let (label, source) = (&self.graph.step(id).label, self.graph.peek(id));
             let mut op = source.map(|_, _, &value| self.tensor(routine, value));
             // Only now is it known how many heads a rank has.
@@ -175,7 +181,7 @@ impl Lowering<'_> {
                 }
             }
         }
-        routines
+        unbound
     }
 
     fn tensor(&self, routine: &mut Unbound, value: ValueId) -> Tensor {

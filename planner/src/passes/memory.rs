@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use foldhash::HashMap;
 use shardwright_plan::{BaseRole, DType, Op};
 
 use crate::base::bytes::align;
@@ -46,7 +47,7 @@ impl View {
 }
 
 pub struct Memory {
-    pub views: BTreeMap<ValueId, View>,
+    pub views: HashMap<ValueId, View>,
     pub chunks: TokenChunks,
     /// Where the last value of each role ends.
     ends: BTreeMap<BaseRole, u64>,
@@ -62,7 +63,7 @@ struct Buffer {
 struct Analysis<'a> {
     graph: &'a Graph,
     /// Of the values that have no parts. Touching a whole touches each of its parts.
-    lives: BTreeMap<ValueId, Life>,
+    lives: HashMap<ValueId, Life>,
     /// (time, result, operand): what may be the same view.
     aliases: Vec<(usize, ValueId, ValueId)>,
 }
@@ -71,8 +72,13 @@ struct Analysis<'a> {
 pub fn place(graph: &Graph, timeline: &Timeline, chunks: TokenChunks, delayed: bool) -> Memory {
     let analysis = Analysis::of(graph, timeline, &chunks);
     let mut buffers = analysis.buffers(&chunks);
+    let members = buffers
+        .iter()
+        .enumerate()
+        .flat_map(|(at, buffer)| buffer.values.keys().map(move |&value| (value, at)));
+    let mut homes = HashMap::from_iter(members);
     for &(_, result, operand) in &analysis.aliases {
-        analysis.try_in_place(&mut buffers, result, operand);
+        analysis.try_in_place(&mut buffers, &mut homes, result, operand);
     }
     let sections = |life: Life| (timeline.0[life.first].0, timeline.0[life.last].0);
     let role = |life| match sections(life) {
@@ -84,19 +90,22 @@ pub fn place(graph: &Graph, timeline: &Timeline, chunks: TokenChunks, delayed: b
     };
     let with_life = |buffer: Buffer| {
         let lives = buffer.values.keys().filter_map(|value| analysis.lives.get(value).copied());
-        Some((lives.reduce(Life::union)?, buffer))
+        let life = lives.reduce(Life::union)?;
+        Some((life, role(life), buffer))
     };
     let mut buffers: Vec<_> = buffers.into_iter().filter_map(with_life).collect();
     // Largest first, each in the lowest gap that is free for all its life.
-    buffers.sort_by_key(|(life, buffer)| (role(*life) != BaseRole::Saved, std::cmp::Reverse(buffer.bytes)));
+    buffers.sort_by_key(|(_, role, buffer)| (*role != BaseRole::Saved, std::cmp::Reverse(buffer.bytes)));
     // A cast cannot work in place, so in FP8 the backward pass takes over the saved values' room as they die.
     let casts = timeline.0.iter().any(|&(_, id)| matches!(graph.peek(id), Op::Fp8(_)));
     let mut taken = BTreeMap::<BaseRole, Vec<(Life, Range<u64>)>>::new();
-    let (mut views, mut ends) = (BTreeMap::new(), BTreeMap::<_, u64>::new());
-    for (life, buffer) in buffers {
+    let (mut views, mut ends) = (HashMap::default(), BTreeMap::<_, u64>::new());
+    views.reserve(homes.len());
+    for (life, own, buffer) in buffers {
         let gap = |role| {
             let mut start = 0u64;
-            for (_, range) in taken.get(&role).into_iter().flatten().filter(|other| other.0.meets(life)) {
+            let others = taken.get(&role).map_or(&[][..], Vec::as_slice);
+            for (_, range) in others.iter().filter(|other| other.0.meets(life)) {
                 if range.start >= start.saturating_add(buffer.bytes) {
                     break;
                 }
@@ -106,7 +115,7 @@ pub fn place(graph: &Graph, timeline: &Timeline, chunks: TokenChunks, delayed: b
         };
         let saved = ends.get(&BaseRole::Saved).copied();
         let reused = (casts && sections(life).0 >= Section::InputGradient).then(|| gap(BaseRole::Saved));
-        let (role, start, end) = reused.filter(|gap| Some(gap.2) <= saved).unwrap_or_else(|| gap(role(life)));
+        let (role, start, end) = reused.filter(|gap| Some(gap.2) <= saved).unwrap_or_else(|| gap(own));
         ends.entry(role).and_modify(|last| *last = end.max(*last)).or_insert(end);
         let stride = buffer.cols;
         let taken = taken.entry(role).or_default();
@@ -119,7 +128,7 @@ pub fn place(graph: &Graph, timeline: &Timeline, chunks: TokenChunks, delayed: b
 
 impl<'a> Analysis<'a> {
     fn of(graph: &'a Graph, timeline: &Timeline, chunks: &TokenChunks) -> Self {
-        let mut analysis = Analysis { graph, lives: BTreeMap::new(), aliases: Vec::new() };
+        let mut analysis = Analysis { graph, lives: HashMap::default(), aliases: Vec::new() };
         for (time, &(_, id)) in timeline.0.iter().enumerate() {
             let op = graph.peek(id);
             let mut operands = op.operands();
@@ -175,10 +184,17 @@ impl<'a> Analysis<'a> {
         roots.map(buffer).collect()
     }
 
-    /// Moves the narrower of two values' buffers into the wider, so that the two coincide, if nothing then clashes.
-    fn try_in_place(&self, buffers: &mut Vec<Buffer>, a: ValueId, b: ValueId) -> Option<()> {
+    /// Moves the narrower of two values' buffers into the wider, so that the two coincide, if nothing then clashes. That
+    /// leaves it empty. `homes` has each value's buffer.
+    fn try_in_place(
+        &self,
+        buffers: &mut [Buffer],
+        homes: &mut HashMap<ValueId, usize>,
+        a: ValueId,
+        b: ValueId,
+    ) -> Option<()> {
         let locate = |value| {
-            let index = buffers.iter().position(|buffer| buffer.values.contains_key(&value))?;
+            let index = *homes.get(&value)?;
             Some((buffers[index].cols, index, buffers[index].values[&value]))
         };
         let (a, b) = (locate(a)?, locate(b)?);
@@ -194,7 +210,7 @@ impl<'a> Analysis<'a> {
             |&a: &ValueId| staying.keys().any(|&b| self.clash(a, b, |value| columns.get(&value).copied()));
         (!strided && !moved.keys().any(clash)).then_some(())?;
         buffers[wide].values = columns;
-        buffers.remove(narrow);
+        homes.extend(std::mem::take(&mut buffers[narrow].values).into_keys().map(|value| (value, wide)));
         Some(())
     }
 
@@ -225,12 +241,13 @@ impl Memory {
     /// No two values that are live together share a byte, unless one op hands it from one to the other.
     pub fn check(&self, graph: &Graph, timeline: &Timeline) -> Result<(), String> {
         let analysis = Analysis::of(graph, timeline, &self.chunks);
-        for (&a, &life_a) in &analysis.lives {
+        let lives = BTreeMap::from_iter(analysis.lives.clone());
+        for (&a, &life_a) in &lives {
             let view = self.views.get(&a).ok_or_else(|| format!("`{}` has no place", graph.value(a).name))?;
             let matrix = |view: &View| (view.role, view.start, view.end, view.stride);
             let column =
                 |value| self.views.get(&value).filter(|v| matrix(v) == matrix(view)).map(|v| v.column);
-            for (&b, &life_b) in analysis.lives.range(..a) {
+            for (&b, &life_b) in lives.range(..a) {
                 let other = &self.views[&b];
                 let overlap = view.role == other.role && view.start < other.end && other.start < view.end;
                 let same_matrix = column(b).is_some();

@@ -55,17 +55,27 @@ pub struct Compiled {
     pub storage: Storage,
     /// The tensors under delayed scaling, each by its module's slot.
     pub delayed: Vec<(usize, fp8::TensorRole)>,
+    /// Of an outline, whose routines have no ops: what to lower them from.
+    source: Option<Arc<Placed>>,
 }
 
 impl Compiled {
+    /// With its ops, even from an outline. It must exist.
+    pub fn routine(&self, section: Section) -> Unbound {
+        let own = self.routines[&section].clone();
+        let Some(placed) = &self.source else { return own };
+        let Placed { graph, timeline, memory, .. } = &**placed;
+        Lowering { graph, memory, storage: &self.storage }.routine(own, section, timeline)
+    }
+
     /// The most that one of these routines needs of a base.
     pub fn bytes(&self, sections: &[Section], key: &Key) -> u64 {
         let routines = sections.iter().filter_map(|section| self.routines.get(section));
         routines.map(|routine| routine.bytes(key)).max().unwrap_or(0)
     }
 
-    /// Its routines' bases without their ops, which take nearly all of its memory.
-    pub fn outline(&self) -> Arc<Routines> {
+    /// Its routines without their ops, which take nearly all of its memory.
+    pub fn bases(&self) -> Arc<Routines> {
         let bare = |Unbound { routine, keys }: &Unbound| {
             let (name, phase, bases) = (routine.name.clone(), routine.phase, routine.bases.clone());
             Unbound {
@@ -96,8 +106,9 @@ impl Placed {
         Storage::of(context, &self.graph, Policy::of(context.layout))
     }
 
-    pub fn compiled(&self, storage: Storage, routines: Arc<Routines>) -> Compiled {
-        Compiled { routines, storage, delayed: self.delayed.clone() }
+    /// `routines` are as from `Compiled::bases`.
+    pub fn outline(self: Arc<Self>, storage: Storage, routines: Arc<Routines>) -> Compiled {
+        Compiled { routines, storage, delayed: self.delayed.clone(), source: Some(self) }
     }
 }
 
@@ -156,7 +167,7 @@ pub fn lowered(context: &Context, placed: &Placed, after: &mut Checkpoint) -> Re
         || Ok(()),
         || routines.values().map(|unbound| unbound.routine.to_string()).collect(),
     )?;
-    Ok(placed.compiled(storage, Arc::new(routines)))
+    Ok(Compiled { routines: Arc::new(routines), storage, delayed: placed.delayed.clone(), source: None })
 }
 
 /// The passes that a sampler's graph goes through too, so that it joins the same weights. They do not

@@ -4,6 +4,7 @@
 
 use std::collections::BTreeSet;
 
+use foldhash::{HashMap, HashSet};
 use shardwright_plan::{Access, Op, Phase, Recompute};
 
 use crate::ir::{Graph, Home, OpId, Purpose};
@@ -67,7 +68,14 @@ pub fn schedule(graph: &Graph, delayed: bool, recompute: Recompute, chunked: boo
         .rfind(|&id| is_collective(graph, id))
         .filter(|_| !(delayed || chunked && recompute >= Recompute::Most));
     let spare = of(Section::WeightGradient).filter(|&id| last_collective.is_some() && is_product(graph, id));
-    let mut placer = Placer { graph, timeline: Vec::new(), placed: BTreeSet::new(), spare: spare.collect() };
+    let needs = HashMap::from_iter(graph.ops().into_iter().map(|id| (id, dependencies(graph, id))));
+    let mut placer = Placer {
+        graph,
+        needs: &needs,
+        timeline: Vec::new(),
+        placed: HashSet::default(),
+        spare: spare.collect(),
+    };
     let is_eager = recompute >= Recompute::Most && !delayed && last_collective.is_none();
     let mut waiting = Vec::from_iter(of(Section::WeightGradient).filter(|_| is_eager));
     for &(section, id) in &roots {
@@ -96,7 +104,9 @@ fn is_product(graph: &Graph, id: OpId) -> bool {
 struct Placer<'a> {
     graph: &'a Graph,
     timeline: Vec<(Section, OpId)>,
-    placed: BTreeSet<OpId>,
+    /// Each op's `dependencies`.
+    needs: &'a HashMap<OpId, Vec<OpId>>,
+    placed: HashSet<OpId>,
     /// The weight gradients' GEMMs that may yet move forward.
     spare: Vec<OpId>,
 }
@@ -104,7 +114,7 @@ struct Placer<'a> {
 impl Placer<'_> {
     fn place(&mut self, section: Section, id: OpId) {
         if self.placed.insert(id) {
-            dependencies(self.graph, id).into_iter().for_each(|earlier| self.place(section, earlier));
+            self.needs[&id].iter().for_each(|&earlier| self.place(section, earlier));
             self.timeline.push((section, id));
         }
     }
@@ -113,7 +123,7 @@ impl Placer<'_> {
     fn missing(&self, id: OpId) -> Option<Vec<OpId>> {
         let (mut found, mut next) = (vec![id], 0);
         while let Some(&op) = found.get(next) {
-            for earlier in dependencies(self.graph, op) {
+            for &earlier in &self.needs[&op] {
                 if !self.placed.contains(&earlier) && !found.contains(&earlier) {
                     (self.graph.step(earlier).purpose == Purpose::Recompute).then(|| found.push(earlier))?;
                 }
@@ -128,7 +138,7 @@ impl Placer<'_> {
         if self.spare.is_empty() {
             return;
         }
-        dependencies(self.graph, product).into_iter().for_each(|id| self.place(Section::InputGradient, id));
+        self.needs[&product].iter().for_each(|&id| self.place(Section::InputGradient, id));
         let mut missing = self.spare.iter().filter_map(|&id| self.missing(id)).flatten();
         if let Some(gather) = missing.find(|&id| is_collective(self.graph, id)) {
             self.place(Section::InputGradient, gather);
@@ -137,8 +147,7 @@ impl Placer<'_> {
 
     /// Follows a collective with up to `count` weight gradients that need neither it nor another.
     fn hide(&mut self, collective: OpId, count: usize) {
-        let free =
-            |id: OpId| !is_collective(self.graph, id) && !dependencies(self.graph, id).contains(&collective);
+        let free = |id: OpId| !is_collective(self.graph, id) && !self.needs[&id].contains(&collective);
         let ready =
             self.spare.iter().filter(|&&id| self.missing(id).is_some_and(|ops| ops.into_iter().all(free)));
         let ready: Vec<_> = ready.copied().take(count).collect();
@@ -151,12 +160,14 @@ impl Placer<'_> {
 fn section(graph: &Graph, id: OpId) -> Option<Section> {
     let op = graph.peek(id);
     let adds_to_gradient =
-        op.operands().iter().any(|&(_, _, &value)| matches!(graph.value(value).home, Home::Gradient(_)));
+        || op.operands().iter().any(|&(_, _, &value)| matches!(graph.value(value).home, Home::Gradient(_)));
     match graph.step(id).purpose {
         Purpose::Prepare => Some(Section::Prepare),
         Purpose::Forward => Some(Section::Forward),
         Purpose::Score => Some(Section::Score),
-        Purpose::Backward if adds_to_gradient && !op.gives_both_gradients() => Some(Section::WeightGradient),
+        Purpose::Backward if adds_to_gradient() && !op.gives_both_gradients() => {
+            Some(Section::WeightGradient)
+        }
         Purpose::Backward => Some(Section::InputGradient),
         Purpose::Recompute => None,
     }

@@ -12,7 +12,7 @@ pub type Tokens = (u32, bool, u32, u64, Span);
 pub type Routed = (u64, u32, u32, Span);
 
 /// What `passes::fused` reads.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Sizes {
     pub tokens: Tokens,
     /// If the unit has experts.

@@ -21,7 +21,7 @@ use crate::{Error, layout};
 const BATCH: usize = 1024;
 /// How far above the least bound theirs may be: to be bounded, and to be compiled. Some of that work turns out to be
 /// needless, but threads wait for each other less often.
-const REACH: [f64; 2] = [1.08, 1.03];
+const REACH: [f64; 2] = [1.15, 1.05];
 /// The shapes that cannot fit are looked through so many at a time.
 const LEANEST_BATCH: usize = 128;
 

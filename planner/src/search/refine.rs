@@ -149,9 +149,7 @@ impl Player<'_> {
         let (context, (schedule, count)) = (context.with(&layout), timing(&layout));
         // If it does not fit, all stages are needed to say by how much.
         Ok(Refined::Probed(match fit::holds(&context, &draft) {
-            true => {
-                times(&context, &self.cache.filled(&context, draft)?, stage)[0].least(schedule, count, waits)
-            }
+            true => times(&context, &draft, stage)[0].least(schedule, count, waits),
             false => 0.0,
         }))
     }
@@ -186,7 +184,6 @@ impl Player<'_> {
             if space.megatron {
                 megatron::check_layout(self.spec, &layout)?;
             }
-            let draft = self.cache.filled(&context, draft)?;
             let (stages, host_bytes) = (times(&context, &draft, 0), draft.host_bytes());
             outcome = Ok(Arc::new(Fitting { stages, layout: layout.clone(), peak_bytes, host_bytes }));
         }

@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use foldhash::HashSet;
 use rayon::prelude::*;
 use shardwright_plan::Recompute;
 
@@ -16,7 +17,7 @@ use crate::passes::{self, Checkpoint};
 use crate::{Context, Error};
 
 /// A kind of the plain chain, and how it is compiled.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Variant {
     pub kind: usize,
     pub recompute: Recompute,
@@ -86,14 +87,15 @@ impl Table {
         ask: impl Fn(&Table, &Q) -> Result<A, Stop> + Sync,
         compile: impl Fn(&Q, &[Variant]) -> Vec<Measured> + Sync,
     ) -> Vec<Result<A, Error>> {
-        let (mut answers, mut open) = (BTreeMap::new(), Vec::from_iter(0..questions.len()));
+        let (mut answers, mut open) =
+            (Vec::from_iter(questions.iter().map(|_| None)), Vec::from_iter(0..questions.len()));
         while !open.is_empty() {
             let tried: Vec<_> = open.par_drain(..).map(|at| (at, ask(self, &questions[at]))).collect();
             let mut wanted = Vec::new();
             for (at, outcome) in tried {
                 match outcome {
-                    Ok(answer) => _ = answers.insert(at, Ok(answer)),
-                    Err(Stop::Refused(why)) => _ = answers.insert(at, Err(why)),
+                    Ok(answer) => answers[at] = Some(Ok(answer)),
+                    Err(Stop::Refused(why)) => answers[at] = Some(Err(why)),
                     Err(Stop::Lacks(wants)) => {
                         open.push(at);
                         wanted.extend(wants.into_iter().map(|want| (at, want)));
@@ -109,11 +111,13 @@ impl Table {
                 }
             }
         }
-        answers.into_values().collect()
+        answers.into_iter().flatten().collect()
     }
 
     /// Few compilations that give all that is wanted, each with a question that wants it.
-    fn jobs(&self, wanted: Vec<(usize, Want)>) -> Vec<(usize, Sizes, Vec<Variant>)> {
+    fn jobs(&self, mut wanted: Vec<(usize, Want)>) -> Vec<(usize, Sizes, Vec<Variant>)> {
+        let mut seen = HashSet::default();
+        wanted.retain(|(_, want)| seen.insert((want.whole(), want.exact)));
         let (mut jobs, mut rests, mut routes) = (BTreeMap::new(), BTreeSet::new(), BTreeSet::new());
         for (at, want) in wanted {
             if let Some((rest, experts)) = want.halves() {

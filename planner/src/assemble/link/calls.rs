@@ -57,9 +57,7 @@ impl<'a> Calls<'a> {
     /// One of a unit's own routines, which must exist.
     pub fn compute(&mut self, unit: usize, section: Section) {
         let units = self.site.units;
-        self.cached(unit, section, (0, Group::default()), Stream::Compute, || {
-            units[unit].routines[&section].clone()
-        });
+        self.cached(unit, section, (0, Group::default()), Stream::Compute, || units[unit].routine(section));
     }
 
     /// One of the routines of a unit's bucket.
