@@ -10,7 +10,7 @@ use crate::model::units::Chain;
 use crate::passes::sizes::Sizes;
 
 /// A sort is rare beside one with so many times its units.
-const RARE: usize = 8;
+const RARE: usize = 4;
 
 /// A space's units, by what sets them apart before it has stages.
 pub struct Sorts {
