@@ -1,5 +1,7 @@
 //! A plan up to the point where its size is known, and the work that drafts of one model share.
 
+use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use shardwright_plan::{Layout, Recompute};
@@ -8,9 +10,9 @@ use crate::assemble::arena::Arena;
 use crate::assemble::{pipeline, stages};
 use crate::base::memo::Memo;
 use crate::ir::Graph;
-use crate::model::units::{self, Chain, Kind};
-use crate::passes::sizes::{Sharing, Sizes, WeightCasts};
-use crate::passes::{self, Checkpoint, Compiled, Placed, Printed};
+use crate::model::units::{self, Chain, Kind, Unit};
+use crate::passes::sizes::{Bases, Sharing, Sizes, WeightCasts};
+use crate::passes::{self, Checkpoint, Compiled, Placed, Printed, Routines};
 use crate::{Context, Error};
 
 pub struct Draft {
@@ -22,6 +24,30 @@ pub struct Draft {
 impl Draft {
     pub fn of(context: &Context, log: Option<&mut Vec<Printed>>) -> Result<Self, Error> {
         CompileCache::new(context).draft(context, log)
+    }
+
+    /// A stage whose units have not changed since `earlier` keeps its arena.
+    fn new(
+        context: &Context,
+        chain: Chain,
+        kinds: Vec<Arc<Compiled>>,
+        wanted: Range<u32>,
+        mut earlier: Option<Draft>,
+    ) -> Self {
+        let mut draft = Draft { chain, kinds, stages: Vec::new() };
+        let units = draft.units();
+        let mut arenas =
+            earlier.as_mut().map(|draft| std::mem::take(&mut draft.stages)).unwrap_or_default().into_iter();
+        let before = earlier.as_ref().map(Draft::units).unwrap_or_default();
+        let with_arena = |contents: stages::Contents| {
+            let kept =
+                arenas.next().filter(|_| contents.units().all(|at| std::ptr::eq(before[at], units[at])));
+            let arena = kept.map_or_else(|| Arena::of(&contents, &units, context.layout), |(_, arena)| arena);
+            (contents, arena)
+        };
+        let contents = stages::contents(context, &draft.chain, &units).into_iter();
+        draft.stages = contents.skip(wanted.start as usize).take(wanted.len()).map(with_arena).collect();
+        draft
     }
 
     pub fn units(&self) -> Vec<&Compiled> {
@@ -51,53 +77,77 @@ pub struct CompileCache {
     pub plain: Chain,
     fused: Shared<FusedKey, Graph>,
     placed: Shared<PlacedKey, Placed>,
-    lowered: Shared<(PlacedKey, Sharing), Compiled>,
+    /// These two have no ops, which take more to keep than to lower again.
+    routines: Shared<(PlacedKey, Bases), Routines>,
+    outlines: Shared<(PlacedKey, Sharing), Compiled>,
+    /// As `pipeline::seconds`, with the GPUs and whether passes are paired.
+    seconds: Memo<(FusedKey, Recompute, u32, bool), Result<f64, Error>>,
 }
 
 impl CompileCache {
     pub fn new(context: &Context) -> Self {
-        let (fused, placed, lowered) = Default::default();
-        CompileCache { plain: units::chain(context), fused, placed, lowered }
+        let (fused, placed, routines, outlines, seconds) = Default::default();
+        CompileCache { plain: units::chain(context), fused, placed, routines, outlines, seconds }
     }
 
-    /// Drops what is quickest to make again, and least often shared.
-    pub fn trim(&self) {
-        self.lowered.clear();
+    /// On all cores.
+    pub fn clear(&self) {
+        self.outlines.clear();
+        self.routines.clear();
+        self.placed.clear();
+        self.fused.clear();
     }
 
-    /// `kind` is the plain chain's of that index, but for recompute and delay.
-    fn kind(
+    fn placed(
         &self,
         context: &Context,
         plain: usize,
-        (name, kind): &(String, Kind),
-    ) -> Result<Arc<Compiled>, Error> {
-        let (sizes, after) = ((plain, Sizes::of(context, kind)), &mut Checkpoint::new(context, name, None));
-        let key = || (sizes, kind.recompute, kind.delayed, WeightCasts::of(context, kind));
-        self.lowered.get((key(), Sharing::of(context.layout)), || {
-            let placed = self.placed.get(key(), || {
-                let fused = self.fused.get(sizes, || passes::fused(context, kind, after).map(Arc::new))?;
-                passes::placed(context, kind, Graph::clone(&fused), after).map(Arc::new)
-            })?;
-            passes::lowered(context, &placed, after).map(Arc::new)
+        kind: &Kind,
+        after: &mut Checkpoint,
+    ) -> Result<Arc<Placed>, Error> {
+        let key = placed_key(context, plain, kind);
+        let sizes = key.0;
+        self.placed.get(key, || {
+            let fused = self.fused.get(sizes, || passes::fused(context, kind, after).map(Arc::new))?;
+            passes::placed(context, kind, Graph::clone(&fused), after).map(Arc::new)
         })
     }
 
-    fn kinds(
+    /// `kind` is the plain chain's of that index, but for recompute and delay.
+    pub fn kind(&self, context: &Context, plain: usize, name: &str, kind: &Kind) -> Result<Compiled, Error> {
+        let after = &mut Checkpoint::new(context, name, None);
+        passes::lowered(context, &*self.placed(context, plain, kind, after)?, after)
+    }
+
+    /// As `kind`, without ops.
+    fn outline(
         &self,
         context: &Context,
+        plain: usize,
+        name: &str,
+        kind: &Kind,
+    ) -> Result<Arc<Compiled>, Error> {
+        let key = || placed_key(context, plain, kind);
+        self.outlines.get((key(), Sharing::of(context.layout)), || {
+            let placed = self.placed(context, plain, kind, &mut Checkpoint::new(context, name, None))?;
+            let storage = placed.storage(context);
+            let lower = || Ok(self.kind(context, plain, name, kind)?.bases());
+            let routines = self.routines.get((key(), Bases::of(&storage)), lower)?;
+            Ok(Arc::new(placed.outline(storage, routines)))
+        })
+    }
+
+    /// What `compile` makes of each of a chain's kinds, given its index in the plain chain.
+    fn kinds(
+        &self,
         chain: &Chain,
-        mut log: Option<&mut Vec<Printed>>,
+        mut compile: impl FnMut(usize, &str, &Kind) -> Result<Arc<Compiled>, Error>,
     ) -> Result<Vec<Arc<Compiled>>, Error> {
-        let compile = |(index, named @ (name, kind)): (usize, &(String, Kind))| {
-            if log.is_some() {
-                let after = &mut Checkpoint::new(context, name, log.as_deref_mut());
-                return passes::run(context, kind, after).map(Arc::new);
-            }
+        let of_kind = |(index, (name, kind)): (usize, &(String, Kind))| {
             let unit = chain.units.iter().position(|unit| unit.kind == index).expect("a kind has a unit");
-            self.kind(context, self.plain.units[unit].kind, named)
+            compile(self.plain.units[unit].kind, name, kind)
         };
-        chain.kinds.iter().enumerate().map(compile).collect()
+        chain.kinds.iter().enumerate().map(of_kind).collect()
     }
 
     /// The layout's, or else balanced by cost. That is without ZeRO, as a search's bounds are.
@@ -107,22 +157,50 @@ impl CompileCache {
         }
         let plain = Layout { zero: 0, replicas: 1, ..context.layout.clone() };
         let context = &context.with(&plain);
-        let (chain, prices) = (self.plain.cut(context, &[]), context.prices());
-        let kinds = self.kinds(context, &chain, None)?;
-        let seconds = Vec::from_iter(kinds.iter().map(|kind| pipeline::seconds(&prices, kind)));
-        Ok(pipeline::balance(chain.per_unit(&seconds).into_iter().copied(), context.parts()))
+        let (prices, mut known) = (context.prices(), BTreeMap::new());
+        let of_unit = |unit: &Unit| {
+            let ((name, kind), recompute) =
+                (&self.plain.kinds[unit.kind], self.plain.recompute(unit, &plain));
+            let price = || {
+                let compiled = self.kind(context, unit.kind, name, &Kind { recompute, ..kind.clone() })?;
+                Ok(pipeline::seconds(&prices, &compiled))
+            };
+            let key = || ((unit.kind, Sizes::of(context, kind)), recompute, plain.gpus, plain.overlap);
+            known.entry((unit.kind, recompute)).or_insert_with(|| self.seconds.get(key(), price)).clone()
+        };
+        let seconds: Vec<_> = self.plain.units.iter().map(of_unit).collect::<Result<_, _>>()?;
+        Ok(pipeline::balance(seconds.into_iter(), context.parts()))
     }
 
-    pub fn draft(&self, context: &Context, log: Option<&mut Vec<Printed>>) -> Result<Draft, Error> {
-        let stage_layers = self.stage_layers(context)?;
-        let chain = self.plain.cut(context, &stage_layers);
-        let mut draft = Draft { kinds: self.kinds(context, &chain, log)?, chain, stages: Vec::new() };
-        let units = draft.units();
-        let with_arena = |contents| {
-            let arena = Arena::of(&contents, &units, context.layout);
-            (contents, arena)
-        };
-        draft.stages = stages::contents(context, &draft.chain, &units).into_iter().map(with_arena).collect();
-        Ok(draft)
+    pub fn draft(&self, context: &Context, mut log: Option<&mut Vec<Printed>>) -> Result<Draft, Error> {
+        let chain = self.plain.cut(context, &self.stage_layers(context)?);
+        let kinds = self.kinds(&chain, |plain, name, kind| {
+            let compiled = match log.as_deref_mut() {
+                None => self.kind(context, plain, name, kind),
+                log => passes::run(context, kind, &mut Checkpoint::new(context, name, log)),
+            };
+            compiled.map(Arc::new)
+        })?;
+        Ok(Draft::new(context, chain, kinds, 0..context.layout.pp, None))
     }
+
+    /// A draft of only those stages, whose kinds are outlines. An `earlier` one differs only in recompute.
+    pub fn sketch(
+        &self,
+        context: &Context,
+        stages: Range<u32>,
+        earlier: Option<Draft>,
+    ) -> Result<Draft, Error> {
+        let chain = self.plain.cut(context, &self.stage_layers(context)?);
+        // Which weights need a buffer on the device follows from the ops.
+        let kinds = self.kinds(&chain, |plain, name, kind| match context.layout.offload.is_none() {
+            true => self.outline(context, plain, name, kind),
+            false => self.kind(context, plain, name, kind).map(Arc::new),
+        })?;
+        Ok(Draft::new(context, chain, kinds, stages, earlier))
+    }
+}
+
+fn placed_key(context: &Context, plain: usize, kind: &Kind) -> PlacedKey {
+    ((plain, Sizes::of(context, kind)), kind.recompute, kind.delayed, WeightCasts::of(context, kind))
 }

@@ -1,7 +1,7 @@
 //! Holds a plan against its GPU's memory, and chooses `recompute = auto`.
 
 use std::collections::BTreeMap;
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 
 use shardwright_plan::{Category, Layout, Recompute};
 use shardwright_spec::Spec;
@@ -11,19 +11,39 @@ use crate::base::bytes::human;
 use crate::{CompileCache, Context, Draft, Error, layout};
 
 /// Cuts the stages, and gives each one's `automatic` layers the least recompute with which it fits: selective for one
-/// after another, then full. A stage that cannot fit gets full for all, for `check` to refuse.
+/// after another, then full. A stage that cannot fit gets full for all, for `check` to refuse. The draft is a sketch.
 pub fn settle(
     cache: &CompileCache,
     context: &Context,
     automatic: &[usize],
 ) -> Result<(Layout, Draft), Error> {
+    settle_some(cache, context, automatic, 0..context.layout.pp)
+}
+
+/// As `settle` for one stage, which is then all that the draft has. Not for Megatron-LM.
+pub fn settle_stage(
+    cache: &CompileCache,
+    context: &Context,
+    automatic: &[usize],
+    stage: u32,
+) -> Result<(Layout, Draft), Error> {
+    settle_some(cache, context, automatic, stage..stage + 1)
+}
+
+fn settle_some(
+    cache: &CompileCache,
+    context: &Context,
+    automatic: &[usize],
+    stages: Range<u32>,
+) -> Result<(Layout, Draft), Error> {
     let mut layout = Layout { stage_layers: cache.stage_layers(context)?, ..context.layout.clone() };
-    let ladders = Ladder::of_stages(context, &layout.stage_layers, automatic);
+    let ladders = Ladder::of_stages(context, &layout.stage_layers, automatic).into_iter();
+    let ladders = Vec::from_iter(ladders.skip(stages.start as usize).take(stages.len()));
     let room =
         context.gpu.memory_bytes.saturating_sub(crate::cost::reserve::reserve_bytes(context.spec, &layout));
-    let mut try_steps = |steps: &[usize]| {
+    let mut try_steps = |steps: &[usize], earlier| {
         ladders.iter().zip(steps).for_each(|(ladder, &steps)| ladder.climb(steps, &mut layout.recompute));
-        let draft = cache.draft(&context.with(&layout), None)?;
+        let draft = cache.sketch(&context.with(&layout), stages.clone(), earlier)?;
         let bytes = draft.stages.iter().map(|(_, arena)| arena.bytes());
         // Megatron-LM has one setting for all stages.
         let bytes: Vec<_> =
@@ -32,7 +52,7 @@ pub fn settle(
     };
     // All stages are searched at once, since none's memory depends on another's recompute.
     let mut tried = vec![0; ladders.len()];
-    let (bytes, mut draft) = try_steps(&tried)?;
+    let (bytes, mut draft) = try_steps(&tried, None)?;
     let bracket = |bytes| Bracket { low: 0, high: 0, bytes: [bytes; 2] };
     let mut brackets: Vec<_> = bytes.into_iter().map(bracket).collect();
     // The first layer of each sort needs more scratch, so memory falls only within each of a ladder's ranges.
@@ -43,7 +63,7 @@ pub fn settle(
         let ends: Vec<_> = brackets.iter().map(|bracket| bracket.high).collect();
         if ends != tried {
             let bytes;
-            ((bytes, draft), tried) = (try_steps(&ends)?, ends);
+            ((bytes, draft), tried) = (try_steps(&ends, Some(draft))?, ends);
             brackets.iter_mut().zip(bytes).for_each(|(bracket, bytes)| bracket.bytes[1] = bytes);
         }
     }
@@ -51,7 +71,7 @@ pub fn settle(
     while !hopeless && brackets.iter().any(|bracket| bracket.low < bracket.high) {
         tried = brackets.iter().map(|bracket| bracket.next(room, round < 3)).collect();
         let bytes;
-        ((bytes, draft), round) = (try_steps(&tried)?, round + 1);
+        ((bytes, draft), round) = (try_steps(&tried, Some(draft))?, round + 1);
         for ((bracket, &steps), bytes) in brackets.iter_mut().zip(&tried).zip(bytes) {
             match bytes <= room {
                 true => (bracket.high, bracket.bytes[1]) = (steps, bytes),
@@ -61,7 +81,7 @@ pub fn settle(
     }
     let ends: Vec<_> = brackets.iter().map(|bracket| bracket.high).collect();
     if ends != tried {
-        (_, draft) = try_steps(&ends)?;
+        (_, draft) = try_steps(&ends, Some(draft))?;
     }
     Ok((layout, draft))
 }

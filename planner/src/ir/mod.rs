@@ -16,10 +16,10 @@ pub use signature::{Axis, Dim, Shape, pattern};
 
 use crate::model::units::Slot;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct ValueId(NodeIndex);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct OpId(NodeIndex);
 
 /// Whose memory a value is.
@@ -213,10 +213,9 @@ impl Graph {
 
     /// Drops the values that no op uses. Parts go only if all those of their whole do.
     pub fn sweep(&mut self) {
-        let is_op = |node| matches!(self.nodes[node], Node::OpNode(_));
-        let used = |value: ValueId| self.nodes.neighbors_undirected(value.0).any(is_op);
-        let siblings = |value| self.whole(value).map_or(vec![value], |whole| self.parts(whole));
-        let idle = self.values().filter(|&value| self.whole(value).is_some() || !used(value));
+        let used = |value: ValueId| self.nodes.neighbors_undirected(value.0).any(|node| self.is_op(node));
+        let siblings = |value| self.whole(value).map(|whole| self.parts(whole)).unwrap_or_default();
+        let idle = self.values().filter(|&value| !used(value));
         let unused: Vec<_> = idle.filter(|&value| !siblings(value).into_iter().any(used)).collect();
         for value in unused {
             self.nodes.remove_node(value.0);
@@ -260,7 +259,12 @@ impl Graph {
     }
 
     pub fn op(&self, id: OpId) -> Op<ValueId> {
-        self.step(id).op.clone()
+        self.peek(id).clone()
+    }
+
+    /// As `op`, without the copy.
+    pub fn peek(&self, id: OpId) -> &Op<ValueId> {
+        &self.step(id).op
     }
 
     /// The op over dense tensors of its operands' sizes and types.
@@ -281,7 +285,10 @@ impl Graph {
 
     /// In order of rank.
     pub fn ops(&self) -> Vec<OpId> {
-        self.ranked(self.nodes.node_indices())
+        let mut ops = Vec::with_capacity(self.nodes.node_count());
+        ops.extend(self.nodes.node_indices().filter(|&node| self.is_op(node)).map(OpId));
+        ops.sort_by_cached_key(|&id| self.step(id).rank);
+        ops
     }
 
     pub fn readers(&self, value: ValueId) -> Vec<OpId> {
@@ -326,7 +333,7 @@ impl Graph {
 
     /// The op and its inputs, if it is a formula of values that all have one shape and type, which a tuned kernel can take.
     pub fn plain_map(&self, id: OpId) -> Option<(Map<ValueId>, Vec<ValueId>)> {
-        let Op::Map(op) = self.op(id) else { return None };
+        let Op::Map(op) = self.peek(id) else { return None };
         let inputs: Vec<_> = op.inputs.iter().map(|input| input.x).collect();
         let first = *op.outputs.first()?;
         let is_alike = |&value: &ValueId| {
@@ -334,7 +341,8 @@ impl Graph {
         };
         let is_plain =
             op.sums.is_empty() && op.padding.is_none() && inputs.iter().chain(&op.outputs).all(is_alike);
-        (is_plain && op.cols.is_multiple_of(8) && !self.shape(first).has(Axis::Sum)).then_some((op, inputs))
+        (is_plain && op.cols.is_multiple_of(8) && !self.shape(first).has(Axis::Sum))
+            .then(|| (op.clone(), inputs))
     }
 
     /// Whether a gradient passes from an op into one of its operands.
@@ -375,11 +383,14 @@ impl Graph {
     }
 
     fn ranked(&self, nodes: impl Iterator<Item = NodeIndex>) -> Vec<OpId> {
-        let mut ops: Vec<_> =
-            nodes.filter(|&node| matches!(self.nodes[node], Node::OpNode(_))).map(OpId).collect();
-        ops.sort_by_key(|&id| (self.step(id).rank, id));
+        let mut ops = Vec::from_iter(nodes.filter(|&node| self.is_op(node)).map(OpId));
+        ops.sort_unstable_by_key(|&id| (self.step(id).rank, id));
         ops.dedup();
         ops
+    }
+
+    fn is_op(&self, node: NodeIndex) -> bool {
+        matches!(self.nodes[node], Node::OpNode(_))
     }
 
     fn disconnect(&mut self, node: NodeIndex) {

@@ -1,6 +1,7 @@
 //! From a scheduled graph to routines, whose operands are offsets from bases that `arena` binds for each unit.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::hash::{Hash, Hasher};
 
 use shardwright_plan::{
     Base, BaseId, BaseRole, Column, DType, Feed, Op, Routine, Share, Tensor, VIEW_ALIGNMENT,
@@ -42,6 +43,17 @@ pub enum Key {
     Feed(Feed),
     /// That of a sampler's op, by the op's index.
     Cache(usize),
+}
+
+/// By no more than tells a unit's keys apart.
+impl Hash for Key {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        let at = match *self {
+            Key::State(_, at) | Key::Piece(_, at) | Key::Hyper(at) | Key::Squares(at) => at,
+            _ => 0,
+        };
+        (std::mem::discriminant(self), self.role(), at).hash(state);
+    }
 }
 
 impl Key {
@@ -130,24 +142,36 @@ pub struct Lowering<'a> {
 
 impl Lowering<'_> {
     pub fn routines(&self, owner: &str, timeline: &Timeline) -> BTreeMap<Section, Unbound> {
-        let (mut routines, chunks, mut run_ops) = (BTreeMap::new(), &self.memory.chunks, Vec::new());
-        for (time, &(section, id)) in timeline.0.iter().enumerate() {
-            let routine = routines.entry(section).or_insert_with(|| Unbound::new(owner, section));
-            let mut op = self.graph.op(id);
+        let sections = BTreeSet::from_iter(timeline.0.iter().map(|&(section, _)| section));
+        sections
+            .into_iter()
+            .map(|section| (section, self.routine(Unbound::new(owner, section), section, timeline)))
+            .collect()
+    }
+
+    /// Adds a section's ops to a routine that has none.
+    pub fn routine(&self, mut unbound: Unbound, section: Section, timeline: &Timeline) -> Unbound {
+        let (routine, chunks, mut run_ops) = (&mut unbound, &self.memory.chunks, Vec::new());
+        let own = timeline.0.iter().enumerate().filter(|(_, own)| own.0 == section);
+        // Ops are large, and so slow to move as the list grows.
+        routine.routine.ops.reserve_exact(own.clone().count());
+        for (time, &(_, id)) in own {
+            let (label, source) = (&self.graph.step(id).label, self.graph.peek(id));
+            let mut op = source.map(|_, _, &value| self.tensor(routine, value));
             // Only now is it known how many heads a rank has.
-            if let Op::Columns { heads, x, .. } = &mut op
+            if let (Op::Columns { heads, .. }, Op::Columns { x, .. }) = (&mut op, source)
                 && let shape = self.graph.shape(*x)
                 && let [_, .., head] = &shape.cols[..]
             {
                 *heads = Some(shape.col_count() / head.size);
             }
-            let (label, op) =
-                (&self.graph.step(id).label, op.map(|_, _, &value| (value, self.tensor(routine, value))));
             let Some(run) = chunks.at(time) else {
-                routine.push(label, op.map(|_, _, operand| operand.1));
+                routine.push(label, op);
                 continue;
             };
-            run_ops.push((label, op));
+            let mut values = source.operands().into_iter().map(|(.., &value)| value);
+            run_ops
+                .push((label, op.map(|_, _, &tensor| (values.next().expect("it is the same op"), tensor))));
             if time + 1 == run.times.end {
                 let ops = std::mem::take(&mut run_ops);
                 for (chunk, (label, op)) in
@@ -157,7 +181,7 @@ impl Lowering<'_> {
                 }
             }
         }
-        routines
+        unbound
     }
 
     fn tensor(&self, routine: &mut Unbound, value: ValueId) -> Tensor {

@@ -23,8 +23,9 @@ pub mod storage;
 pub mod token_chunks;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use shardwright_plan::DType;
+use shardwright_plan::{DType, Routine};
 
 use crate::ir::Graph;
 use crate::model::units::{Kind, UnitContent};
@@ -47,18 +48,42 @@ pub struct Printed {
     pub text: String,
 }
 
+pub type Routines = BTreeMap<Section, Unbound>;
+
 pub struct Compiled {
-    pub routines: BTreeMap<Section, Unbound>,
+    pub routines: Arc<Routines>,
     pub storage: Storage,
     /// The tensors under delayed scaling, each by its module's slot.
     pub delayed: Vec<(usize, fp8::TensorRole)>,
+    /// Of an outline, whose routines have no ops: what to lower them from.
+    source: Option<Arc<Placed>>,
 }
 
 impl Compiled {
+    /// With its ops, even from an outline. It must exist.
+    pub fn routine(&self, section: Section) -> Unbound {
+        let own = self.routines[&section].clone();
+        let Some(placed) = &self.source else { return own };
+        let Placed { graph, timeline, memory, .. } = &**placed;
+        Lowering { graph, memory, storage: &self.storage }.routine(own, section, timeline)
+    }
+
     /// The most that one of these routines needs of a base.
     pub fn bytes(&self, sections: &[Section], key: &Key) -> u64 {
         let routines = sections.iter().filter_map(|section| self.routines.get(section));
         routines.map(|routine| routine.bytes(key)).max().unwrap_or(0)
+    }
+
+    /// Its routines without their ops, which take nearly all of its memory.
+    pub fn bases(&self) -> Arc<Routines> {
+        let bare = |Unbound { routine, keys }: &Unbound| {
+            let (name, phase, bases) = (routine.name.clone(), routine.phase, routine.bases.clone());
+            Unbound {
+                routine: Routine { name, phase, bases, ops: Vec::new(), labels: Vec::new() },
+                keys: keys.clone(),
+            }
+        };
+        Arc::new(self.routines.iter().map(|(&section, unbound)| (section, bare(unbound))).collect())
     }
 
     /// Whether a router's loss reads the load of the whole step, which takes a forward pass to count.
@@ -74,6 +99,17 @@ pub struct Placed {
     timeline: Timeline,
     memory: Memory,
     delayed: Vec<(usize, fp8::TensorRole)>,
+}
+
+impl Placed {
+    pub fn storage(&self, context: &Context) -> Storage {
+        Storage::of(context, &self.graph, Policy::of(context.layout))
+    }
+
+    /// `routines` are as from `Compiled::bases`.
+    pub fn outline(self: Arc<Self>, storage: Storage, routines: Arc<Routines>) -> Compiled {
+        Compiled { routines, storage, delayed: self.delayed.clone(), source: Some(self) }
+    }
 }
 
 /// In three steps, each of which reads more of a layout than the last. `sizes` says what.
@@ -123,8 +159,7 @@ pub fn placed(
 }
 
 pub fn lowered(context: &Context, placed: &Placed, after: &mut Checkpoint) -> Result<Compiled, Error> {
-    let Placed { graph, timeline, memory, delayed } = placed;
-    let storage = Storage::of(context, graph, Policy::of(context.layout));
+    let (Placed { graph, timeline, memory, .. }, storage) = (placed, placed.storage(context));
     let routines = Lowering { graph, memory, storage: &storage }.routines(after.kind, timeline);
     // The plan's own verifier checks the routines, once their bases are bound.
     after.pass(
@@ -132,7 +167,7 @@ pub fn lowered(context: &Context, placed: &Placed, after: &mut Checkpoint) -> Re
         || Ok(()),
         || routines.values().map(|unbound| unbound.routine.to_string()).collect(),
     )?;
-    Ok(Compiled { routines, delayed: delayed.clone(), storage })
+    Ok(Compiled { routines: Arc::new(routines), storage, delayed: placed.delayed.clone(), source: None })
 }
 
 /// The passes that a sampler's graph goes through too, so that it joins the same weights. They do not
