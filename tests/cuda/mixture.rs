@@ -81,7 +81,7 @@ pub fn experts(
     let [dgate, dup, ddown] = shapes.map(|(rows, cols)| Some(probe.normal(summed, rows, cols, 1.0)));
     let ([out, dx], dweights) =
         ([(); 2].map(|()| probe.blank(dtype, TOKENS, hidden)), probe.blank(F32, TOKENS, weights.cols));
-    // Those that are narrow and ragged have biases and an activation of their own.
+    // Those that are narrow and ragged have biases and an activation of their own, and by themselves save no rows.
     let (is_own, activation) = (width == 40, gated(if width == 40 { OWN } else { SWIGLU }));
     let biases = is_own.then(|| [(); 2].map(|()| probe.normal(dtype, local, width, 1.0)));
     let dbiases = [(); 2].map(|()| is_own.then(|| probe.normal(summed, local, width, 1.0)));
@@ -102,7 +102,7 @@ pub fn experts(
         out: dx,
         gradients,
         fp8: None,
-        regathers: false,
+        regathers: hidden == 136 && dispatch.ranks.is_one(),
     };
     make_room(probe, &mut backward);
     let forward = Experts { activation, out, gradients: None, ..backward.clone() };

@@ -134,7 +134,7 @@ impl<'a> Analysis<'a> {
             let mut operands = op.operands();
             operands.retain(|&(_, _, &value)| graph.value(value).home == Home::Temporary);
             // A collective holds its operands for as long as other ops can run beside it.
-            let apart = matches!(op, Op::Collective(_)) && op.may_alias().is_empty();
+            let apart = op.sends() && op.may_alias().is_empty();
             let life = Life { first: time, last: if apart { timeline.beside(graph, time) } else { time } };
             // Every chunk of a run comes back to what lives outside it.
             let outside = |value| chunks.at(time).filter(|run| !run.holds(value));

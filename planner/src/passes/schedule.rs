@@ -1,6 +1,7 @@
 //! Puts a graph's ops in order and into phases. A recomputed op runs just before its first reader.
 //! Weight gradients come last, but for those that can hide one of the backward pass's collectives. Under full recompute,
-//! where there is none to hide, each comes as soon as it can and so frees its operands.
+//! where there is none to hide, each comes as soon as it can and so frees its operands. Rows leave for the experts as soon as
+//! they can, and what does not need them follows, such as a shared expert.
 
 use std::collections::BTreeSet;
 
@@ -78,7 +79,14 @@ pub fn schedule(graph: &Graph, delayed: bool, recompute: Recompute, chunked: boo
     };
     let is_eager = recompute >= Recompute::Most && !delayed && last_collective.is_none();
     let mut waiting = Vec::from_iter(of(Section::WeightGradient).filter(|_| is_eager));
+    let mut routing = roots.iter().filter(|&&(_, id)| !chunked && routes(graph, id)).peekable();
     for &(section, id) in &roots {
+        while let Some(&(_, first)) =
+            routing.next_if(|&&(of, first)| of == section && placer.is_free(first, None))
+        {
+            placer.place(section, first);
+            placer.fill(first, section, of(section));
+        }
         if section == Section::InputGradient && is_product(graph, id) {
             placer.prefetch(id);
         }
@@ -95,6 +103,10 @@ pub fn schedule(graph: &Graph, delayed: bool, recompute: Recompute, chunked: boo
 
 fn is_collective(graph: &Graph, id: OpId) -> bool {
     matches!(graph.peek(id), Op::Collective(_))
+}
+
+fn routes(graph: &Graph, id: OpId) -> bool {
+    graph.peek(id).sends() && !is_collective(graph, id)
 }
 
 fn is_product(graph: &Graph, id: OpId) -> bool {
@@ -143,6 +155,33 @@ impl Placer<'_> {
         if let Some(gather) = missing.find(|&id| is_collective(self.graph, id)) {
             self.place(Section::InputGradient, gather);
         }
+    }
+
+    /// Whether an op can come now, with none before it that sends or that reads the result of `beside`.
+    fn is_free(&self, id: OpId, beside: Option<OpId>) -> bool {
+        let is_apart = |&op: &OpId| {
+            let reads = beside.is_some_and(|beside| self.needs[&op].contains(&beside));
+            !reads && (!self.graph.peek(op).sends() || op == id && beside.is_none())
+        };
+        self.missing(id).is_some_and(|ops| ops.iter().all(is_apart))
+    }
+
+    /// Follows an op that `routes` with those of its section's `ops` that are free, and with such weight gradients.
+    fn fill(&mut self, routing: OpId, section: Section, ops: impl Iterator<Item = OpId>) {
+        let (graph, spare) = (self.graph, self.spare.clone());
+        // Nothing records what an update in place must follow.
+        let updates = |id: OpId| {
+            let operands = graph.peek(id).operands();
+            operands
+                .iter()
+                .any(|&(_, access, &x)| access == Access::Update && graph.value(x).home == Home::Temporary)
+        };
+        for id in ops.chain(spare.into_iter().filter(|_| section == Section::InputGradient)) {
+            if !self.placed.contains(&id) && !updates(id) && self.is_free(id, Some(routing)) {
+                self.place(section, id);
+            }
+        }
+        self.spare.retain(|id| !self.placed.contains(id));
     }
 
     /// Follows a collective with up to `count` weight gradients that need neither it nor another.
@@ -195,7 +234,7 @@ impl Timeline {
     pub fn beside(&self, graph: &Graph, time: usize) -> usize {
         let (section, collective) = self.0[time];
         let free = |&&(of, id): &&(Section, OpId)| {
-            of == section && !is_collective(graph, id) && !dependencies(graph, id).contains(&collective)
+            of == section && !graph.peek(id).sends() && !dependencies(graph, id).contains(&collective)
         };
         time + self.0[time + 1..].iter().take_while(free).count()
     }

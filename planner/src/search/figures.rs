@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::iter::Sum;
 use std::ops::{Add, Mul};
 
-use shardwright_plan::{BaseRole, Op, Routine, Tensor, forks};
+use shardwright_plan::{BaseRole, Op, Routine, Tensor, forks, hoists};
 
 use crate::Context;
 use crate::assemble::offload;
@@ -25,9 +25,12 @@ pub struct Pass {
     /// And in the kernels of its other routine.
     pub trailing: f64,
     /// In the collectives at which it gives way to a partner. They hide under kernels, but not under each other.
+    /// Where there are ferries, which have a lane of their own, only theirs count.
     pub sending: f64,
     /// In the collectives that its own kernels wait for.
     pub blocking: f64,
+    /// At most so much of that, or of the next unit's, hides under its own kernels in a pair.
+    pub hidden: f64,
 }
 
 /// Without ZeRO. The first two are times, and the rest bytes.
@@ -146,7 +149,12 @@ impl Figures {
     /// With the seconds that bounds can count on: a partner may hide any collective, and without one `spent` has them all.
     pub fn at_least(self, paired: bool) -> Self {
         let passes = self.passes.map(|pass| match paired {
-            true => Pass { spent: Spent { communication: 0.0, ..pass.spent }, opening: 0.0, ..pass },
+            true => Pass {
+                spent: Spent { communication: 0.0, ..pass.spent },
+                opening: 0.0,
+                blocking: pass.blocking - pass.hidden,
+                ..pass
+            },
             false => Pass { sending: 0.0, blocking: 0.0, ..pass },
         });
         let counted = self.passes.iter().map(|pass| pass.spent.compute + pass.blocking * f64::from(!paired));
@@ -158,7 +166,8 @@ impl Pass {
     /// Of all a routine's ops, of its experts' with the casts of their weights, and of the rest.
     fn of(context: &Context, Routine { ops, labels, .. }: &Routine, opens: bool) -> [Self; 3] {
         let (prices, mut sums) = (Prices { paired_lanes: 0, ..context.prices() }, [Pass::default(); 3]);
-        let forks = Vec::from_iter(forks(ops));
+        let (forks, hoists, ferries) =
+            (Vec::from_iter(forks(ops)), Vec::from_iter(hoists(ops)), context.ferries());
         let experts = ops.iter().zip(labels).filter(|(op, _)| matches!(op, Op::Experts(_)));
         let routed = Vec::from_iter(experts.map(|(_, label)| label));
         let is_routed =
@@ -167,19 +176,26 @@ impl Pass {
             let fork = forks.iter().find(|window| window.start == at);
             let waits = fork.is_none();
             let sending = match op {
+                _ if ferries && !matches!(op, Op::Ferry(_)) => 0.0,
                 Op::Collective(_) if !waits => prices.op(op).communication,
                 Op::Collective(_) | Op::Experts(_) | Op::Ferry(_) => spent.communication,
                 _ => 0.0,
             };
             let opening = spent.communication * f64::from(opens);
             let trailing = spent.compute * f64::from(!opens);
-            let pass =
-                Pass { spent, opening, trailing, sending, blocking: spent.communication * f64::from(waits) };
+            let hidden = match op {
+                Op::Experts(op) => spent.communication.min(spent.compute) * f64::from(op.gradients.is_some()),
+                _ => spent.compute * f64::from(!opens || hoists.iter().any(|window| window.contains(&at))),
+            };
+            let blocking = spent.communication * f64::from(waits);
+            let pass = Pass { spent, opening, trailing, sending, blocking, hidden };
             sums[0] = sums[0] + pass;
             if is_routed(at) {
                 sums[1] = sums[1] + pass;
             } else if !fork.is_some_and(|window| window.clone().any(is_routed)) {
-                sums[2] = sums[2] + pass;
+                // Another layout of the experts may hoist it.
+                sums[2] =
+                    sums[2] + Pass { hidden: if routed.is_empty() { hidden } else { spent.compute }, ..pass };
             } else {
                 // How much of it is hidden depends on both.
                 sums[2].sending += sending;
@@ -199,6 +215,7 @@ impl Add for Pass {
             trailing: self.trailing + other.trailing,
             sending: self.sending + other.sending,
             blocking: self.blocking + other.blocking,
+            hidden: self.hidden + other.hidden,
         }
     }
 }
@@ -207,9 +224,9 @@ impl Mul<f64> for Pass {
     type Output = Pass;
 
     fn mul(self, times: f64) -> Pass {
-        let [opening, trailing, sending, blocking] =
-            [self.opening, self.trailing, self.sending, self.blocking].map(|one| one * times);
-        Pass { spent: self.spent * times, opening, trailing, sending, blocking }
+        let [opening, trailing, sending, blocking, hidden] =
+            [self.opening, self.trailing, self.sending, self.blocking, self.hidden].map(|one| one * times);
+        Pass { spent: self.spent * times, opening, trailing, sending, blocking, hidden }
     }
 }
 

@@ -14,6 +14,8 @@ use crate::cost::traffic::as_sent;
 
 /// How many turns one pass may be ahead of an even pace.
 const MOST_LEAD: usize = 32;
+/// Seconds from the compute stream to a lane and back, as an H100 takes.
+const HANDOVER: f64 = 16e-6;
 
 /// Seconds of computing, and then of any collective.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -67,9 +69,9 @@ impl Clock {
         self
     }
 
-    /// Of two that have done the same turns, the lower has mostly waited less.
+    /// Of two that have done the same turns, the lower has mostly waited less. A wait that is still to come can often be filled.
     fn lateness(&self) -> f64 {
-        self.computing + self.ready.iter().map(|&ready| later(ready, self.computing)).sum::<f64>()
+        self.computing + 0.1 * self.ready.iter().map(|&ready| later(ready - self.computing, 0.0)).sum::<f64>()
     }
 }
 
@@ -120,7 +122,7 @@ impl Prices<'_> {
             let sending = |work, one: &Collective| Turn {
                 work,
                 is_beside: false,
-                sending: self.collective_on(one, lane),
+                sending: self.collective_on(one, lane) + HANDOVER * f64::from(lane != Lane::Communication),
                 on_ferry: lane == Lane::Ferry,
             };
             match (op, op.sends().then(|| op.rounds()).flatten()) {

@@ -443,7 +443,7 @@ mod tests {
             };
             for &(program, seconds) in runs {
                 let compute = seconds / f64::from(schedule.chunks);
-                programs[program as usize] = Some(Spent { compute, communication: 0.0 });
+                programs[program as usize] = Some(Spent { compute, ..Spent::default() });
             }
             let chunks = schedule.chunks as usize;
             let transfers = vec![[Some(transfer); 4]; chunks];
@@ -505,7 +505,7 @@ mod tests {
             let schedule = Schedule { chunks, zero_bubble, paired: false };
             let mut stages = even(schedule, count, 0.07);
             stages[1].programs[0][Program::Forward as usize] =
-                Some(Spent { compute: 1.1, communication: 0.0 });
+                Some(Spent { compute: 1.1, ..Spent::default() });
             let whole = Timer::default().timeline(schedule, &stages, 203, 203).seconds;
             let step = Timer::default().step(schedule, &stages, 203).seconds;
             assert!((step / whole - 1.0).abs() <= 0.005, "{schedule:?}: {step} against {whole}");
