@@ -7,7 +7,7 @@ capacity is 1.25, and where the source is silent, ZeRO is 1 and recompute is the
 FP32, unless BF16 fits with less recompute. It fails unless every run compiles and the dense ones are within
 15% on average. It needs no GPU.
 
-With --search, it prints what `search --auto overlap` finds for the best run of each model, GPU count and
+With --search, it prints what `search` finds for the best run of each model, GPU count and
 precision, with that run's rows and batch.
 """
 
@@ -65,7 +65,7 @@ def searched(binary: Path, models: dict[str, str], runs: list[dict[str, Any]]) -
         best.items(), key=lambda item: (list(models).index(item[0][0]), item[0])
     ):
         fixed = {key: run["layout"][key] for key in ["gpus", "precision", "seq", "global_batch"]}
-        found = reports(binary, "search", models[name], fixed | {"auto": "overlap", "top": 1})
+        found = reports(binary, "search", models[name], fixed | {"top": 1})
         cells = [name, str(gpus), precision.upper(), f"{rate(run):,.0f}"]
         if isinstance(found, str):
             refused += 1

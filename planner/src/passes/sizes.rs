@@ -6,8 +6,8 @@ use crate::Context;
 use crate::model::units::Kind;
 use crate::passes::storage::{Storage, fp8_shards, weights_stay};
 
-/// `tp`, `sp`, `cp`, the micro-batch, and the nodes through which tokens reach their experts.
-pub type Tokens = (u32, bool, u32, u64, Span);
+/// `tp`, `sp`, `cp`, the micro-batch, and if tokens travel to their experts, the nodes through which they do.
+pub type Tokens = (u32, bool, u32, u64, Option<Span>);
 /// The tokens that a rank routes, `ep`, `etp` and those nodes.
 pub type Routed = (u64, u32, u32, Span);
 
@@ -25,7 +25,7 @@ impl Sizes {
         let mixture = context.block(kind.part).and_then(|block| block.mixture());
         let nodes = mixture.map(|moe| context.expert_nodes(moe));
         let routed = nodes.map(|nodes| (micro_batch * seq / u64::from(tp * cp), ep, etp, nodes));
-        Sizes { tokens: (tp, sp, cp, micro_batch, nodes.unwrap_or(Span::ONE)), routed }
+        Sizes { tokens: (tp, sp, cp, micro_batch, nodes.filter(|_| ep * etp > 1)), routed }
     }
 }
 

@@ -193,9 +193,7 @@ impl Pass {
             if is_routed(at) {
                 sums[1] = sums[1] + pass;
             } else if !fork.is_some_and(|window| window.clone().any(is_routed)) {
-                // Another layout of the experts may hoist it.
-                sums[2] =
-                    sums[2] + Pass { hidden: if routed.is_empty() { hidden } else { spent.compute }, ..pass };
+                sums[2] = sums[2] + pass;
             } else {
                 // How much of it is hidden depends on both.
                 sums[2].sending += sending;

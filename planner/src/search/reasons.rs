@@ -68,7 +68,8 @@ pub fn rivals(
         spaces.push((name, narrowed));
     }
     let rival = |(name, narrowed): (&str, Space)| {
-        let found = searcher.clone().run(&narrowed, 1)?;
+        let shapes = [narrowed.shapes(), narrowed.paired_shapes()].concat();
+        let found = searcher.clone().among(&narrowed, shapes, 1, Vec::new())?;
         let (why, step_seconds) = match (found.best.first(), found.leanest) {
             (Some((fitting, step)), _) => {
                 let rival = Candidate::of(spec, &narrowed, fitting, step)?;

@@ -36,7 +36,9 @@ impl Field {
             Field::Pp => given(flags.pp, parallel.pp),
             Field::Vpp => given(flags.vpp, parallel.vpp),
             Field::ZeroBubble => given(flags.zero_bubble, parallel.zero_bubble),
-            Field::Overlap => given(flags.overlap, Choice::Fixed(())),
+            Field::Overlap => {
+                given(flags.overlap, if flags.megatron { Choice::Fixed(()) } else { Choice::Unnamed })
+            }
             Field::Ep => given(flags.ep, parallel.ep),
             Field::Etp => given(flags.etp, parallel.etp),
             Field::Dp => given(flags.dp, parallel.dp),

@@ -61,10 +61,11 @@ impl Want {
         (self.sizes, Variant { delayed: self.variant.delayed && self.exact, ..self.variant })
     }
 
-    /// The keys of the rest and of the experts, which only full recompute repeats.
+    /// The keys of the rest and of the experts, which only full recompute repeats, and any other treats alike.
     fn halves(self) -> Option<((Tokens, Variant), (Routed, Variant))> {
         let (Sizes { tokens, routed }, variant) = self.whole();
-        let recompute = if variant.recompute == Recompute::Full { Recompute::Full } else { Recompute::None };
+        let recompute =
+            if variant.recompute == Recompute::Most { Recompute::Selective } else { variant.recompute };
         let routed = routed.filter(|_| !variant.delayed)?;
         Some(((tokens, variant), (routed, Variant { recompute, ..variant })))
     }

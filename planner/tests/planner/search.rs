@@ -22,7 +22,7 @@ fn cluster(memory_mib: u64) -> Overrides {
 
 const SPARSE: &str = "model m { vocab = 8192, hidden = 1024, layers = [a, b * 2]
   block a { attention = gqa(heads = 8, kv_heads = 2), mlp = swiglu(2048) }
-  block b : a { mlp = moe(experts = 4, top_k = 2, ffn = 2048, balance = aux(0.01, per = batch)) } }
+  block b : a { mlp = moe(experts = 4, top_k = 2, ffn = 2048, shared_ffn = 512, balance = aux(0.01, per = batch)) } }
   precision { default = fp8(tensorwise), layers[2] = bf16 }
   train { seq = 2048, global_batch = 4, head_scratch = 64 MiB }";
 
@@ -32,7 +32,8 @@ type Mesh = [u32; 5];
 /// The fastest step of each mesh, in order, by the rules of docs/search.md.
 fn exhaustive(source: &str, cluster: &Overrides) -> Vec<(Mesh, f64)> {
     let (spec, mut best, sparse) = (parse(source), BTreeMap::new(), source == SPARSE);
-    let counts = [2, if sparse { 1 } else { 2 }, 3, 3, 2, 2, 2, 4, 4, 3, 2, 1 + cluster.auto.len() as u32];
+    let counts =
+        [2, if sparse { 1 } else { 2 }, 3, 3, 2, 2, 2, 4, 4, 3, 2, 1 + u32::from(cluster.overlap.is_none())];
     for mut index in 0..counts.iter().product::<u32>() {
         let [tp, cp, pp, ep, etp, sp, zero_bubble, vpp, zero, rows, replicas, overlap] =
             counts.map(|count| {
@@ -87,7 +88,7 @@ fn check_against_every_layout(source: &str, cluster: Overrides, recomputes: bool
         found.iter().flat_map(|one| &one.layout.recompute).any(|&layer| layer != Layer::None),
         recomputes
     );
-    assert_eq!(found.iter().any(|one| one.layout.overlap), !cluster.auto.is_empty());
+    assert!(recomputes || found.iter().any(|one| one.layout.overlap));
     assert_eq!(search(&spec, &cluster, 1).unwrap().candidates[0].layout, found[0].layout);
     for one in found {
         let report =
@@ -98,8 +99,8 @@ fn check_against_every_layout(source: &str, cluster: Overrides, recomputes: bool
 
 #[test]
 fn the_answer_is_that_of_compiling_every_layout() {
-    check_against_every_layout(MODEL, Overrides { auto: vec![Field::Overlap], ..cluster(80_000) }, false);
-    check_against_every_layout(MODEL, cluster(3_700), true);
+    check_against_every_layout(MODEL, cluster(80_000), false);
+    check_against_every_layout(MODEL, Overrides { overlap: Some(false), ..cluster(3_700) }, true);
 }
 
 #[test]

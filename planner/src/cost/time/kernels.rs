@@ -230,12 +230,13 @@ impl Prices<'_> {
     }
 
     /// Between ranks, each row is copied once more on its way to an expert, and once more on its way back, unless it
-    /// arrives grouped.
+    /// arrives grouped. Gathering it again is half such a copy.
     fn wires(&self, op: &Experts) -> f64 {
         let bytes = 2.0 * op.dispatch.routed(op.x.rows) as f64 * op.x.cols as f64 * op.x.dtype.bytes() as f64;
         let copies = match op.dispatch.arrives_grouped() {
             true => f64::from(op.fp8.is_some()) / 2.0,
-            false => 2.0 * f64::from(!op.dispatch.ranks.is_one()),
+            false if op.dispatch.ranks.is_one() => f64::from(op.regathers && op.gradients.is_some()) / 2.0,
+            false => 2.0,
         };
         if copies == 0.0 { 0.0 } else { copies * roofline(self.gpu, 0.0, bytes) }
     }
