@@ -23,7 +23,7 @@ cases=(
   "dense "{"--tp 4","--tp 4 --sp","--cp 4","--pp 4","--pp 4 --zero-bubble","--tp 2 --sp --pp 2 --vpp 2","--tp 2 --cp 2"}
   "dense "{"--cp 2 --dp 2 --zero 2","--pp 2 --dp 2 --zero 3 --zero-bubble","--tp 2 --sp --dp 2 --overlap"}
   "sparse "{"--dp 4 --ep 4","--cp 4 --ep 2 --etp 2","--tp 2 --sp --ep 2 --pp 2"}
-  {sparse,nodes,one-expert,one-node}" --dp 4 --ep 4 --overlap"
+  {sparse,nodes,one-expert,one-node}" --dp 4 --ep 4 --micro-batch 1 --overlap"
   "near "{"--cp 4","--tp 2 --cp 2 --overlap"}
 )
 if (($# > 1)); then cases=("${@:2}"); fi
@@ -137,7 +137,7 @@ if "--pp" not in sys.argv[1]:
     one, job = ([json.loads(line) for line in open(name) if '"tokens":[' in line] for name in (sys.argv[3], "rank0.out"))
     assert len(one) == 5 and [a["tokens"] for a in one] == [b["tokens"] for b in job], "it draws other tokens"
     errors += [abs(y - x) for a, b in zip(one, job) for x, y in zip(a["logprobs"], b["logprobs"])]
-print(f"{sys.argv[1]:<48}within {max(errors):.1e}")
+print(f"{sys.argv[1]:<54}within {max(errors):.1e}")
 sys.exit(not all(error <= 1e-4 for error in errors))
 PYTHON
 done

@@ -9,7 +9,7 @@ use shardwright_runtime::cuda::{CudaBackend, compile, stand_in};
 use shardwright_runtime::{PlanInternals, TrainerInternals};
 
 const SOURCE: &str = "model m { vocab = 512, hidden = 64, layers = [b * 2]
-    block b { attention = gqa(heads = 4, kv_heads = 2), mlp = moe(experts = 32, top_k = 8, ffn = 32) } }
+    block b { attention = gqa(heads = 4, kv_heads = 2), mlp = moe(experts = 32, top_k = 8, ffn = 32, shared_ffn = 32) } }
   precision { default = fp32 }
   train { seq = 64, global_batch = 16 }";
 

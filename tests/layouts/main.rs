@@ -8,6 +8,7 @@ mod differences;
 mod generate;
 mod layers;
 mod muon;
+mod rare;
 mod residual;
 mod sampler;
 
@@ -331,6 +332,13 @@ fn main() {
         deep("residual_deep", Device::Cpu),
         deep("cuda::residual_deep", Device::Cuda).with_ignored_flag(no_gpu),
     ]);
+    for (name, has) in rare::FEATURES {
+        let on = |prefix: &str, device| {
+            let check = move |seed| compare(&Random::new(seed).case(), seed, device).map(drop);
+            Trial::test(format!("{prefix}_{name}"), move || check(rare::seed(has)))
+        };
+        trials.extend([on("rare", Device::Cpu), on("cuda::rare", Device::Cuda).with_ignored_flag(no_gpu)]);
+    }
     let beyond = |seeds: &'static [u64]| seeds.iter().copied().filter(|&seed| seed >= count);
     trials.extend(beyond(&CANCELLING).map(|seed| trial("seed", Random::new, seed, Device::Cpu)));
     trials.extend(beyond(&DELICATE).map(|seed| trial("layers", Random::with_layers, seed, Device::Cpu)));

@@ -58,3 +58,48 @@ impl PutOff {
             && calls[index..].iter().all(|later| later.after != Some(index as u32))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ops::op::{Collective, CollectiveKind};
+    use crate::{BaseId, Binding, DType, Group, RoutineId, Tensor};
+
+    /// The weight gradient copies piece 0 to piece 1. The next layer's pieces lie `shift` further on.
+    fn is_put_off([x, out]: [u64; 2], shift: u64, after: Option<u32>) -> bool {
+        let at = |index: u64| Tensor::dense(BaseId(0), 256 * index, DType::F32, 8, 8);
+        let (kind, group) = (CollectiveKind::AllToAll, Group::default());
+        let routine =
+            |phase, ops| Routine { name: String::new(), phase, bases: Vec::new(), ops, labels: Vec::new() };
+        let next = vec![
+            Op::Collective(Collective { kind, group, x: Some(at(x)), out: at(out) }),
+            Op::Zero { out: at(0) },
+        ];
+        let routines = [
+            routine(Phase::WeightGradient, vec![Op::Copy { x: at(0), out: at(1) }]),
+            routine(Phase::InputGradient, next),
+        ];
+        let call = |routine, offset, stream, after| Call {
+            routine: RoutineId(routine),
+            unit: String::new(),
+            bindings: vec![Binding::fixed(offset)],
+            stream,
+            after,
+        };
+        let calls = [
+            call(0, 0, Stream::Compute, None),
+            call(1, 256 * shift, Stream::Compute, None),
+            call(1, 0, Stream::Communication, after),
+        ];
+        PutOff::of(&routines).includes(&calls, 0)
+    }
+
+    #[test]
+    fn a_weight_gradient_passes_only_what_leaves_its_memory_alone() {
+        assert!(is_put_off([0, 2], 0, None), "both only read piece 0");
+        assert!(!is_put_off([2, 0], 0, None), "its operand is overwritten");
+        assert!(!is_put_off([1, 2], 0, None), "its result is read");
+        assert!(is_put_off([2, 0], 2, None) && !is_put_off([2, 0], 1, None), "places count, and not offsets");
+        assert!(!is_put_off([0, 2], 0, Some(0)), "an exchange waits for it");
+    }
+}

@@ -2,8 +2,9 @@
 
 use shardwright_plan::op::Experts;
 use shardwright_plan::rounds::{Rounds, collectives};
-use shardwright_plan::{Category, Op, Precision};
+use shardwright_plan::{Category, Op, Phase, Precision, hoists};
 use shardwright_planner::{ComputeChoice, Overrides, explain, sent_bytes};
+use shardwright_spec::Recompute;
 
 use crate::refusals::check as refused;
 use crate::{flags, llama, plan};
@@ -128,4 +129,22 @@ fn expert_sizes_that_do_not_divide_name_those_that_do() {
     refused(&sparse(""), flags!(dp = 4, ep = 4, zero = 1, replicas = 2), "tp * cp * dp / replicas = 2");
     refused(&sparse(""), flags!(tp = 2, seq = 63), "seq can be 62 or 64");
     refused(&llama(""), flags!(dp = 2, ep = 2), "the model has none; leave both at 1");
+}
+
+#[test]
+fn a_shared_expert_runs_while_the_rows_travel_in_both_passes() {
+    let body = plan(&sparse(", shared_ffn = 32"), &flags!(dp = 4, ep = 4, overlap = true)).body;
+    let hoisted = body
+        .routines
+        .iter()
+        .flat_map(|one| hoists(&one.ops).flatten().map(|at| (one.phase, one.ops[at].name())));
+    let hoisted = Vec::from_iter(hoisted.filter(|(_, name)| name.starts_with("gated")));
+    assert_eq!(hoisted, [(Phase::Forward, "gated_matmul"), (Phase::InputGradient, "gated_matmul_grad")]);
+}
+
+#[test]
+fn under_recompute_one_rank_saves_no_copy_of_the_rows() {
+    let saved = |recompute| experts(&sparse(""), flags!(recompute = recompute))[0].saved.extent_bytes();
+    // 64 tokens, two choices each, and 32 BF16 values.
+    assert_eq!(saved(Recompute::None) - saved(Recompute::Selective), 64 * 2 * 32 * 2);
 }
