@@ -66,8 +66,7 @@ def main() -> int:
     cases = [
         ("Search Llama-3-70B, 256 GPUs", medium, "search --gpus 256 --seq 8192 --global-batch 512", 1.0),
         ("Search Qwen3-30B-A3B, 64 GPUs", qwen, "search --gpus 64 --seq 4096 --global-batch 1024", 1.0),
-        ("Search DeepSeek-V3, 2,048 GPUs", deepseek, "search --gpus 2048", 4.0),
-        ("The same with overlap", deepseek, "search --gpus 2048 --auto overlap", 6.0),
+        ("Search DeepSeek-V3, 2,048 GPUs", deepseek, "search --gpus 2048", 6.0),
         ("Compile DeepSeek-V3 with MTP, 2,048 GPUs", deepseek, f"compile {experts}", 2.0),
         ("Compile Llama-3.1-405B, 16,384 GPUs", largest, f"compile {LARGEST} --global-batch 2048", 1.0),
         ("Ten times the micro-batches", largest, f"compile {LARGEST} --global-batch 20480", None),

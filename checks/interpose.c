@@ -16,11 +16,18 @@ static int has_fault(const char* name) { return getenv("FAULT") && !strcmp(geten
 
 #ifdef DRIVER
 
-int cuLaunchKernel(void* kernel, unsigned blocks, unsigned y, unsigned z, unsigned threads, unsigned ty, unsigned tz,
-                   unsigned shared_bytes, void* stream, void** args, void** extra) {
+typedef struct { unsigned blocks[3], threads[3], shared_bytes; } Config;
+int cuFuncGetParamInfo(void* kernel, size_t index, size_t* offset, size_t* bytes);
+
+// Tells how many blocks stay to the end. A kernel that lends multiprocessors has that as its last parameter.
+int cuLaunchKernelEx(const Config* config, void* kernel, void** args, void** extra) {
   // Only the kernels with a block for each multiprocessor take so much shared memory.
-  if (shared_bytes > 200 << 10) fprintf(stderr, "interposed: %u blocks\n", blocks);
-  return REAL(cuLaunchKernel)(kernel, blocks, y, z, threads, ty, tz, shared_bytes, stream, args, extra);
+  if (config->shared_bytes > 200 << 10) {
+    size_t count = 0, offset, bytes, last = 0;
+    for (; REAL(cuFuncGetParamInfo)(kernel, count, &offset, &bytes) == 0; count++) last = bytes;
+    fprintf(stderr, "interposed: %u blocks\n", last == 4 ? *(unsigned*)args[count - 1] : config->blocks[0]);
+  }
+  return REAL(cuLaunchKernelEx)(config, kernel, args, extra);
 }
 
 int cuDriverGetVersion(int* version) {
