@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::iter::Sum;
 use std::ops::{Add, Mul};
 
-use shardwright_plan::{BaseRole, Op, Routine, Tensor, forks, hoists};
+use shardwright_plan::{BaseRole, Lane, Op, Routine, Tensor, forks, hoists};
 
 use crate::Context;
 use crate::assemble::offload;
-use crate::cost::time::{Prices, Spent};
+use crate::cost::time::{Prices, Spent, slowdown};
 use crate::model::units::UnitContent;
 use crate::passes::Compiled;
 use crate::passes::lower::Key;
@@ -31,6 +31,8 @@ pub struct Pass {
     pub blocking: f64,
     /// At most so much of that, or of the next unit's, hides under its own kernels in a pair.
     pub hidden: f64,
+    /// What those of a pair cost its kernels at least. Only a whole unit has it.
+    pub slowing: f64,
 }
 
 /// Without ZeRO. The first two are times, and the rest bytes.
@@ -188,8 +190,9 @@ impl Pass {
                 _ => spent.compute * f64::from(!opens || hoists.iter().any(|window| window.contains(&at))),
             };
             let blocking = spent.communication * f64::from(waits);
-            let pass = Pass { spent, opening, trailing, sending, blocking, hidden };
-            sums[0] = sums[0] + pass;
+            let pass = Pass { spent, opening, trailing, sending, blocking, hidden, slowing: 0.0 };
+            let alone = if waits { spent } else { prices.op(op) }.communication * f64::from(op.sends());
+            sums[0] = sums[0] + Pass { slowing: slowdown(Lane::in_pair(op)) * alone, ..pass };
             if is_routed(at) {
                 sums[1] = sums[1] + pass;
             } else if !fork.is_some_and(|window| window.clone().any(is_routed)) {
@@ -199,6 +202,8 @@ impl Pass {
                 sums[2].sending += sending;
             }
         }
+        // Recompute, which bounds add by itself, may lower that share a little.
+        sums[0].slowing *= 0.95 * sums[0].spent.lent_share();
         sums
     }
 }
@@ -214,6 +219,7 @@ impl Add for Pass {
             sending: self.sending + other.sending,
             blocking: self.blocking + other.blocking,
             hidden: self.hidden + other.hidden,
+            slowing: self.slowing + other.slowing,
         }
     }
 }
@@ -222,9 +228,10 @@ impl Mul<f64> for Pass {
     type Output = Pass;
 
     fn mul(self, times: f64) -> Pass {
-        let [opening, trailing, sending, blocking, hidden] =
-            [self.opening, self.trailing, self.sending, self.blocking, self.hidden].map(|one| one * times);
-        Pass { spent: self.spent * times, opening, trailing, sending, blocking, hidden }
+        let [opening, trailing, sending, blocking, hidden, slowing] =
+            [self.opening, self.trailing, self.sending, self.blocking, self.hidden, self.slowing]
+                .map(|one| one * times);
+        Pass { spent: self.spent * times, opening, trailing, sending, blocking, hidden, slowing }
     }
 }
 

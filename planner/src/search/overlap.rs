@@ -68,6 +68,7 @@ impl Overlap {
         let ends = turns[0].1.gathers[pass] + scatter(turns.len() - 1);
         let Pass { spent: work, sending, blocking, .. } =
             turns.iter().map(|turn| turn.0.passes[pass]).sum::<Pass>() + repeated;
+        let slowing: f64 = turns.iter().map(|turn| turn.0.passes[pass].slowing).sum();
         let exchanges: f64 = turns.iter().map(|turn| turn.1.exchanges(pass)).sum();
         let loose = ends + self.of_sums(work, exchanges - ends);
         if !whole {
@@ -95,7 +96,8 @@ impl Overlap {
             }
         }
         let kernels = ends + seconds + self.narrowed(repeated.spent, of_repeated);
-        let (alone, mut shares) = (loose.max(kernels + blocking), [kernels, sending, exchanges, 0.0, 0.0]);
+        let (alone, mut shares) =
+            (loose.max(kernels + blocking), [kernels + slowing, sending, exchanges, 0.0, 0.0]);
         shares[Seconds::CHAINS + pass] = kernels + blocking;
         if self.paired { Seconds { alone, shares } } else { Seconds::unpaired(alone) }
     }

@@ -9,6 +9,7 @@ mod step;
 
 use shardwright_plan::{Batch, Body, Lane, Mesh, Op, Phase, Routine, forks, overlaps};
 
+pub use self::pair::slowdown;
 pub use self::program::{OVERLAP_SLOWDOWN, Spent};
 pub use self::step::{Event, StageTimes, StepTime, Timeline, Timer};
 use crate::cost::traffic;

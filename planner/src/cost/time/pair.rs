@@ -13,7 +13,7 @@ use super::{OVERLAP_SLOWDOWN, Prices, Spent};
 use crate::cost::traffic::as_sent;
 
 /// How many turns one pass may be ahead of an even pace.
-const MOST_LEAD: usize = 32;
+const MOST_LEAD: usize = 20;
 /// Seconds from the compute stream to a lane and back, as an H100 takes.
 const HANDOVER: f64 = 16e-6;
 
@@ -38,6 +38,8 @@ struct Pass {
     turns: Vec<Turn>,
     /// With all of the GPU.
     alone: Spent,
+    /// What its collectives cost the kernels, if all run beside some.
+    slowing: f64,
     /// Of the communication stream: all its seconds, and those before the first turn and after the last.
     exchanges: [f64; 2],
 }
@@ -49,6 +51,11 @@ struct Clock {
     lanes: [f64; 2],
     started: f64,
     ready: [f64; 2],
+}
+
+/// The share of their time that kernels lose while a collective of a pair holds its lane's multiprocessors.
+pub fn slowdown(lane: Lane) -> f64 {
+    OVERLAP_SLOWDOWN * f64::from(lane.spared(true)) / f64::from(Lane::Side.spared(true))
 }
 
 /// One instruction, where `f64::max` takes several to look for NaN.
@@ -198,7 +205,10 @@ impl Prices<'_> {
             }
             let seconds = |work: Spent| work.total() + self.narrowed(work, spared + self.paired_lanes);
             let all: Spent = turns.iter().map(|turn| turn.work).sum();
+            let lane = |turn: &Turn<Spent>| if turn.on_ferry { Lane::Ferry } else { Lane::Side };
             pass.alone = pass.alone + all;
+            pass.slowing +=
+                all.lent_share() * turns.iter().map(|turn| slowdown(lane(turn)) * turn.sending).sum::<f64>();
             if put_off.includes(calls, index) {
                 owed = Some(Turn::of(seconds(all), true));
                 continue;
@@ -254,14 +264,9 @@ impl Prices<'_> {
         let sum = |of: fn(&Pass) -> f64| of(passes[0]) + of(passes[1]);
         let all = || forward.iter().chain(backward);
         let (working, alone) = (all().map(|turn| turn.work).sum::<f64>(), passes[0].alone + passes[1].alone);
-        // Collectives slow the kernels by their lanes' blocks, but not while the GPU waits for them.
-        let blocks = |turn: &Turn| Lane::Ferry.spared(turn.on_ferry) + Lane::Side.spared(!turn.on_ferry);
-        let held: f64 = all()
-            .map(|turn| turn.sending * f64::from(blocks(turn)) / f64::from(Lane::Side.spared(true)))
-            .sum();
         let sending: f64 = all().map(|turn| turn.sending).sum();
-        let hidden = held * (1.0 - (seconds - working) / sending.max(f64::MIN_POSITIVE)).max(0.0);
-        let slowed = OVERLAP_SLOWDOWN * hidden * alone.lent_share();
+        let hidden = (1.0 - (seconds - working) / sending.max(f64::MIN_POSITIVE)).max(0.0);
+        let slowed = hidden * sum(|pass| pass.slowing);
         let seconds = (seconds + slowed + sum(|pass| pass.exchanges[1])).max(sum(|pass| pass.exchanges[0]));
         (Spent { communication: seconds - alone.compute, ..alone }, turns.into_iter().rev().collect())
     }

@@ -30,7 +30,7 @@ impl Spent {
     }
 
     /// Of its kernels, those that lose multiprocessors only while a collective runs.
-    pub(super) fn lent_share(self) -> f64 {
+    pub fn lent_share(self) -> f64 {
         if self.compute > 0.0 { 1.0 - self.narrow / self.compute } else { 0.0 }
     }
 }
