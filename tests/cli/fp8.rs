@@ -204,7 +204,7 @@ fn deepseek_v3_compiles_with_its_mtp_head_for_2048_gpus() {
 /// The FP8 ops of a layer in a phase, each with where its FP8 results lie.
 fn passes(plan: &shardwright_plan::Plan, phase: Phase) -> String {
     let routine =
-        plan.body.routines.iter().find(|routine| routine.phase == phase && routine.name.contains("fp8"));
+        plan.body.routines.iter().find(|routine| routine.phase == phase && routine.name.starts_with("b/fp8"));
     let routine = routine.unwrap();
     let describe = |op: &Op| {
         let results = op
@@ -267,6 +267,37 @@ fn fused_producers_are_near_bf16_with_and_without_the_gemms_epilogues() {
 }
 
 /// One layer, in which every token takes both of its experts, so that rounding changes no choice.
+#[test]
+fn hoppers_large_products_spare_casts_and_change_no_bit() {
+    let compile = |recipe: &str, gpu: &str| {
+        let source = format!(
+            "model m {{ vocab = 8192, hidden = 488, layers = [b], block b {{ attention = mha(1, head_dim = 64), mlp = swiglu(4096) }} }}
+             precision {{ default = fp8({recipe}), lm = fp8({recipe}) }}
+             train {{ seq = 124, micro_batch = 4 }}"
+        );
+        let overrides = Overrides { gpu: Some(gpu.into()), ..Overrides::default() };
+        shardwright_driver::compile(&shardwright_spec::parse("m.sw", &source).unwrap(), &overrides).unwrap()
+    };
+    for (recipe, phase, spared) in [
+        ("tensorwise", Phase::WeightGradient, "transpose"),
+        ("delayed", Phase::WeightGradient, "transpose"),
+        ("blockwise", Phase::Forward, "formula_fp8"),
+    ] {
+        let plans = ["h200", "b200"].map(|gpu| compile(recipe, gpu));
+        assert_eq!(
+            plans.each_ref().map(|plan| passes(plan, phase).contains(spared)),
+            [false, true],
+            "{recipe}"
+        );
+        let is_in_place =
+            |op: &Op| matches!(op, Op::Head(op) if op.fp8.as_ref().is_some_and(|fp8| fp8.in_place));
+        let mut ops = plans[0].body.routines.iter().flat_map(|routine| &routine.ops);
+        assert_eq!(ops.any(is_in_place), recipe != "blockwise");
+        let [ours, usual] = plans.map(|plan| gradients(&mut trainer_of(plan)));
+        assert!(ours == usual, "{recipe}: {}", relative_error(&ours, &usual));
+    }
+}
+
 fn mixture(precision: &str, overrides: Overrides) -> anyhow::Result<shardwright_plan::Plan> {
     mixture_of(2, precision, overrides)
 }

@@ -58,7 +58,7 @@ pub fn lacks(capability: u32, case: &str) -> bool {
     let (target, is) =
         (Target::of(capability), |names: &[&str]| names.iter().any(|name| case.contains(name)));
     !target.fp8 && is(&["fp8::"])
-        || !target.wgmma && is(&["fp8::gated_matmul", "fp8::attention", "fp8::step_tensorwise"])
+        || !target.wgmma && is(&["fp8::gated_matmul", "fp8::own_", "fp8::attention", "fp8::step_tensorwise"])
         || target.shared_bytes < 100 << 10 && is(&["delta::", "scan::"]) && is(&["fp32"])
 }
 

@@ -4,7 +4,7 @@ use shardwright_cli::probe::Probe;
 use shardwright_plan::DType::{self, Bf16, E4m3, E5m2, F32};
 use shardwright_plan::op::Scaling::{self, Runs32, Runs128, Tiles};
 use shardwright_plan::op::{Cast, Fp8, Matmul, NormKind, Quantized, Scales, Shard, Source, fp8_max};
-use shardwright_plan::{Op, Span, Tensor};
+use shardwright_plan::{Implementation, Op, Span, Target, Tensor, select};
 
 use crate::formulas::{SWIGLU, gated, single};
 use crate::{Case, Cases};
@@ -94,7 +94,79 @@ fn fast_product(probe: &mut Probe, dtype: DType, [rows, inner, cols]: [u64; 3]) 
     product(a, b, [Scaling::Tensor; 2], true, probe.blank(Bf16, rows, cols))
 }
 
+/// An operand whose factors differ by up to four times. Each element stands for a number of about `size`.
+fn operand(
+    probe: &mut Probe,
+    dtype: DType,
+    scaling: Scaling,
+    [rows, cols]: [u64; 2],
+    size: f32,
+) -> Quantized {
+    let ((down, across), values) = (scaling.factors(rows, cols), probe.normal(dtype, rows, cols, 50.0));
+    let factors = (0..).map(|at| size / 50.0 * (0.4 + (at * 7 % 23) as f32 / 19.0));
+    Quantized { values, factors: probe.floats(F32, down, across, factors) }
+}
+
+/// Those of our own kernel on Hopper, which takes only products that fill the card.
+fn own_products(cases: &mut Cases) {
+    let [by_tiles, by_runs, whole] = [[Runs128, Tiles], [Runs128; 2], [Scaling::Tensor; 2]];
+    for (name, scalings, dtype, [rows, inner, cols]) in [
+        ("plain", by_tiles, Bf16, [4096, 512, 2048]),
+        ("added", by_tiles, Bf16, [3908, 1152, 1928]),
+        ("added", by_tiles, F32, [2044, 640, 1912]),
+        ("plain", by_tiles, F32, [2044, 640, 1912]),
+        ("summed", by_runs, Bf16, [3996, 4224, 2008]),
+        ("summed", by_runs, F32, [2044, 4096, 1960]),
+        ("plain", whole, F32, [2044, 4128, 2040]),
+        ("summed", whole, Bf16, [2044, 4192, 2040]),
+        ("turned", whole, Bf16, [3908, 600, 1928]),
+        ("turned", whole, F32, [3908, 200, 1928]),
+        ("turned", whole, F32, [5, 3, 24]),
+    ] {
+        cases.add(format!("fp8::own_{name}_{:?}_{dtype}_{rows}", scalings[1]), move |probe| {
+            let (transpose_a, padded) = (name == "turned", |count: u64| count.next_multiple_of(32));
+            let a = if transpose_a {
+                operand(probe, E5m2, scalings[0], [inner, padded(rows)], 1.0)
+            } else {
+                operand(probe, E4m3, scalings[0], [rows, inner], 1.0)
+            };
+            let b = operand(probe, E4m3, scalings[1], [cols, padded(inner)], 2.0 / (inner as f32).sqrt());
+            let [out, addend] =
+                [8, 16].map(|more| probe.normal(dtype, rows, cols + more, 1.0).columns(8, cols));
+            let [bias, addend] =
+                [probe.normal(dtype, 1, cols, 1.0), addend].map(|x| (name == "added").then_some(x));
+            let (accumulate, product) =
+                (name == "summed" || transpose_a, product(a, b, scalings, false, out));
+            let op = Op::Matmul(Matmul { transpose_a, bias, addend, accumulate, ..product });
+            assert_eq!(select(&op, Target::HOPPER, false), Implementation::Tuned);
+            Case::new(Bf16, [op])
+        });
+    }
+    for (rows, inner, ffn, power_of_two) in [(3000, 640, 1152, false), (4, 128, 128, true)] {
+        cases.add(format!("fp8::own_gated_{rows}x{inner}x{ffn}"), move |probe| {
+            // Small whole numbers and powers of two make the product exact, so that the cast has the CPU's input.
+            let [a, b] = [(Runs128, rows), (Tiles, 2 * ffn)].map(|(scaling, rows)| {
+                let numbers: Vec<_> =
+                    probe.ids(7).take((rows * inner) as usize).map(|id| id as f32 - 3.0).collect();
+                let ((down, across), factors) =
+                    (scaling.factors(rows, inner), (0..).map(|at| 0.25 / (1 << (at % 7 % 3)) as f32));
+                Quantized {
+                    values: probe.floats(E4m3, rows, inner, numbers.into_iter()),
+                    factors: probe.floats(F32, down, across, factors),
+                }
+            });
+            let product = product(a, b, by_tiles, false, probe.blank(Bf16, rows, 2 * ffn));
+            let result = blank(probe, E4m3, Runs128, rows, ffn);
+            Case::new(
+                Bf16,
+                [Op::Fp8(Fp8::GatedQuantize { formula: gated(SWIGLU), product, power_of_two, result })],
+            )
+        });
+    }
+}
+
 pub fn add(cases: &mut Cases) {
+    own_products(cases);
     for (dtype, scaling) in [(E5m2, Scaling::Tensor), (E4m3, Tiles), (E4m3, Runs128), (E4m3, Runs32)] {
         cases.add(format!("fp8::cast_{scaling:?}"), move |probe| {
             let source = source(probe, "matrix", INNER);

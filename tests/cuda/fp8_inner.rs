@@ -15,6 +15,9 @@ use crate::{Case, Cases};
 /// it anew. That is by 3.6% in E4M3 and 7% in E5M2, and far less than a misplaced row or factor gives.
 const TOLERANCE: f64 = 4e-2;
 
+/// A row of the logits takes the cast in place three rounds.
+const VOCAB: u64 = 16448;
+
 const RECIPES: [(&str, [Scaling; 2]); 4] = [
     ("blockwise", [Runs128, Tiles]),
     ("tensorwise", [Scaling::Tensor; 2]),
@@ -67,13 +70,21 @@ fn experts(probe: &mut Probe, mut ops: Vec<Op>, recipe: InnerCasts) -> Case {
 }
 
 /// Two chunks, of which the second is short.
-fn head(probe: &mut Probe, recipe: InnerCasts) -> Case {
+fn head(probe: &mut Probe, recipe: InnerCasts, in_place: bool, change: fn(&mut Head)) -> Case {
     let (x, matrix, mut ops) =
-        (probe.normal(Bf16, 900, 136, 1.0), probe.normal(Bf16, 1088, 136, 0.2), Vec::new());
-    let pairs = probe.ids(1088).zip(0..700).map(|(id, index)| (id, index * 7 % 900)).collect();
+        (probe.normal(Bf16, 900, 136, 1.0), probe.normal(Bf16, VOCAB, 136, 0.2), Vec::new());
+    let pairs = probe.ids(VOCAB - 3).zip(0..700).map(|(id, index)| (id, index * 7 % 900)).collect();
     let [weight, transposed] = weight(probe, &mut ops, matrix, recipe.scalings[1]);
-    let fp8 = HeadFp8 { recipe, weight, transposed: Some(transposed), scratch: probe.blank(F32, 1, 1 << 19) };
-    ops.push(Op::Head(Head { fp8: Some(Box::new(fp8)), ..probe.head(x, matrix, 512, pairs) }));
+    let fp8 = HeadFp8 {
+        recipe,
+        weight,
+        transposed: Some(transposed),
+        in_place,
+        scratch: probe.blank(F32, 1, 5 << 20),
+    };
+    let mut head = Head { fp8: Some(Box::new(fp8)), ..probe.head(x, matrix, 512, pairs) };
+    change(&mut head);
+    ops.push(Op::Head(head));
     Case { targets: 700, tolerance: TOLERANCE, ..Case::new(Bf16, ops) }
 }
 
@@ -107,7 +118,19 @@ pub fn add(cases: &mut Cases) {
     for chosen in [blockwise, tensorwise, delayed] {
         cases.add(format!("fp8::head_{}", chosen.0), move |probe| {
             let recipe = recipe(probe, chosen, 2);
-            head(probe, recipe)
+            head(probe, recipe, false, |_| {})
+        });
+    }
+    let changes: [(_, _, fn(&mut Head)); 4] = [
+        ("tensorwise", tensorwise, |_| {}),
+        ("delayed", delayed, |_| {}),
+        ("padded", tensorwise, |head| (head.vocab, head.z_loss) = (VOCAB - 3, 1e-2)),
+        ("smoothed", tensorwise, |head| head.label_smoothing = 0.1),
+    ];
+    for (name, chosen, change) in changes {
+        cases.add(format!("fp8::own_head_{name}"), move |probe| {
+            let recipe = recipe(probe, chosen, 2);
+            head(probe, recipe, true, change)
         });
     }
 }

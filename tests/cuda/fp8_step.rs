@@ -6,14 +6,23 @@ use shardwright_cli::probe::relative_error;
 use shardwright_planner::Overrides;
 use shardwright_runtime::PlanInternals;
 
-const DENSE: &str = "swiglu(256)";
+/// The vocabulary, the width, and the MLP.
+type Model = (u32, u32, &'static str);
+const DENSE: Model = (256, 256, "swiglu(256)");
+/// Large enough for our own forward products, and for gradients that are read untransposed.
+const LARGE: Model = (8192, 512, "swiglu(8192)");
 /// Every token takes both experts, so that rounding changes no choice.
-const EXPERTS: &str = "moe(experts = 2, top_k = 2, ffn = 128)";
+const EXPERTS: Model = (256, 256, "moe(experts = 2, top_k = 2, ffn = 128)");
 
 /// Those of the second step, which under delayed scaling is the first that has a history.
-fn gradients(mlp: &str, precision: &str, dp: u32, device: Device) -> anyhow::Result<Vec<f32>> {
+fn gradients(
+    (vocab, hidden, mlp): Model,
+    precision: &str,
+    dp: u32,
+    device: Device,
+) -> anyhow::Result<Vec<f32>> {
     let source = format!(
-        "model m {{ vocab = 256, hidden = 256, layers = [b], block b {{ attention = mha(4), mlp = {mlp} }} }}
+        "model m {{ vocab = {vocab}, hidden = {hidden}, layers = [b], block b {{ attention = mha(4), mlp = {mlp} }} }}
          precision {{ {precision} }}
          train {{ seq = 128, micro_batch = 2, optimizer = adamw(lr = 1e-9) }}"
     );
@@ -30,10 +39,10 @@ fn gradients(mlp: &str, precision: &str, dp: u32, device: Device) -> anyhow::Res
 
 /// One value that rounds the other way changes all that follows, so the bits differ. But a GPU that rounded in its own way
 /// would be further from the emulation than BF16 is, by a factor of √2.
-fn check(mlp: &str, precision: &str, dp: u32) -> Result<(), Failed> {
-    let emulated = gradients(mlp, precision, dp, Device::Cpu)?;
-    let error = relative_error(&gradients(mlp, precision, dp, Device::Cuda)?, &emulated);
-    let rounding = relative_error(&gradients(mlp, "", dp, Device::Cpu)?, &emulated);
+fn check(model: Model, precision: &str, dp: u32) -> Result<(), Failed> {
+    let emulated = gradients(model, precision, dp, Device::Cpu)?;
+    let error = relative_error(&gradients(model, precision, dp, Device::Cuda)?, &emulated);
+    let rounding = relative_error(&gradients(model, "", dp, Device::Cpu)?, &emulated);
     let outcome =
         format!("{precision}: the GPU is {error:.2e} from the emulation, and BF16 is {rounding:.2e}");
     println!("{outcome}");
@@ -45,8 +54,10 @@ pub fn trials() -> impl Iterator<Item = Trial> {
         ("tensorwise", DENSE, "default = fp8, attention.core = fp8, lm = fp8", 1),
         ("delayed", DENSE, "default = fp8(delayed)", 1),
         ("blockwise", EXPERTS, "default = fp8(blockwise), gather = fp8", 2),
+        ("large_tensorwise", LARGE, "default = fp8, lm = fp8", 1),
+        ("large_blockwise", LARGE, "default = fp8(blockwise)", 1),
     ];
-    cases.into_iter().map(|(name, mlp, precision, dp)| {
-        Trial::test(format!("runs::fp8::step_{name}"), move || check(mlp, precision, dp))
+    cases.into_iter().map(|(name, model, precision, dp)| {
+        Trial::test(format!("runs::fp8::step_{name}"), move || check(model, precision, dp))
     })
 }

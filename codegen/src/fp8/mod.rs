@@ -1,5 +1,7 @@
 //! FP8: the kernels that quantise, and the choice of a product's implementation.
 
+mod promoted;
+
 use serde_json::{Value, json};
 use shardwright_plan::cuda::{Arg, Blocks, Launch, Lowering};
 use shardwright_plan::op::{self, Cast, Fp8, Matmul, Norm, Scales, Scaling, Shard};
@@ -11,6 +13,8 @@ use crate::base::kernels::lowering;
 use crate::base::kernels::{Kernels, Source, blocks, pointer, require_vectorised, unsupported, view};
 use crate::{gemm, norm};
 use shardwright_plan::Implementation;
+
+const NEEDS_HOPPER: &str = "this FP8 GEMM needs Hopper";
 
 pub fn op(op: &Fp8, chosen: Implementation, kernels: &mut Kernels) -> Result<Lowering, Error> {
     const GENERATED: &str = "generated kernel";
@@ -69,6 +73,11 @@ pub fn op(op: &Fp8, chosen: Implementation, kernels: &mut Kernels) -> Result<Low
                 source.with(json!({ "ffn": ffn, "formula": function("formula", formula, result.dtype) }));
             let summary = "wgmma GEMM in FP8 with the activation and its amax in its epilogue";
             (summary, [Some(*amax), None], kernels.launch(source, Blocks::Persistent, args)?)
+        }
+        Fp8::GatedQuantize { .. } if chosen != Implementation::Tuned => return unsupported(NEEDS_HOPPER),
+        Fp8::GatedQuantize { formula, product, power_of_two, result } => {
+            let summary = "wgmma GEMM in FP8 with the activation and its cast in its epilogue";
+            (summary, [None; 2], promoted::gated(formula, product, *power_of_two, result, kernels)?)
         }
         Fp8::MatmulMeasure { formula, product, gate_up, amax, recomputed } => {
             require_vectorised([gate_up])?;
@@ -159,7 +168,7 @@ fn own(
     chosen: Implementation,
 ) -> Result<(Source, Vec<Arg>), Error> {
     let Some(scales) = op.scales.as_ref().filter(|_| chosen == Implementation::Tuned) else {
-        return unsupported("an FP8 GEMM with an epilogue needs Hopper");
+        return unsupported(NEEDS_HOPPER);
     };
     require_vectorised([&op.out])?;
     let [a, b] = [&op.a, &op.b].map(pairs);
@@ -202,6 +211,12 @@ pub fn product(
         }
         launches.push(gemm::library(op.clone(), None));
         return Ok(lowering(summary, launches));
+    }
+    if chosen == Implementation::Tuned {
+        return Ok(lowering("wgmma GEMM in FP8", vec![promoted::product(op, kernels)?]));
+    }
+    if op.transpose_a {
+        return unsupported(NEEDS_HOPPER);
     }
     let addend = op.addend.or(op.accumulate.then_some(op.out));
     let constants = json!({

@@ -1,6 +1,7 @@
 //! The fused head: three GEMMs a chunk, with the softmax in the first one's epilogue or in a pass of its own. Where ranks share
 //! the vocabulary, either is cut in two by an all-gather of a few numbers a target.
 
+mod head_fp8;
 pub mod head_rules;
 
 use serde_json::{Value, json};
@@ -71,18 +72,21 @@ pub fn head(
         in_chunk(op, [&op.x, &op.weight, &op.rows, &op.targets, &scratch.x, &scratch.rows].map(pointer));
     let mut per_chunk =
         vec![kernels.launch(Source::new("head_gather", constants(op)), Blocks::PerChunkRows(8), args)?];
-    let mut fp8_gradients = None;
+    let (mut fp8_gradients, mut narrowing) = (None, None);
     if let Some(ops) = op.fp8_ops() {
         // Its GEMMs take the whole chunk, so the rows without a target must be zeros.
         per_chunk.insert(0, Launch::Zero(scratch.x));
         per_chunk.extend(launches_of(&ops.forward, lower, kernels)?);
         fp8_gradients = Some(launches_of(&ops.backward, lower, kernels)?);
+        narrowing = ops.narrowing;
     } else if !in_epilogue {
         let logits = gemm::product(&scratch.x, &op.weight, true, &scratch.logits);
         per_chunk.push(gemm::library(logits, Some(GemmDim::Rows)));
     }
     per_chunk.extend(if in_epilogue {
         exponentials(op, &scratch, target, kernels)?
+    } else if let Some(cast) = &narrowing {
+        head_fp8::narrow(op, cast, lower, kernels)?
     } else {
         softmax(op, &scratch, kernels)?
     });

@@ -180,7 +180,14 @@ pub enum Fp8<T = Tensor> {
         result: T,
         amax: T,
     },
-    /// Fused. Such a `product`, and `Measure` of two parts of a formula of `gate_up`'s halves and the product.
+    /// Fused. A plain `product` by tiles, and the formula of its halves, cast by runs of 128 with no padding.
+    GatedQuantize {
+        formula: Formula,
+        product: Matmul<T>,
+        power_of_two: bool,
+        result: Quantized<T>,
+    },
+    /// Fused. A `product` as `GatedMatmul`'s, and `Measure` of two parts of a formula of `gate_up`'s halves and the product.
     MatmulMeasure {
         formula: Formula,
         product: Matmul<T>,
@@ -350,6 +357,7 @@ impl<T> Fp8<T> {
             Fp8::MeasurePiece { .. } => "amax_piece",
             Fp8::QuantizePiece { .. } => "quantize_piece",
             Fp8::GatedMatmul { .. } => "gated_matmul_fp8",
+            Fp8::GatedQuantize { .. } => "gated_quantize_fp8",
             Fp8::MatmulMeasure { .. } => "matmul_fp8_measure",
         }
     }
@@ -392,6 +400,12 @@ impl<T> Fp8<T> {
                 product: product.map(&mut f),
                 result: f("result", Write, result),
                 amax: f("amax", Write, amax),
+            },
+            Fp8::GatedQuantize { formula, product, power_of_two, result } => Fp8::GatedQuantize {
+                formula: formula.clone(),
+                product: product.map(&mut f),
+                power_of_two: *power_of_two,
+                result: result.map(["result", "result_factors"], Write, &mut f),
             },
             Fp8::MatmulMeasure { formula, product, gate_up, amax, recomputed } => Fp8::MatmulMeasure {
                 formula: formula.clone(),

@@ -13,6 +13,9 @@ pub struct HeadFp8<T = Tensor> {
     pub weight: Quantized<T>,
     /// Given exactly with `gradients`.
     pub transposed: Option<Quantized<T>>,
+    /// With one scale a tensor: the logits' gradient is cast in their place, and the weight's gradient reads that untransposed.
+    #[serde(default)]
+    pub in_place: bool,
     /// Dense F32, for a chunk's quantised operands.
     pub scratch: T,
 }
@@ -21,6 +24,8 @@ pub struct HeadFp8<T = Tensor> {
 pub struct ChunkOperands<T> {
     pub x: T,
     pub logits: T,
+    /// The first half of the bytes of each row of `logits`, in the gradient's format.
+    pub narrowed: T,
     pub dx: T,
     pub dweight: Option<T>,
 }
@@ -28,6 +33,8 @@ pub struct ChunkOperands<T> {
 pub struct ChunkOps<T> {
     /// From `x` to the logits.
     pub forward: Vec<Op<T>>,
+    /// If the head casts in place: of their gradient, before `backward`. Under current scaling it first writes its `amax`.
+    pub narrowing: Option<Cast<T>>,
     /// From their gradient, in their place, to `dx` and `dweight`.
     pub backward: Vec<Op<T>>,
     pub scratch_bytes: u64,
@@ -42,6 +49,7 @@ impl<T> HeadFp8<T> {
                 .transposed
                 .as_ref()
                 .map(|t| t.map(["transposed", "factors_t"], Access::Read, &mut f)),
+            in_place: self.in_place,
             scratch: f("casts", Access::Scratch, &self.scratch),
         }
     }
@@ -52,7 +60,7 @@ impl<T: Copy> HeadFp8<T> {
     pub fn ops(
         &self,
         [chunk, hidden, stored_vocab]: [u64; 3],
-        ChunkOperands { x, logits, dx, dweight }: ChunkOperands<T>,
+        ChunkOperands { x, logits, narrowed, dx, dweight }: ChunkOperands<T>,
         carve: impl Fn(u64, DType, u64, u64) -> T,
     ) -> ChunkOps<T> {
         let ([scaling, of_weight], mut bytes) = (self.recipe.scalings, 0u64);
@@ -62,30 +70,29 @@ impl<T: Copy> HeadFp8<T> {
             bytes = bytes.saturating_add(size.div_ceil(ALIGNMENT).saturating_mul(ALIGNMENT));
             part
         };
-        let mut quantise = |index: usize, x: T, dtype, cols: u64| {
+        let mut cast = |index: usize, dtype, cols: u64, place: Option<T>| {
             let mut room = |rows, cols: u64| {
                 let padded = cols.next_multiple_of(scaling.run());
                 Quantized {
-                    values: take(dtype, (rows, padded)),
+                    values: place.unwrap_or_else(|| take(dtype, (rows, padded))),
                     factors: take(DType::F32, scaling.factors(rows, padded)),
                 }
             };
-            let (plain, transposed) = (room(chunk, cols), dweight.map(|_| room(cols, chunk)));
-            let (own, source) =
-                (self.recipe.measures().then(|| take(DType::F32, (1, 1))), Source::Matrix { x });
+            let plain = room(chunk, cols);
+            let transposed = dweight.filter(|_| place.is_none()).map(|_| room(cols, chunk));
+            let own = self.recipe.measures().then(|| take(DType::F32, (1, 1)));
             let (amax, seen) =
                 self.recipe.delayed.get(index).map_or((own, None), |&(amax, seen)| (Some(amax), seen));
-            let measure = own.map(|_| Fp8::Measure { source: source.clone(), amax, recomputed: None });
-            let cast = Cast {
-                scaling,
-                power_of_two: self.recipe.power_of_two,
-                amax,
-                seen,
-                plain: Some(plain),
-                transposed,
-            };
-            let ops = measure.into_iter().chain([Fp8::Quantize { source, cast, recomputed: None }]);
-            (ops.map(Op::Fp8).collect::<Vec<_>>(), plain, transposed)
+            let power_of_two = self.recipe.power_of_two;
+            (plain, Cast { scaling, power_of_two, amax, seen, plain: Some(plain), transposed })
+        };
+        let quantise = |x: T, cast: &Cast<T>| {
+            let source = Source::Matrix { x };
+            let measure = Fp8::Measure { source: source.clone(), amax: cast.amax, recomputed: None };
+            let quantize = Fp8::Quantize { source, cast: cast.clone(), recomputed: None };
+            Vec::from_iter(
+                self.recipe.measures().then_some(measure).into_iter().chain([quantize]).map(Op::Fp8),
+            )
         };
         // Only the logits' sum is short enough to stay in the tensor cores.
         let product = |a: Quantized<T>, b: Quantized<T>, out, fast: bool, accumulate: bool| {
@@ -93,7 +100,7 @@ impl<T: Copy> HeadFp8<T> {
             Op::Matmul(Matmul {
                 a: a.values,
                 b: b.values,
-                transpose_a: false,
+                transpose_a: accumulate && self.in_place,
                 transpose_b: true,
                 bias: None,
                 addend: None,
@@ -108,20 +115,25 @@ impl<T: Copy> HeadFp8<T> {
                 out,
             })
         };
-        let (mut forward, x, x_transposed) = quantise(0, x, DType::E4m3, hidden);
-        forward.push(product(x, self.weight, logits, scaling == Scaling::Tensor, false));
-        let backward = self.transposed.map_or(Vec::new(), |weight| {
-            let (mut ops, plain, transposed) = quantise(1, logits, self.recipe.gradient_format, stored_vocab);
-            ops.push(product(plain, weight, dx, false, false));
-            ops.extend(
-                transposed
-                    .zip(x_transposed)
-                    .zip(dweight)
-                    .map(|((a, b), out)| product(a, b, out, false, true)),
+        let (input, of_input) = cast(0, DType::E4m3, hidden, None);
+        let mut forward = quantise(x, &of_input);
+        forward.push(product(input, self.weight, logits, scaling == Scaling::Tensor, false));
+        let (mut narrowing, mut backward) = (None, Vec::new());
+        if let Some(weight) = self.transposed {
+            let (gradient, of_gradient) =
+                cast(1, self.recipe.gradient_format, stored_vocab, self.in_place.then_some(narrowed));
+            let by_columns = of_gradient.transposed.unwrap_or(gradient);
+            if self.in_place {
+                narrowing = Some(of_gradient);
+            } else {
+                backward = quantise(logits, &of_gradient);
+            }
+            backward.push(product(gradient, weight, dx, false, false));
+            backward.extend(
+                of_input.transposed.zip(dweight).map(|(b, out)| product(by_columns, b, out, false, true)),
             );
-            ops
-        });
-        ChunkOps { forward, backward, scratch_bytes: bytes }
+        }
+        ChunkOps { forward, narrowing, backward, scratch_bytes: bytes }
     }
 }
 
@@ -133,6 +145,12 @@ impl Head {
         let carve = |offset: u64, dtype, rows, cols| {
             Tensor::dense(fp8.scratch.base, fp8.scratch.offset.saturating_add(offset), dtype, rows, cols)
         };
-        Some(fp8.ops([x.rows, x.cols, logits.cols], ChunkOperands { x, logits, dx, dweight }, carve))
+        let narrowed =
+            Tensor { dtype: fp8.recipe.gradient_format, stride: logits.stride.saturating_mul(2), ..logits };
+        Some(fp8.ops(
+            [x.rows, x.cols, logits.cols],
+            ChunkOperands { x, logits, narrowed, dx, dweight },
+            carve,
+        ))
     }
 }

@@ -256,7 +256,8 @@ pub const SQUARE_PARTIALS: u64 = 1024;
 
 /// `out = op(a) op(b) + bias + addend`, or with `accumulate`, `out += op(a) op(b)` (and neither of the others).
 /// `a` and `b` share a type; `out` has that type or F32; `bias` and `addend` have `out`'s. With `scales`, `a` and `b`
-/// are FP8 and stand for themselves times their factors, only `b` is transposed, and `out` is BF16 or F32.
+/// are FP8 and stand for themselves times their factors, `b` is transposed, and `out` is BF16 or F32. With one scale a
+/// side `a` may be transposed too: its padding is then no part of `out`, and `b`'s is not summed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Matmul<T = Tensor> {
     pub a: T,

@@ -355,6 +355,7 @@ impl<T> Op<T> {
             | Op::Convolve(Convolve { activation: formula, .. })
             | Op::Fp8(
                 Fp8::GatedMatmul { formula, .. }
+                | Fp8::GatedQuantize { formula, .. }
                 | Fp8::MatmulMeasure { formula, .. }
                 | Fp8::Quantize { source: Source::Formula { formula, .. }, .. },
             ) => Some(formula),

@@ -39,6 +39,29 @@ impl Target {
         }
     }
 
+    /// How much of the card a result of this size keeps busy in our FP8 GEMM that sums in FP32, which has only large
+    /// tiles. Zero if that cannot make it.
+    pub fn fp8_fill(self, rows: u64, cols: u64) -> f64 {
+        const TILE: u64 = 256;
+        const AT_ONCE: u64 = 66;
+        if !(self.wgmma && rows.is_multiple_of(4) && cols.is_multiple_of(8)) {
+            return 0.0;
+        }
+        let rounds = rows.div_ceil(TILE).saturating_mul(cols.div_ceil(TILE)).div_ceil(AT_ONCE);
+        rows as f64 * cols as f64 / (rounds as f64 * (AT_ONCE * TILE * TILE) as f64)
+    }
+
+    /// Whether that GEMM is faster than the library's, as measured on an H100. `scaling` is that of `b`.
+    pub fn has_faster_fp8(self, scaling: Scaling, [rows, cols, inner]: [u64; 3]) -> bool {
+        let (least_fill, least_inner) = match scaling {
+            Scaling::Tiles => (0.85, 512),
+            Scaling::Runs128 => (0.92, 4096),
+            Scaling::Tensor => (0.95, 4096),
+            Scaling::Runs32 => return false,
+        };
+        self.fp8_fill(rows, cols) >= least_fill && inner >= least_inner
+    }
+
     /// Whether it has all that the kernels of a plan for `other` may use.
     pub fn covers(self, other: Target) -> bool {
         let features = |Target { wgmma, fp8, block_scales, .. }| [wgmma, fp8, block_scales];
@@ -70,7 +93,14 @@ pub fn select(op: &Op, target: Target, deterministic: bool) -> Implementation {
     use Implementation::*;
     let is_tuned = |x: &Tensor| target.wgmma && x.dtype == DType::Bf16;
     match op {
-        Op::Matmul(Matmul { scales: Some(scales), .. }) => match scales.scalings[0] {
+        Op::Matmul(op @ Matmul { scales: Some(scales), .. }) => match scales.scalings[0] {
+            Scaling::Tensor if op.transpose_a && target.wgmma => Tuned,
+            Scaling::Tensor if op.transpose_a => Plain("Hopper"),
+            _ if !scales.fast
+                && target.has_faster_fp8(scales.scalings[1], [op.out.rows, op.out.cols, op.b.cols]) =>
+            {
+                Tuned
+            }
             Scaling::Tensor => Library,
             Scaling::Runs128 if target.block_scales => Library,
             Scaling::Runs32 if scales.packed.is_some() => Library,
@@ -97,12 +127,8 @@ pub fn select(op: &Op, target: Target, deterministic: bool) -> Implementation {
                 other => other,
             }
         }
-        Op::Fp8(Fp8::GatedMatmul { .. } | Fp8::MatmulMeasure { .. }) => {
-            if target.wgmma {
-                Tuned
-            } else {
-                Plain("Hopper")
-            }
+        Op::Fp8(Fp8::GatedMatmul { .. } | Fp8::GatedQuantize { .. } | Fp8::MatmulMeasure { .. }) => {
+            if target.wgmma { Tuned } else { Plain("Hopper") }
         }
         Op::Experts(op) => match (&op.fp8, op.x.dtype) {
             (Some(fp8), _) if target.wgmma && fp8.recipe.scalings[0] != Scaling::Runs32 => Tuned,

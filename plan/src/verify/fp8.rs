@@ -99,18 +99,13 @@ fn attention(op: &AttentionFp8) -> Checked {
     whole("v_t", &op.v_transposed, sizes.v.cols, sizes.v.rows)
 }
 
-/// A product that takes an epilogue.
-fn plain_product(op: &Matmul) -> Checked {
-    let Matmul {
-        scales: Some(scales @ Scales { fast: true, .. }),
-        bias: None,
-        addend: None,
-        accumulate: false,
-        ..
-    } = op
-    else {
-        return Err("its product is not a plain and fast one of FP8 operands".into());
+/// A product that takes an epilogue: a fast one, or one by blocks.
+fn plain_product(op: &Matmul, by_blocks: bool) -> Checked {
+    let Matmul { scales: Some(scales), bias: None, addend: None, accumulate: false, .. } = op else {
+        return Err("its product is not a plain one of FP8 operands".into());
     };
+    let suits = if by_blocks { scales.scalings[1] == Scaling::Tiles } else { scales.fast };
+    ensure!(suits, "its product is not {}", if by_blocks { "by tiles" } else { "fast" });
     product(op, scales).and(is("out", &op.out, BF16, op.a.rows, op.b.rows))
 }
 
@@ -157,13 +152,20 @@ pub fn op(op: &Fp8) -> Checked {
         }
         Fp8::GatedMatmul { formula, product, result, amax } => {
             tiled(formula, 2, 1)?;
-            plain_product(product).and(amaxes([Some(amax), None]))?;
+            plain_product(product, false).and(amaxes([Some(amax), None]))?;
             is("result", result, BF16, product.out.rows, result.cols)?;
             is("out", &product.out, BF16, result.rows, 2 * result.cols)
         }
+        Fp8::GatedQuantize { formula, product, result, .. } => {
+            tiled(formula, 2, 1).and(plain_product(product, true))?;
+            let Tensor { rows, cols, .. } = result.values;
+            ensure!(rows.is_multiple_of(4), "its rows are not a multiple of 4");
+            holds("result", result, Scaling::Runs128, rows, cols)?;
+            is("out", &product.out, BF16, rows, 2 * cols)
+        }
         Fp8::MatmulMeasure { formula, product, gate_up, amax, recomputed } => {
             tiled(formula, 3, 2 + usize::from(recomputed.is_some() || formula.outputs.len() > 2))?;
-            plain_product(product).and(amaxes([Some(amax), recomputed.as_ref()]))?;
+            plain_product(product, false).and(amaxes([Some(amax), recomputed.as_ref()]))?;
             is("gate_up", gate_up, BF16, product.out.rows, 2 * product.out.cols)
         }
     }
@@ -176,9 +178,12 @@ pub fn product(
 ) -> Checked {
     use Scaling::*;
     let (a, b) = (&op.a, &op.b);
+    let (rows, inner) = if op.transpose_a { (op.out.rows, a.rows) } else { (a.rows, a.cols) };
+    let padded = |count: u64| count.next_multiple_of(scalings[0].run());
+    ensure!(op.transpose_b && padded(inner) == b.cols, "an FP8 product is of `a` and `b` transposed");
     ensure!(
-        !op.transpose_a && op.transpose_b && a.cols == b.cols,
-        "an FP8 product is of `a` and `b` transposed"
+        !op.transpose_a || (scalings[0] == Tensor && !fast && padded(rows) == a.cols),
+        "a transposed `a` needs one scale, sums in FP32, and a column for each row of `out`"
     );
     ensure!(a.dtype == DType::E4m3 || b.dtype == DType::E4m3, "neither operand is E4M3");
     ensure!(
@@ -186,7 +191,14 @@ pub fn product(
         "its scalings do not go together"
     );
     ensure!(!fast || scalings[0] == Tensor, "only a product with one scale a side can be fast");
-    quantised("a", a, scalings[0], a_factors).and(quantised("b", b, scalings[1], b_factors))?;
+    // With one scale, its rows may lie apart.
+    let stride = if scalings[0] == Tensor && a.stride.is_multiple_of(16) { a.cols } else { a.stride };
+    quantised("a", &crate::Tensor { stride, ..*a }, scalings[0], a_factors).and(quantised(
+        "b",
+        b,
+        scalings[1],
+        b_factors,
+    ))?;
     if let Some(packed) = packed {
         ensure!(scalings[0] == Runs32, "only factors for runs of 32 are packed");
         dense(
@@ -197,7 +209,7 @@ pub fn product(
             128,
         )?;
     }
-    is("out", &op.out, &[DType::Bf16, DType::F32], a.rows, b.rows)
+    is("out", &op.out, &[DType::Bf16, DType::F32], rows, b.rows)
 }
 
 /// Once the shapes of the op's own operands have passed.
@@ -229,6 +241,13 @@ pub fn head(op: &Head, fp8: &HeadFp8) -> Checked {
     ensure!(
         fp8.transposed.is_some() == op.gradients.is_some(),
         "a transposed weight comes only with gradients"
+    );
+    ensure!(
+        !fp8.in_place
+            || (fp8.recipe.scalings[0] == Scaling::Tensor
+                && op.bias.is_none()
+                && op.weight.rows.is_multiple_of(Scaling::Tensor.run())),
+        "a cast in place needs one scale, no bias, and logits without padding"
     );
     let ops = op.fp8_ops().expect("the head is FP8");
     dense("casts", &fp8.scratch, F32, 1, fp8.scratch.cols)?;

@@ -24,9 +24,11 @@ pub fn cost(op: &Op, batch: &Batch) -> Cost {
     let gemm = |rows: u64, weight: &Tensor| 2.0 * rows as f64 * elements(weight);
     let (flops, bytes) = match op {
         Op::Matmul(op)
-        | Op::Fp8(Fp8::GatedMatmul { product: op, .. } | Fp8::MatmulMeasure { product: op, .. }) => {
-            (gemm(op.out.rows, &op.b), all)
-        }
+        | Op::Fp8(
+            Fp8::GatedMatmul { product: op, .. }
+            | Fp8::GatedQuantize { product: op, .. }
+            | Fp8::MatmulMeasure { product: op, .. },
+        ) => (gemm(op.out.rows, &op.b), all),
         Op::GatedMatmul { x, weight, .. } | Op::GatedMatmulGrad { dy: x, weight, .. } => {
             (gemm(x.rows, weight), all)
         }

@@ -133,6 +133,8 @@ fn signature<T>(op: &Op<T>) -> &'static str {
             (false, false) => "a:M,K b:K,N bias:,N addend:M,N out:M,N",
             (false, true) => "a:M,K b:N,K bias:,N addend:M,N out:M,N a_factors:A,B b_factors:C,D packed:y,z",
             (true, false) => "a:K,M b:K,N bias:,N addend:M,N out:M,N",
+            // The two are padded along different sides.
+            (true, true) if op.scales.is_some() => "",
             (true, true) => "a:K,M b:N,K bias:,N addend:M,N out:M,N",
         },
         Op::Norm(_) => "weight:,D bias:,D x:T,N addend:T,N gate:T,N out:T,N",

@@ -48,12 +48,12 @@ pub fn size_chunks(graph: &mut Graph, budget: u64) -> Result<(), Error> {
             ranks: head.ranks.size,
             dtype,
         };
-        // FP8 takes the logits' gradient and `x` once more in each orientation.
+        // FP8 takes `x` once more in each orientation, and so the logits' gradient unless that is cast in place.
         let casts = |rows: u64| {
             let ops = head.fp8.as_ref().map(|fp8| {
                 let any = fp8.scratch;
                 let dweight = head.gradients.as_ref().and_then(|gradients| gradients.dweight);
-                let operands = ChunkOperands { x: any, logits: any, dx: any, dweight };
+                let operands = ChunkOperands { x: any, logits: any, narrowed: any, dx: any, dweight };
                 fp8.ops([rows, hidden, stored_vocab], operands, |_, _, _, _| any)
             });
             ops.map_or(0, |ops| ops.scratch_bytes)

@@ -1,6 +1,6 @@
 //! An op's time on the GPU: which kernel it is, what `shapes` makes of that, and how `samples` correct it.
 
-use shardwright_plan::op::{Attention, AttentionGrad, AttentionShape, Experts, Fp8};
+use shardwright_plan::op::{Attention, AttentionGrad, AttentionShape, Experts, Fp8, Scaling};
 use shardwright_plan::task::Rule;
 use shardwright_plan::{DType, Implementation, Op, Tensor, select};
 
@@ -17,6 +17,8 @@ const MMA_ATTENTION: [f64; 2] = [2.0, 2.1];
 const CONVOLUTION: [f64; 2] = [1.05, 1.15];
 /// Of the library's rate, for the delta rule's products by wgmma and by `mma`. They hide none of its traffic.
 const DELTA_SHARES: [f64; 2] = [0.39, 0.105];
+/// Beside the profile's FP8 rate, how many times as long our products took by tiles, and by runs on both sides.
+const FP8_BLOCKS: [f64; 2] = [1.08, 1.42];
 /// The `mma` kernels of a gradient whose sums have a fixed order.
 const MMA_SPLIT: f64 = 3.5;
 /// Both kernels of attention's split gradient compute the scores and their gradient.
@@ -27,6 +29,12 @@ const WIDE_SPLIT: f64 = 1.9;
 const STORED_PAIRS: f64 = 1.05;
 /// Each also draws dropout's mask. On an H200 with heads of 128, that took this many times as long.
 const MASKED_SPLIT: f64 = 1.5;
+
+/// That of `b`, in a dense FP8 product.
+fn fp8_scaling(op: &Op) -> Option<Scaling> {
+    let (Op::Matmul(op) | Op::Fp8(Fp8::GatedQuantize { product: op, .. })) = op else { return None };
+    Some(op.scales.as_ref()?.scalings[1])
+}
 
 impl Prices<'_> {
     /// Without the op's collectives.
@@ -49,6 +57,8 @@ impl Prices<'_> {
             Implementation::Untuned if matches!(op, Op::Attention(_) | Op::AttentionGrad(_)) => {
                 MMA_ATTENTION[usize::from(matches!(op, Op::AttentionGrad(_)))]
             }
+            Implementation::Tuned if fp8_scaling(op) == Some(Scaling::Tiles) => FP8_BLOCKS[0],
+            Implementation::Tuned if fp8_scaling(op) == Some(Scaling::Runs128) => FP8_BLOCKS[1],
             _ if matches!(op, Op::Convolve(_)) => {
                 CONVOLUTION[usize::from(matches!(op, Op::Convolve(op) if op.dy.is_some()))]
             }
@@ -103,9 +113,18 @@ impl Prices<'_> {
         let chosen = self.implementation(op);
         let shape = match op {
             Op::Matmul(op)
-            | Op::Fp8(Fp8::GatedMatmul { product: op, .. } | Fp8::MatmulMeasure { product: op, .. }) => {
+            | Op::Fp8(
+                Fp8::GatedMatmul { product: op, .. }
+                | Fp8::GatedQuantize { product: op, .. }
+                | Fp8::MatmulMeasure { product: op, .. },
+            ) => {
                 tag(op.scales.as_ref().is_some_and(|scales| scales.fast), "fast");
                 tag(op.accumulate, "accumulate");
+                tag(
+                    chosen == Implementation::Tuned && op.scales.as_ref().is_some_and(|own| !own.fast),
+                    "own",
+                );
+                tag(op.transpose_a && op.scales.is_some(), "turned");
                 fp8 = false;
                 gemm(&op.a, op.out.rows, op.out.cols, if op.transpose_a { op.a.rows } else { op.a.cols })
             }

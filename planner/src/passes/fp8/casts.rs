@@ -77,10 +77,7 @@ impl<'a> Casts<'a> {
         }
         let kept = by.part == TensorRole::Weight && purpose != Purpose::Recompute;
         // Keeping both orientations of every weight would take as much memory again as its BF16 copy.
-        // A layer's memory peaks where a gated activation's gradient is made, and so that comes in one orientation too.
-        let widest = scaling == Scaling::Tensor
-            && by.part == TensorRole::Gradient
-            && self.graph.origins(x).iter().any(|&id| matches!(self.graph.op(id), Op::Map(op) if op.inputs.len() == 3 && op.outputs.len() > 1));
+        let widest = self.is_widest(by, x);
         if transpose && (shards.is_some() || widest || (kept && scaling != Scaling::Runs32)) {
             let (x, out) = (self.operand(by, x, false)?, self.result(by, x, true)?);
             self.add(beside, Purpose::Recompute, Fp8::Transpose { scaling, x, out });
@@ -110,6 +107,19 @@ impl<'a> Casts<'a> {
             }
         }
         Ok(out)
+    }
+
+    /// A layer's memory peaks where a gated activation's gradient is made. With one scale, that comes in one orientation too.
+    pub fn is_widest(&self, by: Use, x: ValueId) -> bool {
+        by.scaling().0 == Scaling::Tensor
+            && by.part == TensorRole::Gradient
+            && self.graph.origins(x).iter().any(|&id| matches!(self.graph.op(id), Op::Map(op) if op.inputs.len() == 3 && op.outputs.len() > 1))
+    }
+
+    /// Whether a weight's gradient of this size can take its `gradient` as the input's does. That is slower, and pays only
+    /// where a transpose would cost a pass of its own, or the head half its chunk.
+    pub fn reads_untransposed(&self, gradient: Use, rows: u64, cols: u64) -> bool {
+        gradient.scaling().0 == Scaling::Tensor && self.context.gpu.target().fp8_fill(rows, cols) >= 0.9
     }
 
     /// For an op that casts these operands itself. The first is an input.

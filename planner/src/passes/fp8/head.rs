@@ -1,6 +1,6 @@
 //! Gives the output layer its quantised weight. Its op casts each chunk itself.
 
-use shardwright_plan::op::{Head, HeadFp8};
+use shardwright_plan::op::{Head, HeadFp8, Scaling};
 use shardwright_plan::{DType, Op};
 
 use super::TensorRole;
@@ -25,7 +25,13 @@ pub fn quantise(casts: &mut Casts, id: OpId, op: Head<ValueId>) -> Result<(), Er
     // `head::size_chunks` sets its size.
     let scratch =
         casts.value("casts".into(), Home::Temporary, Shape::new(&[], &[Axis::Scratch.of(0)]), DType::F32);
-    let fp8 = Some(Box::new(HeadFp8 { recipe, weight, transposed, scratch }));
+    let shape = casts.graph.shape(op.weight);
+    let (vocab, hidden) = (shape.row_count(), shape.col_count());
+    // A bias's gradient is summed from the logits' in BF16.
+    let in_place = op.bias.is_none()
+        && vocab.is_multiple_of(Scaling::Tensor.run())
+        && casts.reads_untransposed(by(TensorRole::Gradient), vocab, hidden);
+    let fp8 = Some(Box::new(HeadFp8 { recipe, weight, transposed, in_place, scratch }));
     casts.graph.replace(id, Op::Head(Head { fp8, ..op }));
     Ok(())
 }

@@ -54,15 +54,20 @@ pub fn quantise(context: &Context, graph: &mut Graph) -> Result<Vec<(usize, Tens
             (true, _) => [TensorRole::Gradient, TensorRole::Input],
         };
         let uses = parts.map(|part| Use { gemm, slot, fp8, part });
-        let (a, b) =
-            (casts.operand(uses[0], op.a, op.transpose_a)?, casts.operand(uses[1], op.b, !op.transpose_b)?);
+        let out = casts.graph.shape(op.out);
+        let transpose_a = op.transpose_a
+            && casts.is_widest(uses[0], op.a)
+            && casts.reads_untransposed(uses[0], out.row_count(), out.col_count());
+        let (a, b) = (
+            casts.operand(uses[0], op.a, op.transpose_a && !transpose_a)?,
+            casts.operand(uses[1], op.b, !op.transpose_b)?,
+        );
         let scalings = uses.map(|operand| operand.scaling().0);
         // A weight's gradient sums many terms that may share a sign, and a short accumulator would drop the late ones.
         let fast = scalings[0] == Scaling::Tensor && !op.transpose_a;
         let scales =
             Some(Scales { scalings, fast, a_factors: a.factors, b_factors: b.factors, packed: None });
-        let product =
-            Matmul { a: a.values, b: b.values, transpose_a: false, transpose_b: true, scales, ..op };
+        let product = Matmul { a: a.values, b: b.values, transpose_a, transpose_b: true, scales, ..op };
         casts.graph.replace(gemm, Op::Matmul(product));
         add_packing(casts.graph, gemm);
     }
@@ -76,7 +81,7 @@ pub fn quantise(context: &Context, graph: &mut Graph) -> Result<Vec<(usize, Tens
     }
     let delayed = casts.delayed;
     if layout.fusion {
-        producers::fuse(graph, context.gpu.target().wgmma);
+        producers::fuse(graph, context.gpu.target());
     }
     Ok(delayed)
 }

@@ -1,20 +1,19 @@
 //! Folds an op into the casts of its result, where nothing else reads that: the BF16 values then never reach memory.
 //! Under current scaling, the amaxes of a gated activation and of its gradient come from the epilogues of the GEMMs
-//! before them.
+//! before them. With scales by block, the activation is cast there.
 
 use shardwright_plan::formula::Formula;
-use shardwright_plan::op::{Cast, Fp8, Map, Matmul, Norm, NormKind, Scales, Source};
-use shardwright_plan::{DType, Op};
+use shardwright_plan::op::{Cast, Fp8, Map, Matmul, Norm, NormKind, Scaling, Source};
+use shardwright_plan::{DType, Op, Target};
 
 use crate::ir::{Axis, Graph, Home, OpId, Purpose, Shape, Value, ValueId};
 
-/// With `epilogues`, the GPU is one that has our own FP8 GEMM.
-pub fn fuse(graph: &mut Graph, epilogues: bool) {
+pub fn fuse(graph: &mut Graph, target: Target) {
     let producers = graph.ops().into_iter().filter(|&id| !matches!(graph.op(id), Op::Fp8(_) | Op::Matmul(_)));
     for id in producers.collect::<Vec<_>>() {
         match graph.op(id) {
             Op::Norm(_) => norm(graph, id),
-            Op::Map(_) => formula(graph, id, epilogues),
+            Op::Map(_) => formula(graph, id, target),
             _ => None,
         };
     }
@@ -98,23 +97,22 @@ fn norm(graph: &mut Graph, id: OpId) -> Option<()> {
     Some(())
 }
 
-/// The GEMM that writes `value`, if it can take an epilogue.
-fn plain_product(graph: &Graph, value: ValueId) -> Option<(OpId, Matmul<ValueId>)> {
+/// The GEMM that writes `value`, if it can take an epilogue: a fast one, or one by blocks.
+fn plain_product(graph: &Graph, value: ValueId, by_blocks: bool) -> Option<(OpId, Matmul<ValueId>)> {
     let &id = graph.writers(value).first()?;
-    match graph.op(id) {
-        Op::Matmul(op @ Matmul { scales: Some(Scales { fast: true, .. }), bias: None, addend: None, .. }) => {
-            Some((id, op))
-        }
-        _ => None,
-    }
+    let Op::Matmul(op @ Matmul { bias: None, addend: None, .. }) = graph.op(id) else { return None };
+    let scales = op.scales.as_ref()?;
+    if by_blocks { scales.scalings[1] == Scaling::Tiles } else { scales.fast }.then_some((id, op))
 }
 
-fn formula(graph: &mut Graph, id: OpId, epilogues: bool) -> Option<()> {
+fn formula(graph: &mut Graph, id: OpId, target: Target) -> Option<()> {
     let (op, inputs) = graph.plain_map(id)?;
     (op.outputs.len() <= inputs.len() && inputs.len() <= 3 && op.formula.keeps_zeros()).then_some(())?;
-    let &[out] = &op.outputs[..] else { return gradient(graph, id, (op, inputs), epilogues) };
-    let gated = epilogues.then(|| gated_matmul(graph, id, &op.formula, &inputs, out)).flatten();
-    gated.or_else(|| fold(graph, id, Source::Formula { formula: op.formula, inputs, parts: 1 }, out))
+    let &[out] = &op.outputs[..] else { return gradient(graph, id, (op, inputs), target.wgmma) };
+    let gated = target.wgmma.then(|| gated_matmul(graph, id, &op.formula, &inputs, out)).flatten();
+    gated
+        .or_else(|| gated_quantize(graph, id, &op.formula, &inputs, out, target))
+        .or_else(|| fold(graph, id, Source::Formula { formula: op.formula, inputs, parts: 1 }, out))
 }
 
 fn gated_matmul(
@@ -125,14 +123,42 @@ fn gated_matmul(
     result: ValueId,
 ) -> Option<()> {
     let (&[gate, up], (measure, amax)) = (inputs, Readers::of(graph, result).measure?) else { return None };
-    let (gemm, product) = plain_product(graph, graph.halves_of(gate, up)?)?;
+    let (gemm, product) = plain_product(graph, graph.halves_of(gate, up)?, false)?;
     (graph.step(gemm).purpose == graph.step(id).purpose).then_some(())?;
     [id, measure].into_iter().for_each(|id| graph.remove(id));
     graph.replace(gemm, Op::Fp8(Fp8::GatedMatmul { formula: formula.clone(), product, result, amax }));
     Some(())
 }
 
-/// One gradient, or two side by side; and perhaps the forward result again.
+fn gated_quantize(
+    graph: &mut Graph,
+    id: OpId,
+    formula: &Formula,
+    inputs: &[ValueId],
+    out: ValueId,
+    target: Target,
+) -> Option<()> {
+    let (&[gate, up], readers) = (inputs, Readers::only_casts(graph, out)?) else { return None };
+    let [(cast, Cast { scaling: Scaling::Runs128, power_of_two, plain: Some(result), transposed: None, .. })] =
+        readers.casts[..]
+    else {
+        return None;
+    };
+    let (gemm, product) = plain_product(graph, graph.halves_of(gate, up)?, true)?;
+    let (rows, ffn) = (graph.shape(out).row_count(), graph.shape(out).col_count());
+    let sizes = [rows, 2 * ffn, graph.shape(product.b).col_count()];
+    let at_once = [id, cast].iter().all(|&id| graph.step(id).purpose == graph.step(gemm).purpose);
+    (at_once && ffn.is_multiple_of(Scaling::Runs128.run()) && target.has_faster_fp8(Scaling::Tiles, sizes))
+        .then_some(())?;
+    [id, cast].into_iter().for_each(|id| graph.remove(id));
+    graph.replace(
+        gemm,
+        Op::Fp8(Fp8::GatedQuantize { formula: formula.clone(), product, power_of_two, result }),
+    );
+    Some(())
+}
+
+/// One gradient, or two side by side; and perhaps the forward result again. With `epilogues`, the GPU has our own FP8 GEMM.
 fn gradient(
     graph: &mut Graph,
     id: OpId,
@@ -165,7 +191,7 @@ fn gradient(
     let Some(amax) = amax else { return Some(()) };
     let backward = |(gemm, _): &(OpId, _)| epilogues && graph.step(*gemm).purpose == Purpose::Backward;
     match both.and_then(|_| {
-        plain_product(graph, inputs[2]).filter(backward).zip(graph.halves_of(inputs[0], inputs[1]))
+        plain_product(graph, inputs[2], false).filter(backward).zip(graph.halves_of(inputs[0], inputs[1]))
     }) {
         Some(((gemm, product), gate_up)) => graph.replace(
             gemm,

@@ -66,6 +66,20 @@ pub fn run(op: &Fp8<View>, rank: u32) {
             plain(formula, &product.out.halves(), &[result]);
             raise(amax, result, 0.0);
         }
+        Fp8::GatedQuantize { ref formula, ref product, power_of_two, result } => {
+            matmul(product);
+            let source =
+                Source::Formula { formula: formula.clone(), inputs: product.out.halves().into(), parts: 1 };
+            let how = Cast {
+                scaling: Scaling::Runs128,
+                power_of_two,
+                amax: None,
+                seen: None,
+                plain: Some(result),
+                transposed: None,
+            };
+            with_results(&source, |results| cast(&how, results[0]));
+        }
         Fp8::MatmulMeasure { ref formula, ref product, gate_up, amax, recomputed } => {
             matmul(product);
             let [gate, up] = gate_up.halves();

@@ -3,6 +3,7 @@
 use shardwright_plan::op::{ChunkOperands, ChunkOps, Head, HeadFp8};
 use shardwright_plan::{HeadScratch, Op, Tensor};
 
+use super::fp8::{bf16_in, cast, raise};
 use super::matmul::matmul;
 use super::memory::View;
 use super::tile::Tile;
@@ -10,6 +11,7 @@ use super::tile::Tile;
 pub struct Products<'a> {
     x: View<'a>,
     logits: View<'a>,
+    measures: bool,
     ops: ChunkOps<View<'a>>,
 }
 
@@ -34,7 +36,10 @@ impl<'a> Products<'a> {
         let carve =
             |offset, dtype, rows, cols| fp8.scratch.carve(offset, dtype, rows as usize, cols as usize);
         let sizes = [layout.x.rows, layout.x.cols, layout.logits.cols];
-        Products { x, logits, ops: fp8.ops(sizes, ChunkOperands { x, logits, dx, dweight }, carve) }
+        let narrowed =
+            logits.carve(0, fp8.recipe.gradient_format, logits.rows(), 2 * logits.cols()).halves()[0];
+        let ops = fp8.ops(sizes, ChunkOperands { x, logits, narrowed, dx, dweight }, carve);
+        Products { x, logits, measures: fp8.recipe.measures(), ops }
     }
 
     /// Of the first `rows` of the scratch's `x`, in FP32.
@@ -49,6 +54,16 @@ impl<'a> Products<'a> {
     /// From the gradient of those logits to the scratch's `dx`, and to the weight's gradient.
     pub fn gradients(&self, dlogits: View) {
         Tile::of(dlogits).store(self.logits.block(0..dlogits.rows(), 0..dlogits.cols()));
+        if dlogits.cols() < self.logits.cols() {
+            self.logits.columns(dlogits.cols()..self.logits.cols()).zero();
+        }
+        if let Some(how) = &self.ops.narrowing {
+            let mut room = Tile::default();
+            let copy = bf16_in(&mut room, self.logits.rows(), self.logits.cols());
+            Tile::of(self.logits).store(copy);
+            how.amax.filter(|_| self.measures).into_iter().for_each(|amax| raise(amax, copy, 0.0));
+            cast(how, copy);
+        }
         run(&self.ops.backward);
     }
 }

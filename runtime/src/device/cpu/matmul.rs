@@ -163,6 +163,9 @@ pub fn matmul(op: &Matmul<View>) {
     let [a, b] = widened.as_mut().map_or([op.a, op.b], |tiles| tiles.each_mut().map(Tile::view));
     let (a, b) =
         (Factor { view: a, transposed: op.transpose_a }, Factor { view: b, transposed: op.transpose_b });
+    // FP8 operands are padded along their rows, and those of a transposed `a` are not the terms.
+    let (rows, inner) = (0..op.out.rows(), 0..a.shape().1);
+    let (a, b) = (a.block(rows, inner.clone()), b.block(inner, 0..op.out.cols()));
     let addends: Vec<_> =
         [op.accumulate.then_some(op.out), op.addend, op.bias].into_iter().flatten().collect();
     product(op.out, a, b, &addends);
