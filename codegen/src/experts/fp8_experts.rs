@@ -57,15 +57,15 @@ pub fn step(
                 "a": describe(a, scalings[0]), "b": describe(&b[0], scalings[1]),
                 "a_format": a.values.dtype, "b_format": b[0].values.dtype,
             });
-            let operands = [(a, 128), (&b[0], 96), (&b[b.len() - 1], 96)];
+            let operands = [a, &b[0], &b[b.len() - 1]];
             let (source, values) = if chosen == Implementation::Tuned {
-                let maps = operands.map(|(x, rows)| gemm::operand(&pairs(&x.values), rows));
+                let maps = operands.map(|x| gemm::operand(&pairs(&x.values), 128));
                 (Source::new("fp8_experts_gemm", constants).warp_specialised(&[]), maps)
             } else {
                 let source = in_warps(Source::new("fp8_experts_mma", constants), scalings[0], target);
-                (source, operands.map(|(x, _)| pointer(&x.values)))
+                (source, operands.map(|x| pointer(&x.values)))
             };
-            let factors = operands.map(|(x, _)| pointer(&x.factors));
+            let factors = operands.map(|x| pointer(&x.factors));
             let args = [&values[..], &factors, &[starts, out].map(pointer)].concat();
             (source.named(&format!("fp8_experts_{name}")), Blocks::Persistent, args)
         }
