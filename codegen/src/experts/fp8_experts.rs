@@ -11,10 +11,10 @@ use crate::fp8::{describe, in_warps, pairs, with_stash};
 use crate::gemm;
 use shardwright_plan::{DType, Implementation, Target, Tensor};
 
-/// `activation` is the text of the op's formula.
+/// `activation` is the text of the op's formula, and a rank has so many `rows` under even routing.
 pub fn step(
     step: &Fp8Step,
-    (dispatch, activation): (Dispatch, &str),
+    (dispatch, rows, activation): (Dispatch, u64, &str),
     chosen: Implementation,
     target: Target,
     kernels: &mut Kernels,
@@ -67,7 +67,13 @@ pub fn step(
             };
             let factors = operands.map(|x| pointer(&x.factors));
             let args = [&values[..], &factors, &[starts, out].map(pointer)].concat();
-            (source.named(&format!("fp8_experts_{name}")), Blocks::Persistent, args)
+            let source = source.named(&format!("fp8_experts_{name}"));
+            if chosen == Implementation::Tuned {
+                let terms = if *form == Grouped::Weight { rows / local } else { a.values.cols };
+                let sizes = [if *form == Grouped::Weight { out.rows } else { rows }, out.cols, terms];
+                return Ok(vec![crate::fp8::promoted::launch(source, sizes, args, kernels)?]);
+            }
+            (source, Blocks::Persistent, args)
         }
     };
     Ok(vec![kernels.launch(source, grid, args)?])

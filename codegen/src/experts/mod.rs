@@ -54,7 +54,13 @@ pub fn experts(
                 continue;
             }
             if let RoundStep::Fp8(step) = first {
-                launches.extend(fp8_experts::step(step, (dispatch, activation), chosen, target, kernels)?);
+                launches.extend(fp8_experts::step(
+                    step,
+                    (dispatch, sizes[1], activation),
+                    chosen,
+                    target,
+                    kernels,
+                )?);
                 steps = &steps[1..];
                 continue;
             }
@@ -97,7 +103,7 @@ pub fn ferry(op: &Ferry, target: Target, kernels: &mut Kernels) -> Result<Loweri
     for own in &op.rounds().first {
         launches.extend(match own {
             RoundStep::Fp8(own) => {
-                fp8_experts::step(own, (dispatch, ""), Implementation::Untuned, target, kernels)?
+                fp8_experts::step(own, (dispatch, 0, ""), Implementation::Untuned, target, kernels)?
             }
             _ => vec![step(own, dispatch, "", false, target, kernels)?],
         });

@@ -1,6 +1,6 @@
 //! FP8: the kernels that quantise, and the choice of a product's implementation.
 
-mod promoted;
+pub mod promoted;
 
 use serde_json::{Value, json};
 use shardwright_plan::cuda::{Arg, Blocks, Launch, Lowering};

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 use shardwright_plan::DType;
-use shardwright_plan::cuda::{Arg, Blocks, Launch};
+use shardwright_plan::cuda::{Arg, Launch};
 use shardwright_plan::formula::Formula;
 use shardwright_plan::op::{Matmul, Quantized};
 
@@ -25,13 +25,23 @@ fn dense(template: &'static str, op: &Matmul) -> Result<(Source, Vec<Arg>), Erro
     Ok((Source::new(template, constants).warp_specialised(&[]), args))
 }
 
+/// As `gemm::launch`, with tiles of 256 columns and blocks of 128 terms.
+pub fn launch(
+    source: Source,
+    [rows, cols, terms]: [u64; 3],
+    args: Vec<Arg>,
+    kernels: &mut Kernels,
+) -> Result<Launch, Error> {
+    gemm::launch(source, [rows, cols.div_ceil(256) * gemm::TILE_COLS, terms / 2], args, kernels)
+}
+
 pub fn product(op: &Matmul, kernels: &mut Kernels) -> Result<Launch, Error> {
     require_vectorised(op.bias.iter().chain(&op.addend))?;
     let (source, mut args) = dense("fp8_matmul", op)?;
     let addend = op.addend.or(op.accumulate.then_some(op.out));
     args.extend([op.bias, addend, Some(op.out)].map(Arg::Pointer));
     let constants = json!({ "bias": op.bias.is_some(), "addend": addend.as_ref().map(view), "accumulate": op.accumulate });
-    kernels.launch(source.with(constants), Blocks::Persistent, args)
+    launch(source.with(constants), [op.out.rows, op.out.cols, op.b.cols], args, kernels)
 }
 
 pub fn gated(
@@ -46,5 +56,5 @@ pub fn gated(
     let source = source.with(json!({
         "formula": function("formula", formula, DType::Bf16), "power_of_two": power_of_two, "e5m2": result.values.dtype == DType::E5m2,
     }));
-    kernels.launch(source, Blocks::Persistent, args)
+    launch(source, [product.out.rows, product.out.cols, product.b.cols], args, kernels)
 }

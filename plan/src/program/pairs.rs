@@ -34,7 +34,13 @@ impl Op {
         match self {
             Op::Matmul(op) => op.out.rows.min(op.out.cols) > 256,
             Op::Fp8(op) => {
-                matches!(op, Fp8::Attention(_) | Fp8::GatedMatmul { .. } | Fp8::MatmulMeasure { .. })
+                matches!(
+                    op,
+                    Fp8::Attention(_)
+                        | Fp8::GatedMatmul { .. }
+                        | Fp8::GatedQuantize { .. }
+                        | Fp8::MatmulMeasure { .. }
+                )
             }
             Op::GatedMatmul { .. } | Op::GatedMatmulGrad { .. } | Op::Experts(_) => true,
             _ => matches!(self, Op::Attention(_) | Op::AttentionGrad(_) | Op::Delta(_)),

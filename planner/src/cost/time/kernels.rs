@@ -87,15 +87,8 @@ impl Prices<'_> {
         match (op, self.implementation(op)) {
             (_, Implementation::Streaming) => 0.0,
             (Op::Matmul(op), _) if op.can_lend(self.gpu.target()) => LENDING_LOSS,
-            (Op::Experts(Experts { fp8: None, .. }), Implementation::Tuned)
-            | (Op::GatedMatmul { .. } | Op::GatedMatmulGrad { .. }, Implementation::Tuned)
-            | (Op::Fp8(Fp8::GatedMatmul { .. } | Fp8::MatmulMeasure { .. }), Implementation::Tuned) => {
-                LENDING_LOSS
-            }
-            (
-                Op::Attention(_) | Op::AttentionGrad(_),
-                Implementation::Tuned | Implementation::SplitBackward,
-            ) => LENDING_LOSS,
+            (Op::Delta(_) | Op::Head(_) | Op::Fp8(Fp8::Attention(_)), _) => 1.0,
+            (_, Implementation::Tuned | Implementation::SplitBackward) => LENDING_LOSS,
             _ => 1.0,
         }
     }
