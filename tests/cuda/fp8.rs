@@ -167,7 +167,7 @@ fn own_products(cases: &mut Cases) {
 
 pub fn add(cases: &mut Cases) {
     own_products(cases);
-    cases.add_lending("fp8::own_summed_Runs128_bf16_3908");
+    cases.add_lending("fp8::own_summed_Runs128_bf16_3996");
     for (dtype, scaling) in [(E5m2, Scaling::Tensor), (E4m3, Tiles), (E4m3, Runs128), (E4m3, Runs32)] {
         cases.add(format!("fp8::cast_{scaling:?}"), move |probe| {
             let source = source(probe, "matrix", INNER);
