@@ -17,7 +17,6 @@ pub fn narrow(op: &Head, cast: &Cast, lower: Lower, kernels: &mut Kernels) -> Re
     let amax = cast.amax.filter(|_| measures);
     let from_logits = op.rule == Rule::CrossEntropy
         && op.ranks.is_one()
-        && op.vocab == op.weight.rows
         && op.transform.is_none()
         && op.label_smoothing == 0.0;
     let mut launches = Vec::new();
