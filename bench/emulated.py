@@ -53,7 +53,15 @@ def main() -> int:
                     f"{exposed / seconds:.0%}",
                 ]
                 try:
-                    words: list[str | Path] = ["bench", "step", plan, "--emulate", "--even-routing", "--repeats", "1"]
+                    words: list[str | Path] = [
+                        "bench",
+                        "step",
+                        plan,
+                        "--emulate",
+                        "--even-routing",
+                        "--repeats",
+                        "1",
+                    ]
                     row = None if args.predict else answer(args.binary, *words)
                     cells += (
                         [f"{row['emulated_ms']:.0f}", f"{row['emulated_exposed']:.0%}"] if row else [""] * 2
