@@ -22,6 +22,7 @@ cases=(
   "dense --dp 4" "dense --dp 4 --zero "{1,2,3,"3 --replicas 2"}
   "dense "{"--tp 4","--tp 4 --sp","--cp 4","--pp 4","--pp 4 --zero-bubble","--tp 2 --sp --pp 2 --vpp 2","--tp 2 --cp 2"}
   "dense "{"--cp 2 --dp 2 --zero 2","--pp 2 --dp 2 --zero 3 --zero-bubble","--tp 2 --sp --dp 2 --overlap"}
+  "dense --tp 2 --dp 2 --tp-chunks 2"{," --sp"}
   "sparse "{"--dp 4 --ep 4","--cp 4 --ep 2 --etp 2","--tp 2 --sp --ep 2 --pp 2"}
   {sparse,nodes,one-expert,one-node}" --dp 4 --ep 4 --micro-batch 1 --overlap"
   "near "{"--cp 4","--tp 2 --cp 2 --overlap"}
@@ -120,9 +121,9 @@ for layout in "${cases[@]}"; do
   fp32="train fp32.plan ${train[*]} --log job.jsonl --out run"
   commands=("verify bf16.plan ${verify[*]}" "verify fp32.plan ${verify[*]}" "$fp32 --steps 2" "$fp32 --steps 4 --resume")
   [[ $layout == *--pp* ]] || commands+=("generate fp32.plan --weights one-$model ${generate[*]}")
-  if [[ $model == *node* ]]; then
+  if [[ $model == *node* || $layout == *--tp-chunks* ]]; then
     compile -o fp8.plan --precision fp8 "${flags[@]}"
-    "$binary" explain fp8.plan --ops | grep "chose a node's experts, in" > /dev/null || fail "$layout does not go through nodes"
+    [[ $model != *node* ]] || "$binary" explain fp8.plan --ops | grep "chose a node's experts, in" > /dev/null || fail "$layout does not go through nodes"
     commands+=("verify fp8.plan ${verify[*]}")
   fi
   launch "${commands[@]/%/ --timeout 60}" &

@@ -69,6 +69,9 @@ pub struct OverrideArgs {
     /// Run each forward pass beside another micro-batch's backward pass, to hide the collectives of tp, cp and ep
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     pub overlap: Option<bool>,
+    /// Send tp's tokens in this many chunks, each beside another's GEMM; 1 sends them whole [default: by estimate]
+    #[arg(long, value_name = "N")]
+    pub tp_chunks: Option<u32>,
     /// The layers in each of the pp * vpp parts of the pipeline [default: balanced by cost]
     #[arg(long, value_name = "N,N,...", value_delimiter = ',')]
     pub stage_layers: Option<Vec<u32>>,
@@ -209,6 +212,7 @@ impl OverrideArgs {
             replicas: self.replicas,
             zero_bubble: self.zero_bubble,
             overlap: self.overlap,
+            tp_chunks: self.tp_chunks,
             stage_layers: self.stage_layers.clone(),
             seq: self.seq,
             micro_batch: self.micro_batch,

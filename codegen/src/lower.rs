@@ -92,7 +92,7 @@ pub fn lower(op: &Op, setting: Setting, kernels: &mut Kernels) -> Result<Lowerin
         Op::Ferry(op) => experts::ferry(op, setting.target, kernels),
         Op::Frame(op) => generated(recurrent::relay::frame(op, kernels)),
         Op::Relay(op) => recurrent::relay::relay(op, kernels),
-        Op::Collective(op) => Ok(lowering("NCCL", vec![Launch::Collective(op.clone())])),
+        Op::Collective(op) => Ok(lowering("NCCL", op.each_chunk().map(Launch::Collective).collect())),
         Op::Shuffle { how, parts, x, out } => {
             let copy = |(x, out)| elementwise::map(&Op::Copy { x, out }, kernels);
             let copies = how.copies(*parts, x, out).into_iter().map(copy).collect::<Result<_, _>>()?;

@@ -429,6 +429,48 @@ fn the_fp8_gather_changes_no_bit_and_moves_no_bf16_matrix() {
     }
 }
 
+/// The first step's loss and gradients, under `tp = 2`.
+fn first_step(recipe: &str, overrides: Overrides) -> (f64, Vec<f32>) {
+    let overrides = Overrides { tp: Some(2), seq: Some(48), ..overrides };
+    let mut trainer = trainer(&format!("default = fp8({recipe})"), overrides);
+    let loss = trainer.step(&examples()).unwrap().pass.loss;
+    let names: Vec<_> = trainer.plan().parameters().map(|parameter| parameter.name).collect();
+    (loss, names.iter().flat_map(|name| trainer.gradient(name).unwrap()).collect())
+}
+
+#[test]
+fn tokens_are_cast_before_they_are_gathered_and_keep_their_bytes() {
+    let sp = || Overrides { tp: Some(2), sp: Some(true), seq: Some(48), ..Overrides::default() };
+    // Of a layer's six gathers. Scales by run leave the backward pass's in BF16.
+    for (recipe, narrow) in [("tensorwise", 6), ("delayed", 6), ("blockwise", 2)] {
+        let plan = compile(&format!("default = fp8({recipe})"), sp()).unwrap();
+        let layer = plan.body.routines.iter().filter(|routine| routine.name.starts_with("b/fp8"));
+        let sizes = layer.flat_map(|routine| &routine.ops).filter_map(|op| match op {
+            Op::Collective(op) if (op.kind, op.out.rows) == (CollectiveKind::AllGather, 48) => {
+                Some(op.out.dtype.bytes())
+            }
+            _ => None,
+        });
+        let mut sizes = Vec::from_iter(sizes);
+        sizes.sort();
+        assert_eq!(sizes, [vec![1; narrow], vec![2; 6 - narrow]].concat(), "{recipe}");
+        // Without sp, each rank casts all of the tokens.
+        assert_eq!(first_step(recipe, sp()).0, first_step(recipe, Overrides::default()).0, "{recipe}");
+    }
+}
+
+#[test]
+fn a_product_in_chunks_keeps_one_scale_for_all_its_tokens() {
+    for (recipe, sp) in [("tensorwise", true), ("tensorwise", false), ("delayed", true)] {
+        let [whole, cut] = [1, 3].map(|count| {
+            first_step(recipe, Overrides { sp: Some(sp), tp_chunks: Some(count), ..Overrides::default() })
+        });
+        assert_eq!(cut.0, whole.0, "{recipe}");
+        // The weights' gradients sum their tokens in another order.
+        assert!(relative_error(&cut.1, &whole.1) < 1e-5, "{recipe}");
+    }
+}
+
 #[test]
 fn what_fp8_cannot_take_is_refused_and_never_run_in_bf16() {
     let refused = |precision, overrides, expected| {

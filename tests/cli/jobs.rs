@@ -300,7 +300,7 @@ fn bench_cluster_holds_each_kind_of_layout_against_one_device() {
     let folder = Folder::new();
     let report = Job::start(&folder, 2, "bench cluster --device cpu --repeats 1 --json").ok().json();
     let layouts = report["layouts"].as_array().unwrap();
-    assert!(layouts.len() == 13 && layouts.iter().all(|row| row["passed"] == true), "{report}");
+    assert!(layouts.len() == 14 && layouts.iter().all(|row| row["passed"] == true), "{report}");
     assert!(layouts.iter().any(|row| row["error"].as_f64() > Some(0.0)));
     assert!(report["links"]["host_gb_per_s"].is_f64(), "{report}");
 

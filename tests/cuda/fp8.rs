@@ -251,11 +251,27 @@ pub fn add(cases: &mut Cases) {
     cases.add("fp8::product_fast", |probe| {
         Case::new(Bf16, [Op::Matmul(fast_product(probe, E5m2, [256, 4096, 256]))])
     });
+    cases.add("fp8::cast_by_gathered_amaxes", |probe| {
+        let amax = Some(probe.floats(F32, 5, 1, [3.0, 0.0, 7.5, 11.0, 2.0].into_iter()));
+        let (source, cast) =
+            (source(probe, "matrix", INNER), cast(probe, E5m2, Scaling::Tensor, ROWS, INNER));
+        let op = Fp8::Quantize { source, cast: Cast { amax, ..cast }, recomputed: None };
+        Case { tolerance: 0.0, ..Case::new(Bf16, [Op::Fp8(op)]) }
+    });
+    cases.add("fp8::gated_matmul_raises_an_amax", |probe| {
+        let ops = [0.5, 1e6].map(|old| {
+            let (amax, result) = (probe.floats(F32, 1, 1, [old].into_iter()), probe.blank(Bf16, 256, 192));
+            let product = fast_product(probe, E4m3, [256, 128, 2 * 192]);
+            Op::Fp8(Fp8::GatedMatmul { formula: gated(SWIGLU), raises: true, product, result, amax })
+        });
+        Case { tolerance: 2.4e-2, ..Case::new(Bf16, ops) }
+    });
     for (rows, inner, ffn) in [(256, 128, 192), (3000, 352, 2600), (5, 32, 24)] {
         cases.add(format!("fp8::gated_matmul_{rows}x{inner}x{ffn}"), move |probe| {
             let [amax, of_gradient, recomputed] = [(); 3].map(|()| probe.blank(F32, 1, 1));
             let (result, gate_up) = (probe.blank(Bf16, rows, ffn), probe.normal(Bf16, rows, 2 * ffn, 2.0));
             let forward = Fp8::GatedMatmul {
+                raises: false,
                 formula: gated(SWIGLU),
                 product: fast_product(probe, E4m3, [rows, inner, 2 * ffn]),
                 result,
@@ -263,6 +279,7 @@ pub fn add(cases: &mut Cases) {
             };
             let product = fast_product(probe, E5m2, [rows, inner, ffn]);
             let backward = Fp8::MatmulMeasure {
+                raises: false,
                 formula: gated(SWIGLU).gradient(&[0, 1]),
                 product,
                 gate_up,

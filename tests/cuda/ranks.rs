@@ -49,8 +49,7 @@ pub fn add(cases: &mut Cases) {
         let [stacked, sent] = [(); 2].map(|()| probe.blank(Bf16, 36, 16));
         let [back, folded, unfolded] = [(); 3].map(|()| probe.blank(Bf16, 12, 48));
         let shuffle = |how, x, out| Op::Shuffle { how, parts: 3, x, out };
-        let exchange =
-            Collective { kind: CollectiveKind::AllToAll, group: ranks.into(), x: Some(stacked), out: sent };
+        let exchange = Collective::new(CollectiveKind::AllToAll, ranks.into(), Some(stacked), sent);
         let ops = [
             shuffle(Shuffle::Stack, x, stacked),
             Op::Collective(exchange),
@@ -70,7 +69,7 @@ pub fn add(cases: &mut Cases) {
         let kind = CollectiveKind::Shift { folded: 3, back: false };
         let ops = [
             splice(true, None, edge, x),
-            Op::Collective(Collective { kind, group: ranks.into(), x: Some(edge), out: halo }),
+            Op::Collective(Collective::new(kind, ranks.into(), Some(edge), halo)),
             splice(false, Some(halo), x, whole),
             splice(false, None, x, padded),
             splice(true, Some(back), own, whole),

@@ -21,6 +21,8 @@ pub struct Random {
     has_halos: bool,
     /// With those, recurrent layers on links so slow that they send their states.
     has_states: bool,
+    /// Tensor parallelism, with rows that its collectives can take in chunks.
+    has_tp_chunks: bool,
     /// Whether its experts' widths may be padded, which needs an activation that keeps zeros.
     pads_experts: bool,
 }
@@ -55,6 +57,7 @@ impl Random {
             is_hybrid: false,
             has_halos: false,
             has_states: false,
+            has_tp_chunks: false,
             pads_experts: false,
         }
     }
@@ -73,6 +76,11 @@ impl Random {
 
     pub fn with_states(seed: u64) -> Self {
         Random { key: Key::new(seed, "states"), has_states: true, ..Random::with_halos(seed) }
+    }
+
+    pub fn with_tp_chunks(seed: u64) -> Self {
+        let models = [Random::new, Random::with_layers, Random::hybrid][seed as usize % 3];
+        Random { key: Key::new(seed, "chunks"), has_tp_chunks: true, ..models(seed) }
     }
 
     pub fn smooth(seed: u64) -> Self {
@@ -107,7 +115,7 @@ impl Random {
             if self.has_halos {
                 sizes[1] = self.pick(&[2, 3, 4, 6, 8]);
             }
-            if (2..=MAX_RANKS).contains(&sizes.iter().product()) {
+            if (2..=MAX_RANKS).contains(&sizes.iter().product()) && (sizes[0] > 1 || !self.has_tp_chunks) {
                 break sizes;
             }
         };
@@ -121,7 +129,8 @@ impl Random {
             [self.divisor(tp * cp * dp / replicas / etp), etp]
         });
         self.pads_experts = experts.is_some_and(|[_, etp]| etp > 1);
-        let unit = 2 * cp * if sp || experts.is_some() { tp } else { 1 };
+        let chunks = if self.has_tp_chunks { self.pick(&[2, 3, 4]) } else { 1 };
+        let unit = 2 * chunks * cp * if sp || experts.is_some() { tp } else { 1 };
         let least = if self.has_halos { cp * if self.has_states { 32 } else { 10 } } else { 6 };
         let seq = unit * (least + self.below(12)).div_ceil(unit);
         let vocab = self.pick(&[16, 67, 128, 301]);
@@ -185,8 +194,17 @@ impl Random {
             profile.node_gpus = profile.node_gpus.min(tp);
         }
         let talks = tp * cp > 1 || experts.is_some_and(|sizes| sizes != [1, 1]);
-        if talks && parallel.offload.is_none() && self.below(3) > 0 {
+        if talks && parallel.offload.is_none() && self.below(3) > 0 && !self.has_tp_chunks {
             (parallel.overlap, parallel.zero_bubble) = (Some(true), None);
+        }
+        if self.has_tp_chunks {
+            (parallel.tp_chunks, parallel.chunk_tokens) = (Some(chunks), None);
+            let spec = shardwright_spec::parse("random.sw", &source).expect("it is valid");
+            if shardwright_planner::compile(&spec, &parallel)
+                .is_err_and(|why| why.to_string().contains("no GEMM"))
+            {
+                return self.case();
+            }
         }
         Case { source, single, parallel, steps }
     }

@@ -298,6 +298,8 @@ fn main() {
             trial("seed", Random::new, seed, Device::Cpu),
             trial("layers", Random::with_layers, seed, Device::Cpu),
             trial("hybrid", Random::hybrid, seed, Device::Cpu),
+            trial("chunks", Random::with_tp_chunks, seed, Device::Cpu),
+            trial("cuda::chunks", Random::with_tp_chunks, seed, Device::Cuda).with_ignored_flag(no_gpu),
             Trial::test(format!("differences_{seed:04}"), move || differences::agree(seed)),
             Trial::test(format!("sampler_{seed:04}"), move || sampler::equals_one_device(seed, Device::Cpu)),
             Trial::test(format!("cuda::sampler_{seed:04}"), move || {

@@ -48,7 +48,8 @@ fn layouts(ranks: u32, size: u32) -> Result<Vec<(String, Overrides)>> {
     if size > 1 {
         all.extend([
             Overrides { tp: group, ..plain() },
-            tensor.clone(),
+            Overrides { tp_chunks: Some(1), ..tensor.clone() },
+            Overrides { tp_chunks: Some(2), ..tensor.clone() },
             Overrides { overlap: Some(true), ..tensor },
             Overrides { cp: group, ..plain() },
             Overrides { pp: group, ..plain() },

@@ -72,7 +72,7 @@ fn body(gpu: &Gpu, ranks: u32, groups: impl IntoIterator<Item = Span>, bytes: u6
                 1,
                 each * u64::from(group.size),
             );
-            let gather = Collective { kind: CollectiveKind::AllGather, group: group.into(), x: None, out };
+            let gather = Collective::new(CollectiveKind::AllGather, group.into(), None, out);
             lists.push((program, vec![Op::Collective(gather)]));
         }
     }

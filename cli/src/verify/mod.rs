@@ -154,6 +154,7 @@ fn reference(Envelope { spec, layout }: &Envelope) -> Result<Plan> {
         replicas: 1,
         zero_bubble: false,
         overlap: false,
+        tp_chunks: None,
         stage_layers: Vec::new(),
         seq: layout.seq,
         micro_batch: 1,

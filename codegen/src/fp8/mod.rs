@@ -64,7 +64,7 @@ pub fn op(op: &Fp8, chosen: Implementation, kernels: &mut Kernels) -> Result<Low
             let grid = blocks(x.cols.max(128 * shard.scales()), 2048)?;
             (GENERATED, [None; 2], kernels.launch(source.named("fp8_cast_piece"), grid, args)?)
         }
-        Fp8::GatedMatmul { formula, product, result, amax } => {
+        Fp8::GatedMatmul { formula, product, result, amax, .. } => {
             require_vectorised([result])?;
             let ffn = result.cols;
             let (source, mut args) = own("fp8_gated_matmul", product, 3, chosen)?;
@@ -88,7 +88,7 @@ pub fn op(op: &Fp8, chosen: Implementation, kernels: &mut Kernels) -> Result<Low
             let summary = "wgmma GEMM in FP8 with the activation and its cast in its epilogue";
             (summary, [None; 2], promoted::gated(formula, product, *power_of_two, result, kernels)?)
         }
-        Fp8::MatmulMeasure { formula, product, gate_up, amax, recomputed } => {
+        Fp8::MatmulMeasure { formula, product, gate_up, amax, recomputed, .. } => {
             require_vectorised([gate_up])?;
             let (source, mut args) = own("fp8_matmul_measure", product, 2, chosen)?;
             args.extend([pointer(gate_up), pointer(&product.out), pointer(amax), Arg::Pointer(*recomputed)]);
@@ -109,7 +109,12 @@ pub fn op(op: &Fp8, chosen: Implementation, kernels: &mut Kernels) -> Result<Low
             )
         }
     };
-    Ok(lowering(summary, amaxes.into_iter().flatten().map(Launch::Zero).chain([launch]).collect()))
+    let raises =
+        matches!(op, Fp8::GatedMatmul { raises: true, .. } | Fp8::MatmulMeasure { raises: true, .. });
+    Ok(lowering(
+        summary,
+        amaxes.into_iter().flatten().filter(|_| !raises).map(Launch::Zero).chain([launch]).collect(),
+    ))
 }
 
 fn piece(shard: &Shard, x: &Tensor) -> Source {
@@ -162,6 +167,7 @@ pub fn describe(
     let outs = [plain, transposed].map(|out| [out.map(|out| out.values), out.map(|out| out.factors)]);
     args.extend([[amax, seen], outs[0], outs[1]].concat().into_iter().map(Arg::Pointer));
     json!({
+        "amaxes": amax.map_or(0, |amax| amax.rows),
         "scaling": scaling, "power_of_two": power_of_two, "seen": seen.is_some(), "plain": plain.is_some(),
         "transposed": transposed.is_some(), "e5m2": plain.or(transposed).is_some_and(|out| out.values.dtype == DType::E5m2),
     })

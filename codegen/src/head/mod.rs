@@ -37,12 +37,7 @@ pub(super) fn in_chunk(op: &Head, args: impl IntoIterator<Item = Arg>) -> Vec<Ar
 }
 
 pub(super) fn gather(op: &Head, exchange: Tensor) -> Launch {
-    Launch::Collective(Collective {
-        kind: CollectiveKind::AllGather,
-        group: op.ranks.into(),
-        x: None,
-        out: exchange,
-    })
+    Launch::Collective(Collective::new(CollectiveKind::AllGather, op.ranks.into(), None, exchange))
 }
 
 /// The arguments that the loss is written through.

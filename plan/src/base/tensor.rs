@@ -98,6 +98,12 @@ impl Tensor {
         })
     }
 
+    /// Range `at` of `count` equal ranges of its rows.
+    pub fn chunk(&self, at: u32, count: u32) -> Self {
+        let rows = self.rows / u64::from(count);
+        self.row_range(u64::from(at) * rows, rows)
+    }
+
     pub fn row_range(&self, start: u64, rows: u64) -> Self {
         Tensor { offset: self.offset + start * self.stride * self.dtype.bytes(), rows, ..*self }
     }

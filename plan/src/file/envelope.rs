@@ -35,6 +35,10 @@ pub struct Layout {
     /// As `Schedule::paired`.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub overlap: bool,
+    /// The chunks in which tokens cross between tensor-parallel ranks, each beside the GEMM of another. None leaves the count
+    /// to the cost model, for each kind of unit.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tp_chunks: Option<u32>,
     /// The layers in each of the `pp * vpp` parts of the pipeline, in the model's order. Empty for a single part.
     #[serde(default)]
     pub stage_layers: Vec<u32>,

@@ -104,7 +104,7 @@ pub struct Quantized<T = Tensor> {
 pub struct Cast<T = Tensor> {
     pub scaling: Scaling,
     pub power_of_two: bool,
-    /// Given exactly for `Scaling::Tensor`; a run or a tile finds its own.
+    /// Given exactly for `Scaling::Tensor`; a run or a tile finds its own. Of several, one to a row, the largest counts.
     pub amax: Option<T>,
     /// Is raised to the matrix's own amax.
     pub seen: Option<T>,
@@ -173,9 +173,11 @@ pub enum Fp8<T = Tensor> {
         out: Quantized<T>,
     },
     /// Fused. `product` is plain and has one scale a side. `result` is the formula of its halves, and `amax` is the
-    /// result's. The formula gives zero from zeros.
+    /// result's. The formula gives zero from zeros. With `raises`, the amax keeps its old value if that is larger.
     GatedMatmul {
         formula: Formula,
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        raises: bool,
         product: Matmul<T>,
         result: T,
         amax: T,
@@ -187,9 +189,11 @@ pub enum Fp8<T = Tensor> {
         power_of_two: bool,
         result: Quantized<T>,
     },
-    /// Fused. A `product` as `GatedMatmul`'s, and `Measure` of two parts of a formula of `gate_up`'s halves and the product.
+    /// Fused. A `product` and `raises` as `GatedMatmul`'s, and `Measure` of two parts of a formula of `gate_up`'s halves and the product.
     MatmulMeasure {
         formula: Formula,
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        raises: bool,
         product: Matmul<T>,
         gate_up: T,
         amax: T,
@@ -395,11 +399,12 @@ impl<T> Fp8<T> {
                 seen: seen.as_ref().map(|t| f("seen", Update, t)),
                 out: out.map(["out", "factors"], Write, &mut f),
             },
-            Fp8::GatedMatmul { formula, product, result, amax } => Fp8::GatedMatmul {
+            Fp8::GatedMatmul { formula, raises, product, result, amax } => Fp8::GatedMatmul {
+                raises: *raises,
                 formula: formula.clone(),
                 product: product.map(&mut f),
                 result: f("result", Write, result),
-                amax: f("amax", Write, amax),
+                amax: f("amax", if *raises { Update } else { Write }, amax),
             },
             Fp8::GatedQuantize { formula, product, power_of_two, result } => Fp8::GatedQuantize {
                 formula: formula.clone(),
@@ -407,13 +412,18 @@ impl<T> Fp8<T> {
                 power_of_two: *power_of_two,
                 result: result.map(["result", "result_factors"], Write, &mut f),
             },
-            Fp8::MatmulMeasure { formula, product, gate_up, amax, recomputed } => Fp8::MatmulMeasure {
-                formula: formula.clone(),
-                product: product.map(&mut f),
-                gate_up: f("gate_up", Read, gate_up),
-                amax: f("amax", Write, amax),
-                recomputed: recomputed.as_ref().map(|t| f("recomputed_amax", Write, t)),
-            },
+            Fp8::MatmulMeasure { formula, raises, product, gate_up, amax, recomputed } => {
+                Fp8::MatmulMeasure {
+                    raises: *raises,
+                    formula: formula.clone(),
+                    product: product.map(&mut f),
+                    gate_up: f("gate_up", Read, gate_up),
+                    amax: f("amax", if *raises { Update } else { Write }, amax),
+                    recomputed: recomputed
+                        .as_ref()
+                        .map(|t| f("recomputed_amax", if *raises { Update } else { Write }, t)),
+                }
+            }
         }
     }
 }

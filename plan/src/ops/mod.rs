@@ -1,6 +1,7 @@
 //! The instructions, and the implementation that each gets on a GPU.
 
 pub mod codec;
+pub mod collective;
 pub mod decode;
 pub mod dropout;
 pub mod experts;

@@ -9,6 +9,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::formula::Formula;
+pub use crate::ops::collective::*;
 pub use crate::ops::decode::*;
 pub use crate::ops::dropout::*;
 pub use crate::ops::experts::*;
@@ -27,7 +28,7 @@ pub use crate::ops::relay::{Fill, Frame, Relay, RelayGradients};
 pub use crate::ops::rounds::Ferry;
 pub use crate::ops::routing::*;
 use crate::ops::task::Rule;
-use crate::{Codec, Column, Group, Slice, Span, Tensor};
+use crate::{Codec, Column, Slice, Span, Tensor};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "op", rename_all = "snake_case")]
@@ -167,49 +168,6 @@ pub enum Op<T = Tensor> {
         x: T,
         out: T,
     },
-}
-
-/// All operands are dense and of one type, and are taken as flat runs. A *piece* is one of as many equal parts as the
-/// group has members, in their order. Every member of a sum gets the same bits, but its order is the back end's.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Collective<T = Tensor> {
-    pub kind: CollectiveKind,
-    pub group: Group,
-    /// None runs in place, where the smaller side is the rank's own piece of `out`. A scatter keeps its other pieces.
-    pub x: Option<T>,
-    pub out: T,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum CollectiveKind {
-    /// `out` is the sum of the members' `x`.
-    AllReduce,
-    /// Piece `j` of `out` is member `j`'s `x`.
-    AllGather,
-    /// `out` is the sum of the members' pieces `i` of `x`.
-    ReduceScatter,
-    /// Piece `j` of `out` is piece `i` of member `j`'s `x`. Never in place.
-    AllToAll,
-    /// An `AllToAll` within `Experts`, of only the rows that were routed. The rest of each piece is left as it is.
-    /// With `grouped`, `out` has no pieces: rows arrive where `RoundStep::Assign` places them.
-    Dispatch { grouped: bool },
-    /// As `Dispatch`, on the way back.
-    Combine { grouped: bool },
-    /// Each of a member's runs of `out` is the run of `x` before it on a `Ring` of so many folds, or with `back` the one after.
-    /// Never in place.
-    Shift { folded: u32, back: bool },
-}
-
-impl CollectiveKind {
-    pub fn is_routed(self) -> bool {
-        matches!(self, Self::Dispatch { .. } | Self::Combine { .. })
-    }
-
-    /// Padded rows travel in equal parts, which need no counts.
-    pub(crate) fn padded_if(self, pads: bool) -> Self {
-        if pads && self.is_routed() { Self::AllToAll } else { self }
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -323,6 +323,7 @@ impl<T> Op<T> {
             Op::Collective(op) => Op::Collective(Collective {
                 kind: op.kind,
                 group: op.group.clone(),
+                chunks: op.chunks,
                 x: op.x.as_ref().map(|t| f("x", Read, t)),
                 out: f("out", if op.x.is_some() { Write } else { Update }, &op.out),
             }),

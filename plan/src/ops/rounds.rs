@@ -341,8 +341,7 @@ impl Builder<'_> {
         let Dispatch { ranks, pads, .. } = self.op.dispatch;
         let kind = kind.padded_if(pads);
         self.steps.extend(
-            (!ranks.is_one())
-                .then(|| RoundStep::Collective(Collective { kind, group: ranks.into(), x, out })),
+            (!ranks.is_one()).then(|| RoundStep::Collective(Collective::new(kind, ranks.into(), x, out))),
         );
     }
 

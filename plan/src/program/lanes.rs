@@ -59,7 +59,7 @@ const MOST_FLOPS_A_BYTE: f64 = 12_000.0;
 /// Those of a routine's `overlaps` that go to the side lane. A collective that is short beside its GEMMs runs before them.
 pub fn forks(ops: &[Op]) -> impl Iterator<Item = Range<usize>> {
     overlaps(ops).filter(|window| {
-        let Op::Collective(Collective { kind, group, x, out }) = &ops[window.start] else { return false };
+        let Op::Collective(Collective { kind, group, x, out, .. }) = &ops[window.start] else { return false };
         let whole = x.iter().chain([out]).map(Tensor::extent_bytes).max().unwrap_or(0) as f64;
         let rounds = if *kind == CollectiveKind::AllReduce { 2.0 } else { 1.0 };
         let sent = rounds * whole * (1.0 - 1.0 / f64::from(group.size()));

@@ -49,7 +49,7 @@ mod tests {
         let at = |index: u64| Tensor::dense(BaseId(0), 256 * index, DType::F32, 8, 8);
         let copy = |x, out| Op::Copy { x: at(x), out: at(out) };
         let (kind, group) = (CollectiveKind::AllToAll, Group::default());
-        let exchange = Op::Collective(Collective { kind, group, x: Some(at(0)), out: at(1) });
+        let exchange = Op::Collective(Collective::new(kind, group, Some(at(0)), at(1)));
         let end = |last: Op| overlaps(&[exchange.clone(), copy(2, 3), last]).map(|ops| ops.end).next();
         assert_eq!(end(copy(0, 2)), Some(3), "both only read the input");
         assert_eq!(end(copy(2, 0)), Some(2), "the input is overwritten");

@@ -64,8 +64,11 @@ impl Display for Routine {
                 let sign = if access == Access::Update { "+=" } else { "=" };
                 *side += &format!(" {field}{prime}{sign}{}", self.operand(tensor));
             }
-            let group =
-                if let Op::Collective(op) = op { format!(" over {}", op.group) } else { String::new() };
+            let group = match op {
+                Op::Collective(op) if op.chunks > 1 => format!(" over {} in {} chunks", op.group, op.chunks),
+                Op::Collective(op) => format!(" over {}", op.group),
+                _ => String::new(),
+            };
             let beside = overlaps.iter().find(|ops| ops.start == index);
             let beside =
                 beside.map(|ops| format!(" (beside the next {})", ops.len() - 1)).unwrap_or_default();

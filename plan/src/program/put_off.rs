@@ -71,10 +71,8 @@ mod tests {
         let (kind, group) = (CollectiveKind::AllToAll, Group::default());
         let routine =
             |phase, ops| Routine { name: String::new(), phase, bases: Vec::new(), ops, labels: Vec::new() };
-        let next = vec![
-            Op::Collective(Collective { kind, group, x: Some(at(x)), out: at(out) }),
-            Op::Zero { out: at(0) },
-        ];
+        let next =
+            vec![Op::Collective(Collective::new(kind, group, Some(at(x)), at(out))), Op::Zero { out: at(0) }];
         let routines = [
             routine(Phase::WeightGradient, vec![Op::Copy { x: at(0), out: at(1) }]),
             routine(Phase::InputGradient, next),

@@ -206,7 +206,7 @@ impl<'a> Walk<'a> {
         Ok(())
     }
 
-    fn collective(&mut self, call: &'a Call, Collective { kind, group, x, out }: &Collective) -> Checked {
+    fn collective(&mut self, call: &'a Call, Collective { kind, group, x, out, .. }: &Collective) -> Checked {
         let (role, start) = (self.role(call, out), address(call, out));
         if (*kind, role, *x) == (CollectiveKind::ReduceScatter, BaseRole::LocalGradients, None) {
             let whole = call.bindings[usize::from(out.base.0)].piece.is_none();

@@ -119,7 +119,11 @@ impl<'a> Memory<'a> {
                 self.step(call, op).within(format_args!("program {program}: {}: {label}", call.unit))?;
             }
         }
-        self.written.retain(|&start, _| region_of(self.stage, start, 1, &[Category::Activations]).is_ok());
+        // A chunk of a narrow value may start anywhere.
+        let lasts = |start: u64| {
+            region_of(self.stage, start - start % ALIGNMENT, 1, &[Category::Activations]).is_ok()
+        };
+        self.written.retain(|&start, _| lasts(start));
         Ok(self)
     }
 

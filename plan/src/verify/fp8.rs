@@ -59,7 +59,8 @@ fn source(source: &Source, recomputed: bool) -> Checked<(u64, u64)> {
 fn cast(cast: &Cast, rows: u64, cols: u64) -> Checked {
     let Cast { scaling, amax, seen, plain, transposed, .. } = cast;
     ensure!(amax.is_some() == (*scaling == Scaling::Tensor), "`amax` is for one scale, and only for that");
-    amaxes([amax.as_ref(), seen.as_ref()])?;
+    amax.iter().try_for_each(|amax| dense("amax", amax, F32, amax.rows.min(crate::MAX_RANKS), 1))?;
+    amaxes([seen.as_ref(), None])?;
     let formats: Vec<_> = plain.iter().chain(transposed).map(|out| out.values.dtype).collect();
     ensure!(!formats.is_empty() && formats.first() == formats.last(), "its results are not of one format");
     plain.iter().try_for_each(|out| holds("out", out, *scaling, rows, cols))?;
@@ -150,7 +151,7 @@ pub fn op(op: &Fp8) -> Checked {
                 across,
             ))
         }
-        Fp8::GatedMatmul { formula, product, result, amax } => {
+        Fp8::GatedMatmul { formula, product, result, amax, .. } => {
             tiled(formula, 2, 1)?;
             plain_product(product, false).and(amaxes([Some(amax), None]))?;
             is("result", result, BF16, product.out.rows, result.cols)?;
@@ -163,7 +164,7 @@ pub fn op(op: &Fp8) -> Checked {
             holds("result", result, Scaling::Runs128, rows, cols)?;
             is("out", &product.out, BF16, rows, 2 * cols)
         }
-        Fp8::MatmulMeasure { formula, product, gate_up, amax, recomputed } => {
+        Fp8::MatmulMeasure { formula, product, gate_up, amax, recomputed, .. } => {
             tiled(formula, 3, 2 + usize::from(recomputed.is_some() || formula.outputs.len() > 2))?;
             plain_product(product, false).and(amaxes([Some(amax), recomputed.as_ref()]))?;
             is("gate_up", gate_up, BF16, product.out.rows, 2 * product.out.cols)

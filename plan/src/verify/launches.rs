@@ -59,10 +59,9 @@ fn check_lowering(body: &Body, routine: &Routine, op: &Op, lowering: &Lowering) 
 fn check_collectives(op: &Op, rounds: Option<Rounds>, lowering: &Lowering) -> Checked {
     let (mut once, mut per_chunk) = (Vec::new(), Vec::new());
     if let Op::Collective(op) = op {
-        once.push(op.clone());
+        once.extend(op.each_chunk());
     } else if let Op::Head(op) = op {
-        let gather =
-            |out| Collective { kind: CollectiveKind::AllGather, group: op.ranks.into(), x: None, out };
+        let gather = |out| Collective::new(CollectiveKind::AllGather, op.ranks.into(), None, out);
         per_chunk.extend(HeadScratch::of(op).exchange.map(gather));
     } else if let Some(Rounds { first, later, .. }) = rounds {
         once.extend(collectives(&first).cloned());

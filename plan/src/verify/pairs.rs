@@ -5,13 +5,18 @@ use std::ops::Range;
 use super::calls::routine;
 use super::stage::region_of;
 use super::{Checked, ensure};
-use crate::{Body, Category, Program, Stage};
+use crate::{Body, Category, Op, Program, Stage};
 
 pub fn check(body: &Body, stage: &Stage) -> Checked {
     if !body.schedule.paired {
         return Ok(());
     }
     ensure!(!body.schedule.zero_bubble && stage.host_bytes() == 0, "its passes are paired, and cannot be");
+    let mut ops = body.routines.iter().flat_map(|routine| &routine.ops);
+    ensure!(
+        !ops.any(|op| matches!(op, Op::Collective(op) if op.chunks > 1)),
+        "its passes are paired, and a collective has chunks"
+    );
     let used = |program| {
         let listings = stage.programs.iter().filter(|listing| listing.program == program);
         let bases = listings.flat_map(|listing| &listing.calls).flat_map(|call| {

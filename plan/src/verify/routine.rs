@@ -32,6 +32,8 @@ fn check_op(mesh: &Mesh, routine: &Routine, op: &Op) -> Checked {
     ranks::spans(op).into_iter().try_for_each(|span| ranks::inside_stage(mesh, span))?;
     if let Op::Collective(op) = op {
         ranks::across_stages(mesh, &op.group)?;
+        let in_pass = matches!(routine.phase, Phase::Forward | Phase::InputGradient | Phase::WeightGradient);
+        ensure!(op.chunks == 1 || in_pass, "it has chunks in the {} phase", routine.phase);
     }
     let operands = op.operands();
     for (index, &(name, access, tensor)) in operands.iter().enumerate() {

@@ -227,6 +227,15 @@ pub fn check(op: &Op) -> Checked {
 
 fn collective(op: &Collective) -> Checked {
     ranks::well_formed_group(&op.group)?;
+    if op.chunks != 1 {
+        let (chunks, x) = (u64::from(op.chunks), op.x.ok_or("it cannot run in place in chunks")?);
+        let divides = |whole: &Tensor| whole.is_dense() && whole.rows.is_multiple_of(chunks);
+        ensure!(
+            (2..=Collective::MOST_CHUNKS).contains(&op.chunks) && divides(&x) && divides(&op.out),
+            "its rows do not make {chunks} chunks"
+        );
+        return op.each_chunk().try_for_each(|chunk| collective(&chunk));
+    }
     let (out, members) = (&op.out, u64::from(op.group.size()));
     ensure!(members > 1, "the group has one member");
     let moves_fp8 =

@@ -149,7 +149,7 @@ impl Norm<'_> {
             self.take(call, x, Term::OfRank)?;
             let earlier = self.terms.insert(address(call, out), Term::OfRank);
             ensure!(earlier.is_none_or(|term| term == Term::OfRank), "{} adds to a finished sum", call.unit);
-        } else if let Op::Collective(Collective { kind, group, x, out }) = op {
+        } else if let Op::Collective(Collective { kind, group, x, out, .. }) = op {
             // The others move buckets.
             if self.places.find(call, out).is_err() {
                 let over_all = (*kind, x) == (CollectiveKind::AllReduce, &None) && *group == world.into();

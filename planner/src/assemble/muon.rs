@@ -132,9 +132,8 @@ impl Round<'_> {
             }
             let [owners, others] = &self.groups;
             let over = |group: &Group, kind, x: Option<&Tensor>, out: &Tensor| {
-                (group.size() > 1).then(|| {
-                    Op::Collective(Collective { kind, group: group.clone(), x: x.copied(), out: *out })
-                })
+                (group.size() > 1)
+                    .then(|| Op::Collective(Collective::new(kind, group.clone(), x.copied(), *out)))
             };
             // Each element comes from one rank, so these sums are exact.
             ops.extend(over(owners, CollectiveKind::ReduceScatter, Some(all), own));

@@ -39,7 +39,7 @@ pub fn clip(buckets: u64, world: Span) -> Unbound {
             let x = routine.dense(Key::AllSquares, 0, DType::F32, buckets, SQUARE_PARTIALS);
             routine.push("gradient_norm", Op::ColumnSum { x, out });
         }
-        let sum = Collective { kind: CollectiveKind::AllReduce, group: world.into(), x: None, out };
+        let sum = Collective::new(CollectiveKind::AllReduce, world.into(), None, out);
         routine.push("gradient_norm", Op::Collective(sum));
         out
     };

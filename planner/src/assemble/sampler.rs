@@ -203,7 +203,7 @@ impl<'a> Planner<'a> {
                     _ => arena.offset(index, Section::Forward, key),
                 })
             };
-            let Unbound { routine, keys } = &kinds[unit.kind];
+            let Unbound { routine, keys, .. } = &kinds[unit.kind];
             let mut bindings: Vec<_> = keys.iter().map(binding).collect();
             arena.stage(routine, keys.iter().map(|key| (index, key)), &mut bindings);
             push(Call {

@@ -31,3 +31,7 @@ pub fn human(bytes: u64) -> String {
         None => format!("{bytes} bytes"),
     }
 }
+
+pub fn gcd(a: u64, b: u64) -> u64 {
+    if b == 0 { a } else { gcd(b, a % b) }
+}

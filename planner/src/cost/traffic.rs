@@ -58,10 +58,9 @@ pub fn step_calls(body: &Body, stage: usize, micro_batches: u64) -> Vec<(&Call, 
 /// The collectives in an op, and how often it issues each when every token has a target and routing is even.
 pub fn collective(op: &Op) -> Vec<(Collective, u64)> {
     match op {
-        Op::Collective(op) => vec![(op.clone(), 1)],
+        Op::Collective(op) => op.each_chunk().take(1).map(|chunk| (chunk, op.chunks.into())).collect(),
         Op::Head(head) => {
-            let gather =
-                |out| Collective { kind: CollectiveKind::AllGather, group: head.ranks.into(), x: None, out };
+            let gather = |out| Collective::new(CollectiveKind::AllGather, head.ranks.into(), None, out);
             let chunks = head.x.rows.div_ceil(head.chunk_rows);
             HeadScratch::of(head).exchange.map(|out| (gather(out), chunks)).into_iter().collect()
         }

@@ -275,6 +275,14 @@ impl Graph {
         })
     }
 
+    /// As `shaped`, with a base for each value. Parts have that of their whole.
+    pub fn apart(&self, id: OpId) -> Op {
+        self.step(id).op.map(|_, _, &value| {
+            let (shape, base) = (self.shape(value), self.whole(value).unwrap_or(value).0.index());
+            Tensor::dense(BaseId(base as u16), 0, self.dtype(value), shape.row_count(), shape.col_count())
+        })
+    }
+
     pub fn values(&self) -> impl Iterator<Item = ValueId> {
         self.nodes.node_indices().filter(|&node| matches!(self.nodes[node], Node::Value(_))).map(ValueId)
     }

@@ -52,6 +52,7 @@ pub struct Overrides {
     pub replicas: Option<u32>,
     pub zero_bubble: Option<bool>,
     pub overlap: Option<bool>,
+    pub tp_chunks: Option<u32>,
     pub stage_layers: Option<Vec<u32>>,
     pub seq: Option<u64>,
     pub micro_batch: Option<u64>,
@@ -131,6 +132,7 @@ pub fn resolve(spec: &Spec, flags: &Overrides) -> Result<(Layout, Vec<usize>), E
         replicas: size(flags.replicas, parallel.replicas),
         zero_bubble: flags.zero_bubble.unwrap_or(parallel.zero_bubble == Choice::Fixed(true)),
         overlap: flags.overlap.unwrap_or(false),
+        tp_chunks: flags.tp_chunks,
         stage_layers: flags
             .stage_layers
             .clone()

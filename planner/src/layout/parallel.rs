@@ -1,5 +1,6 @@
 //! Whether the parallel sizes suit each other and the model. A refusal names the nearest values that do.
 
+use shardwright_plan::op::Collective;
 use shardwright_plan::{Layout, MAX_EXPERTS, MAX_INDEX, MAX_RANKS, MAX_ROUTED_TOKENS};
 use shardwright_spec::{Mixture, Model};
 
@@ -41,6 +42,7 @@ pub fn check(model: &Model, layout: &Layout) -> Result<(), Error> {
         format!("replicas = {replicas} does not divide dp = {dp}; replicas can be {divisors}")
     })?;
     check_experts(model, layout)?;
+    check_tp_chunks(layout)?;
     let multiple = seq_multiple(model, layout);
     require(layout.seq.is_multiple_of(multiple), || {
         let seq = layout.seq;
@@ -56,6 +58,23 @@ pub fn check(model: &Model, layout: &Layout) -> Result<(), Error> {
         format!(
             "{splitters} a row into {multiple} equal parts, and seq = {seq} does not divide; seq can be {}",
             nearest(seq, near)
+        )
+    })
+}
+
+fn check_tp_chunks(layout: &Layout) -> Result<(), Error> {
+    let Some(count) = layout.tp_chunks.filter(|&count| count != 1) else { return Ok(()) };
+    let most = Collective::MOST_CHUNKS;
+    require((1..=most).contains(&count), || format!("--tp-chunks {count}; it can be from 1 to {most}"))?;
+    require(layout.tp > 1, || "--tp-chunks hides the collectives of tp, and tp = 1; leave it out".into())?;
+    require(!layout.overlap && layout.chunk_tokens.is_none(), || {
+        "--tp-chunks goes with neither --overlap nor --chunk-tokens; leave one out".into()
+    })?;
+    let tokens = layout.seq.saturating_mul(layout.micro_batch);
+    let parts = u64::from(count) * u64::from(layout.cp) * u64::from(if layout.sp { layout.tp } else { 1 });
+    require(tokens.is_multiple_of(parts), || {
+        format!(
+            "--tp-chunks {count} cuts a micro-batch into {parts} equal parts, and it has {tokens} tokens; change seq, micro_batch or the count"
         )
     })
 }

@@ -167,6 +167,7 @@ pub fn sizes(out: &mut Arguments, spec: &Spec, layout: &Layout) {
         None => !block.mlp.ffn().is_multiple_of(tp.into()),
     });
     out.refuse(uneven, "an MLP's width that tp, or for experts etp, does not divide");
+    out.refuse(layout.tp_chunks > Some(1), "a count of chunks for tp; leave out --tp-chunks");
     out.refuse(layout.overlap, "paired passes; leave out --overlap");
     out.refuse(layout.zero_bubble, "the zero-bubble schedule; turn zero_bubble off");
     out.refuse(zero > 1 && pp > 1, "ZeRO 2 or 3 in a pipeline; use zero = 1");

@@ -42,7 +42,7 @@ impl Exchange {
     pub fn routine(self, owner: &str, index: usize, bucket: &Bucket, copies: &Group) -> Unbound {
         let mut routine = Unbound::new(owner, Section::Exchange(self));
         let shards = Group::from(bucket.shards);
-        let collective = |kind, group, x, out| Op::Collective(Collective { kind, group, x, out });
+        let collective = |kind, group, x, out| Op::Collective(Collective::new(kind, group, x, out));
         let (label, op) = match self {
             Exchange::Dequantize => {
                 let codec = bucket.codec.expect("only a quantised bucket is decoded");

@@ -82,13 +82,15 @@ pub fn amax_offset(index: usize, given: bool) -> u64 {
 pub struct Unbound {
     pub routine: Routine,
     pub keys: Vec<Key>,
+    /// The collectives that `tp_chunks` has marked, and their count of chunks. They are whole until they are linked, and stay so in pairs.
+    pub in_chunks: Option<(Vec<usize>, u32)>,
 }
 
 impl Unbound {
     pub fn new(owner: &str, section: Section) -> Self {
         let (name, phase) = (format!("{owner}.{}", section.name()), section.phase());
         let routine = Routine { name, phase, bases: Vec::new(), ops: Vec::new(), labels: Vec::new() };
-        Unbound { routine, keys: Vec::new() }
+        Unbound { routine, keys: Vec::new(), in_chunks: None }
     }
 
     /// The base for `key`, which grows to at least `bytes`.
@@ -164,6 +166,11 @@ impl Lowering<'_> {
                 && let [_, .., head] = &shape.cols[..]
             {
                 *heads = Some(shape.col_count() / head.size);
+            }
+            if let Op::Collective(op) = &mut op
+                && let count @ 2.. = std::mem::replace(&mut op.chunks, 1)
+            {
+                routine.in_chunks.get_or_insert((Vec::new(), count)).0.push(routine.routine.ops.len());
             }
             let Some(run) = chunks.at(time) else {
                 routine.push(label, op);

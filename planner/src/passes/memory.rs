@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use foldhash::HashMap;
+use shardwright_plan::op::{Collective, CollectiveKind};
 use shardwright_plan::{BaseRole, DType, Op};
 
 use crate::base::bytes::align;
@@ -135,7 +136,20 @@ impl<'a> Analysis<'a> {
             operands.retain(|&(_, _, &value)| graph.value(value).home == Home::Temporary);
             // A collective holds its operands for as long as other ops can run beside it.
             let apart = op.sends() && op.may_alias().is_empty();
-            let life = Life { first: time, last: if apart { timeline.beside(graph, time) } else { time } };
+            let mut life =
+                Life { first: time, last: if apart { timeline.beside(graph, time) } else { time } };
+            // In chunks, it also runs beside the GEMM that makes its tokens or takes them.
+            if let Op::Collective(Collective { kind, chunks: 2.., .. }) = op {
+                let is_here = |at: &usize| timeline.0.get(*at).is_some_and(|op| op.0 == timeline.0[time].0);
+                match kind {
+                    CollectiveKind::ReduceScatter => {
+                        life.first = time.checked_sub(1).filter(is_here).unwrap_or(time)
+                    }
+                    _ => {
+                        life.last = Some(life.last + 1).filter(|at| apart && is_here(at)).unwrap_or(life.last)
+                    }
+                }
+            }
             // Every chunk of a run comes back to what lives outside it.
             let outside = |value| chunks.at(time).filter(|run| !run.holds(value));
             for &(_, _, &value) in &operands {

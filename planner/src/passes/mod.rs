@@ -21,6 +21,7 @@ pub mod sharding;
 pub mod sizes;
 pub mod storage;
 pub mod token_chunks;
+pub mod tp_chunks;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -76,11 +77,12 @@ impl Compiled {
 
     /// Its routines without their ops, which take nearly all of its memory.
     pub fn bases(&self) -> Arc<Routines> {
-        let bare = |Unbound { routine, keys }: &Unbound| {
+        let bare = |Unbound { routine, keys, .. }: &Unbound| {
             let (name, phase, bases) = (routine.name.clone(), routine.phase, routine.bases.clone());
             Unbound {
                 routine: Routine { name, phase, bases, ops: Vec::new(), labels: Vec::new() },
                 keys: keys.clone(),
+                in_chunks: None,
             }
         };
         Arc::new(self.routines.iter().map(|(&section, unbound)| (section, bare(unbound))).collect())
@@ -125,6 +127,7 @@ pub fn placed(
     after: &mut Checkpoint,
 ) -> Result<Placed, Error> {
     let name = after.kind;
+    tp_chunks::mark(context, &mut graph);
     // The head's backward pass follows its forward at once, so what it gathered is not held for long.
     recompute::recompute(&mut graph, kind.recompute, kind.part != UnitContent::Head);
     after.graph("recompute", &graph)?;
@@ -145,6 +148,7 @@ pub fn placed(
 
     let timeline =
         schedule::schedule(&graph, kind.delayed, kind.recompute, context.layout.chunk_tokens.is_some());
+    tp_chunks::choose(context, &mut graph, &timeline);
     let plain = |id| graph.line(id, |value| graph.value(value).name.clone());
     after.pass("schedule", || timeline.check(&graph), || timeline.print(plain))?;
 

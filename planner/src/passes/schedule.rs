@@ -91,7 +91,7 @@ pub fn schedule(graph: &Graph, delayed: bool, recompute: Recompute, chunked: boo
             placer.prefetch(id);
         }
         placer.place(section, id);
-        if section == Section::InputGradient && is_collective(graph, id) {
+        if section == Section::InputGradient && is_collective(graph, id) && !sends_a_number(graph, id) {
             placer.hide(id, if Some(id) == last_collective { usize::MAX } else { 1 });
         }
         if section == Section::InputGradient {
@@ -103,6 +103,11 @@ pub fn schedule(graph: &Graph, delayed: bool, recompute: Recompute, chunked: boo
 
 fn is_collective(graph: &Graph, id: OpId) -> bool {
     matches!(graph.peek(id), Op::Collective(_))
+}
+
+/// Such as an amax, which is not worth hiding.
+fn sends_a_number(graph: &Graph, id: OpId) -> bool {
+    matches!(graph.peek(id), Op::Collective(op) if op.x.is_some_and(|x| graph.shape(x).elements() == 1))
 }
 
 fn routes(graph: &Graph, id: OpId) -> bool {

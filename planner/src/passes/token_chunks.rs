@@ -31,7 +31,7 @@ fn leading(graph: &Graph, value: ValueId) -> Option<Dim> {
 }
 
 /// Whether an op gives the same when it is run on each chunk in turn, and its tokens if it has any.
-fn divisible(graph: &Graph, id: OpId) -> Option<Option<u64>> {
+pub fn divisible(graph: &Graph, id: OpId) -> Option<Option<u64>> {
     let op = graph.op(id);
     let is_plain = matches!(
         op,

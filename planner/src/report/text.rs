@@ -210,6 +210,7 @@ pub fn sizes(layout: &Layout) -> String {
         size("vpp", layout.vpp),
         layout.zero_bubble.then(|| "zero_bubble".into()),
         layout.overlap.then(|| "overlap".into()),
+        layout.tp_chunks.filter(|&count| count > 1).map(|count| format!("{count} chunks")),
         size("ep", layout.ep),
         size("etp", layout.etp),
         size("dp", layout.dp),

@@ -11,7 +11,7 @@ use crate::assemble::offload;
 use crate::cost::time::{Prices, Spent, slowdown};
 use crate::model::units::UnitContent;
 use crate::passes::Compiled;
-use crate::passes::lower::Key;
+use crate::passes::lower::{Key, Unbound};
 use crate::passes::schedule::Section;
 
 const PASSES: [&[Section]; 2] = [&[Section::Forward], &[Section::InputGradient, Section::WeightGradient]];
@@ -87,8 +87,7 @@ impl Figures {
         let mut all = [whole, experts, Figures { held: whole.held - experts.held, ..whole }];
         for (pass, sections) in PASSES.into_iter().enumerate() {
             for (section, unbound) in compiled.routines.iter().filter(|(one, _)| sections.contains(one)) {
-                for (figures, more) in
-                    all.iter_mut().zip(Pass::of(context, &unbound.routine, *section == sections[0]))
+                for (figures, more) in all.iter_mut().zip(Pass::of(context, unbound, *section == sections[0]))
                 {
                     figures.passes[pass] = figures.passes[pass] + more;
                 }
@@ -166,7 +165,8 @@ impl Figures {
 
 impl Pass {
     /// Of all a routine's ops, of its experts' with the casts of their weights, and of the rest.
-    fn of(context: &Context, Routine { ops, labels, .. }: &Routine, opens: bool) -> [Self; 3] {
+    fn of(context: &Context, unbound: &Unbound, opens: bool) -> [Self; 3] {
+        let Unbound { routine: Routine { ops, labels, .. }, in_chunks, .. } = unbound;
         let (prices, mut sums) = (Prices { paired_lanes: 0, ..context.prices() }, [Pass::default(); 3]);
         let (forks, hoists, ferries) =
             (Vec::from_iter(forks(ops)), Vec::from_iter(hoists(ops)), context.ferries());
@@ -190,7 +190,11 @@ impl Pass {
                 _ => spent.compute * f64::from(!opens || hoists.iter().any(|window| window.contains(&at))),
             };
             let blocking = spent.communication * f64::from(waits);
-            let pass = Pass { spent, opening, trailing, sending, blocking, hidden, slowing: 0.0 };
+            // Of a collective in chunks, the first or the last is exposed.
+            let chunks =
+                in_chunks.iter().find(|(marked, _)| marked.contains(&at)).map_or(1, |&(_, count)| count);
+            let least = Spent { communication: spent.communication / f64::from(chunks), ..spent };
+            let pass = Pass { spent: least, opening, trailing, sending, blocking, hidden, slowing: 0.0 };
             let alone = if waits { spent } else { prices.op(op) }.communication * f64::from(op.sends());
             sums[0] = sums[0] + Pass { slowing: slowdown(Lane::in_pair(op)) * alone, ..pass };
             if is_routed(at) {

@@ -33,7 +33,7 @@ impl Sharded {
                 return 0.0;
             }
             let out = Tensor::dense(BaseId(0), 0, DType::F32, 1, bytes as u64 / 4);
-            prices.collective_on(&Collective { kind, group: group.into(), x: None, out }, Lane::Communication)
+            prices.collective_on(&Collective::new(kind, group.into(), None, out), Lane::Communication)
         };
         let mut all = Sharded { state: figures.quantized * f64::from(point.zero < 3), ..Sharded::default() };
         // Weights that are gathered in FP8 are sharded from the first stage on, and travel among a routine's ops.

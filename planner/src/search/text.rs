@@ -34,6 +34,7 @@ impl Candidate {
             None => String::new(),
         };
         flags.extend(l.overlap.then_some(" --overlap"));
+        flags.extend(l.tp_chunks.map(|count| format!(" --tp-chunks {count}")));
         flags.extend(l.chunk_tokens.map(|size| format!(" --chunk-tokens {size}")));
         if !l.offload.is_none() {
             flags += &format!(" --offload={}", l.offload);

@@ -200,9 +200,13 @@ impl Gpu {
 
     /// A kernel's time over the formula's. Where the profile has no sample of it, a card that runs the H100's kernels
     /// is taken to hold the same share of its own rates.
-    pub(crate) fn correction(&self, kernel: &Kernel) -> Option<f64> {
+    /// Its own samples of a kernel that is `like` this one come before those.
+    pub(crate) fn correction(&self, kernel: &Kernel, like: impl FnOnce() -> Option<Kernel>) -> Option<f64> {
         let h100 = Some(&BUILT_IN[0]).filter(|h100| h100.capability == self.capability);
-        self.corrections.factor(kernel).or_else(|| h100?.corrections.factor(kernel))
+        self.corrections
+            .factor(kernel)
+            .or_else(|| self.corrections.factor(&like()?))
+            .or_else(|| h100?.corrections.factor(kernel))
     }
 
     pub fn figures(&self) -> Vec<(&'static str, Figure)> {

@@ -3,6 +3,7 @@
 use shardwright_plan::{Group, Mesh, Span};
 use shardwright_spec::Mixture;
 
+use crate::base::bytes::gcd;
 use crate::target::gpu::{Gpu, Link};
 
 /// What NCCL is reported to reach of a data sheet's bandwidth.
@@ -31,15 +32,11 @@ impl Reach {
 pub fn reach(group: &Group, ranks: u64, node_gpus: u32) -> Reach {
     let inside = group.0.iter().map(|span| match node_gpus.is_multiple_of(span.stride) {
         _ if ranks <= node_gpus.into() => span.size,
-        true => gcd(span.size, node_gpus / span.stride),
+        true => gcd(span.size.into(), (node_gpus / span.stride).into()) as u32,
         false => 1,
     });
     let local = inside.fold(1u32, u32::saturating_mul).max(1);
     Reach { local, nodes: group.size() / local }
-}
-
-fn gcd(a: u32, b: u32) -> u32 {
-    if b == 0 { a } else { gcd(b, a % b) }
 }
 
 /// Bytes a second and seconds a hop: within a node, then between nodes.

@@ -23,7 +23,7 @@ fn the_steps_of_docs_performance_are_predicted_within_five_percent() {
         ("qwen3-0.6b", Precision::Fp32, 104_890.0),
         ("llama3.2-1b", Precision::Bf16, 73_220.0),
         ("llama3-8b-8l", Precision::Bf16, 44_080.0),
-        ("qwen3-30b-a3b-4l", Precision::Bf16, 142_250.0),
+        ("qwen3-30b-a3b-4l", Precision::Bf16, 149_180.0),
     ] {
         let predicted = explain(&plan(&example(name), &flags!(state = state))).estimate.tokens_per_s;
         assert!((predicted / measured - 1.0).abs() <= 0.05, "{name}: {predicted} against {measured}");
@@ -199,4 +199,16 @@ fn paired_passes_hide_most_of_what_is_exposed() {
             "{name}"
         );
     }
+}
+
+#[test]
+fn tensor_parallel_collectives_go_in_chunks_only_where_that_is_quicker() {
+    let time = |seq, tp_chunks| {
+        let flags = flags!(gpus = 8, tp = 8, sp = true, seq = seq, global_batch = 8, micro_batch = 1);
+        let plan =
+            plan(&crate::example("llama3-8b-8l"), &shardwright_planner::Overrides { tp_chunks, ..flags });
+        shardwright_planner::explain(&plan).estimate.step_seconds
+    };
+    assert!(time(8192, None) < 0.99 * time(8192, Some(1)));
+    assert!(time(512, None) == time(512, Some(1)) && time(512, None) < time(512, Some(4)));
 }

@@ -165,6 +165,44 @@ fn hidden_under(overrides: Overrides) -> Vec<usize> {
 }
 
 #[test]
+fn all_chunks_of_a_collective_but_one_run_beside_a_chunk_of_its_gemm() {
+    let beside = |overrides: Overrides| {
+        let body =
+            plan(&crate::llama(""), &Overrides { seq: Some(TOKENS), tp_chunks: Some(4), ..overrides }).body;
+        let ops = &body.routines.iter().find(|routine| routine.name == "b.forward").unwrap().ops;
+        let is_hidden = |at| overlaps(ops).any(|window| window.start == at);
+        let collectives = (0..ops.len()).filter(|&at| matches!(ops[at], Op::Collective(_)));
+        String::from_iter(collectives.map(|at| if is_hidden(at) { 'h' } else { '-' }))
+    };
+    assert_eq!(beside(flags!(tp = 2)), "hhh-hhh-");
+    // Attention needs its tokens in order.
+    assert_eq!(beside(flags!(tp = 2, sp = true)), "---hhhhhh-");
+
+    let bytes = |count| {
+        let rows = step(1, 1, &flags!(tp = 4, sp = true, tp_chunks = count)).remove(0);
+        Vec::from_iter(rows.into_iter().map(|(key, (_, bytes))| (key, bytes)))
+    };
+    assert_eq!(bytes(4), bytes(1));
+}
+
+#[test]
+fn chunks_that_cannot_be_had_are_refused() {
+    let refused = |source: &str, overrides: Overrides, expected: &str| {
+        let spec = shardwright_spec::parse("m.sw", source).unwrap();
+        let why = shardwright_planner::compile(&spec, &Overrides { seq: Some(TOKENS), ..overrides });
+        let why = why.map(drop).unwrap_err().to_string();
+        assert!(why.contains(expected), "{why}");
+    };
+    let llama = &crate::llama("");
+    refused(llama, flags!(tp_chunks = 2), "tp = 1; leave it out");
+    refused(llama, flags!(tp = 2, tp_chunks = 0), "from 1 to 16");
+    refused(llama, flags!(tp = 2, tp_chunks = 2, overlap = true), "leave one out");
+    refused(llama, flags!(tp = 2, sp = true, tp_chunks = 3), "into 6 equal parts, and it has 256 tokens");
+    let blockwise = &format!("{llama}\nprecision {{ default = fp8(blockwise) }}");
+    refused(blockwise, flags!(tp = 2, tp_chunks = 2), "no GEMM of this plan");
+}
+
+#[test]
 fn backward_collectives_run_beside_gemms() {
     // Nothing is ready when the output's gradient is summed or gathered. The MLP's two are when attention's is.
     assert_eq!(hidden_under(flags!(tp = 2)), [0, 2]);

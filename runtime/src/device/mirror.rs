@@ -84,12 +84,7 @@ mod tests {
     /// Rank 1 of 4, from `x` rows at 0 to `out` rows at 1,000, of 8 bytes each.
     fn mirror(kind: CollectiveKind, x: Option<u64>, out: u64, parts: Option<&Parts>) -> Mirror {
         let rows = |offset, rows| Tensor::dense(BaseId(0), offset, DType::F32, rows, 2);
-        let op = Collective {
-            kind,
-            group: Span::new(1, 4).into(),
-            x: x.map(|x| rows(0, x)),
-            out: rows(1000, out),
-        };
+        let op = Collective::new(kind, Span::new(1, 4).into(), x.map(|x| rows(0, x)), rows(1000, out));
         Mirror::of((&op, parts), (1, Stream::Compute), |tensor| tensor.offset)
     }
 

@@ -137,7 +137,7 @@ mod tests {
         let out = Tensor::dense(BaseId(0), 0, DType::Bf16, 8, 5);
         // The first row and the count of each message that rank 0 sends, and of each that it receives.
         let parts = |kind, round| {
-            let all = queued.parts(&Collective { kind, group: ranks.into(), x: None, out }, 0, round);
+            let all = queued.parts(&Collective::new(kind, ranks.into(), None, out), 0, round);
             let rows = |one: &Message| (one.offset / 10, one.bytes / 10);
             [true, false].map(|sends| Vec::from_iter(all.iter().filter(|one| one.sends == sends).map(rows)))
         };

@@ -93,7 +93,7 @@ impl Ferry {
             }
         };
         let kind = kind.padded_if(self.pads);
-        let exchange = Collective { kind, group: self.nodes.into(), x: Some(leaving), out: arriving };
+        let exchange = Collective::new(kind, self.nodes.into(), Some(leaving), arriving);
         let first = board.into_iter().chain([send, RoundStep::Collective(exchange), receive]).collect();
         Rounds { first, later: None, saved_bytes: saved.bytes, scratch_bytes: scratch.bytes }
     }

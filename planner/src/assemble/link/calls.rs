@@ -10,21 +10,25 @@ use super::Site;
 use crate::assemble::arena::buffer_turn;
 use crate::assemble::muon::Round;
 use crate::assemble::optimizer;
+use crate::base::bytes::gcd;
 use crate::passes::exchange::Exchange;
 use crate::passes::lower::{Key, Unbound};
 use crate::passes::schedule::Section;
+use crate::passes::tp_chunks;
 
 /// The body's routines. Kinds that differ only in other phases, and equal buckets, share theirs.
 #[derive(Default)]
 pub struct Routines {
     pub all: Vec<Routine>,
+    /// As `Body::chunk_rows`, for the collectives of tensor parallelism.
+    pub chunk_rows: Option<u64>,
     known: HashMap<Use, (RoutineId, Vec<Key>)>,
 }
 
 /// A kind of unit, a section, a bucket, and the bucket's copies or a round's members.
 type Use = (usize, Section, usize, Group);
 
-fn intern(all: &mut Vec<Routine>, Unbound { routine, keys }: Unbound) -> (RoutineId, Vec<Key>) {
+fn intern(all: &mut Vec<Routine>, Unbound { routine, keys, .. }: Unbound) -> (RoutineId, Vec<Key>) {
     let Routine { phase, bases, ops, labels, .. } = &routine;
     let same = |r: &Routine| (&r.phase, &r.bases, &r.ops, &r.labels) == (phase, bases, ops, labels);
     let index = all.iter().position(same).unwrap_or(all.len());
@@ -56,8 +60,15 @@ impl<'a> Calls<'a> {
 
     /// One of a unit's own routines, which must exist.
     pub fn compute(&mut self, unit: usize, section: Section) {
-        let units = self.site.units;
-        self.cached(unit, section, (0, Group::default()), Stream::Compute, || units[unit].routine(section));
+        let (Site { units, context, .. }, mut rows) = (self.site, None);
+        self.cached(unit, section, (0, Group::default()), Stream::Compute, || {
+            let mut own = units[unit].routine(section);
+            if let Some((marked, count)) = own.in_chunks.take().filter(|_| !context.layout.overlap) {
+                rows = tp_chunks::interleave(&mut own.routine, &marked, count);
+            }
+            own
+        });
+        self.routines.chunk_rows = rows.into_iter().chain(self.routines.chunk_rows).reduce(gcd);
     }
 
     /// One of the routines of a unit's bucket.
@@ -92,7 +103,7 @@ impl<'a> Calls<'a> {
         stream: Stream,
         make: impl FnOnce() -> Unbound,
     ) {
-        let Routines { all, known } = &mut *self.routines;
+        let Routines { all, known, .. } = &mut *self.routines;
         let key = (self.site.chain.units[unit].kind, section, bucket.0, bucket.1);
         let (routine, keys) = known.entry(key).or_insert_with(|| intern(all, make()));
         let (routine, keys) = (*routine, keys.iter().map(|key| (unit, key.clone())).collect());
@@ -100,7 +111,7 @@ impl<'a> Calls<'a> {
     }
 
     pub fn round(&mut self, round: &Round) {
-        let (chain, members, Routines { all, known }) =
+        let (chain, members, Routines { all, known, .. }) =
             (self.site.chain, &round.members, &mut *self.routines);
         let (unit, kind) = (members[0].unit, chain.units[members[0].unit].kind);
         let key = (kind, Section::Muon, members[0].bucket, Span::new(1, members.len() as u32).into());

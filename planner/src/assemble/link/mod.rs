@@ -36,23 +36,21 @@ fn sites<'a>(context: &'a Context, draft: &'a Draft, units: &'a [&'a Compiled]) 
 
 /// All of a body that a step's time depends on.
 pub fn stages(context: &Context, draft: &Draft) -> (Vec<Routine>, Vec<Stage>) {
-    stages_with(context, draft, |program| !matches!(program, Program::Score | Program::Reduce))
+    let (routines, stages) =
+        stages_with(context, draft, |program| !matches!(program, Program::Score | Program::Reduce));
+    (routines.all, stages)
 }
 
-fn stages_with(
-    context: &Context,
-    draft: &Draft,
-    programs: fn(&Program) -> bool,
-) -> (Vec<Routine>, Vec<Stage>) {
+fn stages_with(context: &Context, draft: &Draft, programs: fn(&Program) -> bool) -> (Routines, Vec<Stage>) {
     let (units, mut routines) = (draft.units(), Routines::default());
     let stages =
         sites(context, draft, &units).into_iter().map(|site| stage(site, programs, &mut routines)).collect();
-    (routines.all, stages)
+    (routines, stages)
 }
 
 pub fn link(context: &Context, draft: &Draft) -> Body {
     let units = draft.units();
-    let (sites, (routines, mut stages)) =
+    let (sites, (Routines { all: routines, chunk_rows, .. }, mut stages)) =
         (sites(context, draft, &units), stages_with(context, draft, |_| true));
     for (pairs, stage) in context.prices().pairs(&routines, &stages).into_iter().zip(&mut stages) {
         stage.pairs = pairs.into_iter().map(|(pair, _)| pair).collect();
@@ -66,7 +64,7 @@ pub fn link(context: &Context, draft: &Draft) -> Body {
         task: task::of(context, &draft.chain),
         delayed_scales: scales::table(&sites),
         routines,
-        chunk_rows: context.layout.chunk_tokens,
+        chunk_rows: context.layout.chunk_tokens.or(chunk_rows),
         stages,
         hugging_face: crate::assemble::hugging_face::mapping(context.spec, context.role()),
         cuda: cuda::Table {

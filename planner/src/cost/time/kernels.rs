@@ -77,9 +77,9 @@ impl Prices<'_> {
         // With one scale a side our FP8 product is within 5% of the library's, whose samples serve a profile that has none of ours.
         let library = || {
             let name = kernel.name.split_once("/own").filter(|_| fp8_scaling(op) == Some(Scaling::Tensor))?.0;
-            self.gpu.correction(&Kernel { name: name.into(), ..kernel })
+            Some(Kernel { name: name.into(), ..kernel })
         };
-        let own = match self.gpu.correction(&kernel).or_else(library) {
+        let own = match self.gpu.correction(&kernel, library) {
             Some(factor) => factor * modelled,
             None => unmeasured * modelled + self.unhidden(op, chosen, kernel.bytes),
         };

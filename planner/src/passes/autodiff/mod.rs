@@ -270,7 +270,7 @@ impl Tape<'_> {
                 let scratch = self.graph.like(head.scratch, "chunk");
                 self.emit(Op::Head(Head { scratch, adapter, gradients: Some(gradients), ..head }));
             }
-            Op::Collective(Collective { kind, group, x: Some(x), out }) => {
+            Op::Collective(Collective { kind, group, x: Some(x), out, .. }) => {
                 let kind = match kind {
                     CollectiveKind::AllGather => CollectiveKind::ReduceScatter,
                     CollectiveKind::ReduceScatter => CollectiveKind::AllGather,
@@ -280,7 +280,7 @@ impl Tape<'_> {
                     CollectiveKind::AllReduce | CollectiveKind::AllToAll => kind,
                 };
                 let (dy, dx) = (self.total(out)?, self.term(x));
-                self.emit(Op::Collective(Collective { kind, group, x: Some(dy), out: dx }));
+                self.emit(Op::Collective(Collective::new(kind, group, Some(dy), dx)));
             }
             Op::Scale { factor, x, out } => {
                 let (dy, dx) = (self.total(out)?, self.term(x));

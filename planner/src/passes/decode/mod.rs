@@ -187,8 +187,7 @@ fn draw(routine: &mut Unbound, head: &Head) -> Vec<Op> {
     });
     ops.extend(head.adapter.map(adapted).map(Op::Matmul));
     let logits = if head.ranks.is_one() { own } else { scratch(places * u64::from(head.ranks.size)) };
-    let gather =
-        Collective { kind: CollectiveKind::AllGather, group: head.ranks.into(), x: Some(own), out: logits };
+    let gather = Collective::new(CollectiveKind::AllGather, head.ranks.into(), Some(own), logits);
     ops.extend((logits != own).then_some(Op::Collective(gather)));
     let (vocab, temperature) = (head.vocab, head.rule.score_temperature());
     let mut feed = |feed, dtype, cols| routine.dense(Key::Feed(feed), 0, dtype, places, cols);

@@ -246,7 +246,7 @@ impl<'a> Casts<'a> {
         Some((self.scalar(name.into(), Home::Amax { index, given: true }), seen))
     }
 
-    fn scalar(&mut self, name: String, home: Home) -> ValueId {
+    pub fn scalar(&mut self, name: String, home: Home) -> ValueId {
         self.value(name, home, Shape::new(&[], &[]), DType::F32)
     }
 

@@ -83,7 +83,7 @@ impl Casts<'_> {
     }
 
     fn all_gather(&mut self, by: Use, purpose: Purpose, shards: Span, x: ValueId, out: ValueId) {
-        let gather = Collective { kind: CollectiveKind::AllGather, group: shards.into(), x: Some(x), out };
+        let gather = Collective::new(CollectiveKind::AllGather, shards.into(), Some(x), out);
         let id = self.graph.add_beside(by.gemm, Op::Collective(gather));
         self.graph.step_mut(id).purpose = purpose;
     }

@@ -9,6 +9,7 @@ mod experts;
 mod gather;
 mod head;
 mod producers;
+mod tokens;
 
 use shardwright_plan::op::{Matmul, Scales, Scaling};
 use shardwright_plan::{DType, Op};
@@ -79,6 +80,7 @@ pub fn quantise(context: &Context, graph: &mut Graph) -> Result<Vec<(usize, Tens
             _ => {}
         }
     }
+    tokens::cast_before_gathering(&mut casts);
     let delayed = casts.delayed;
     if layout.fusion {
         producers::fuse(graph, context.gpu.target());

@@ -30,10 +30,10 @@ pub fn whole_norm(graph: &Graph, id: OpId) -> Option<Norm<ValueId>> {
 
 /// The FP8 ops that read a value.
 #[derive(Default)]
-struct Readers {
+pub struct Readers {
     /// With its amax.
-    measure: Option<(OpId, ValueId)>,
-    casts: Vec<(OpId, Cast<ValueId>)>,
+    pub measure: Option<(OpId, ValueId)>,
+    pub casts: Vec<(OpId, Cast<ValueId>)>,
     others: bool,
 }
 
@@ -57,7 +57,7 @@ impl Readers {
         readers
     }
 
-    fn only_casts(graph: &Graph, value: ValueId) -> Option<Self> {
+    pub fn only_casts(graph: &Graph, value: ValueId) -> Option<Self> {
         Some(Readers::of(graph, value)).filter(|readers| !readers.others && !readers.casts.is_empty())
     }
 
@@ -126,7 +126,10 @@ fn gated_matmul(
     let (gemm, product) = plain_product(graph, graph.halves_of(gate, up)?, false)?;
     (graph.step(gemm).purpose == graph.step(id).purpose).then_some(())?;
     [id, measure].into_iter().for_each(|id| graph.remove(id));
-    graph.replace(gemm, Op::Fp8(Fp8::GatedMatmul { formula: formula.clone(), product, result, amax }));
+    graph.replace(
+        gemm,
+        Op::Fp8(Fp8::GatedMatmul { formula: formula.clone(), raises: false, product, result, amax }),
+    );
     Some(())
 }
 
@@ -195,7 +198,14 @@ fn gradient(
     }) {
         Some(((gemm, product), gate_up)) => graph.replace(
             gemm,
-            Op::Fp8(Fp8::MatmulMeasure { formula: op.formula, product, gate_up, amax, recomputed }),
+            Op::Fp8(Fp8::MatmulMeasure {
+                formula: op.formula,
+                raises: false,
+                product,
+                gate_up,
+                amax,
+                recomputed,
+            }),
         ),
         None => _ = graph.add_beside(id, Op::Fp8(Fp8::Measure { source, amax: Some(amax), recomputed })),
     }

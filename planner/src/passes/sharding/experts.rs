@@ -32,7 +32,7 @@ impl Pass<'_> {
         [op.x, op.choices, op.weights, op.out] = all;
         let gather = |at: usize| {
             let (kind, group) = (CollectiveKind::AllGather, nodes.into());
-            Op::Collective(Collective { kind, group, x: Some(own[at]), out: all[at] })
+            Op::Collective(Collective::new(kind, group, Some(own[at]), all[at]))
         };
         let [saved, scratch, returning] =
             ["routes", "wires", "wires"].map(|name| self.new.like(op.scratch, name));

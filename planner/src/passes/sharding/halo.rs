@@ -80,7 +80,7 @@ impl Pass<'_> {
                 graph.add(
                     label,
                     Purpose::Forward,
-                    Op::Collective(Collective { kind, group: group.into(), x: Some(edge), out }),
+                    Op::Collective(Collective::new(kind, group.into(), Some(edge), out)),
                 );
                 out
             });

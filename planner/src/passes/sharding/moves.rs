@@ -89,9 +89,7 @@ impl Pass<'_> {
                 let shape = if resizes_next { &before } else { &after };
                 let out = self.new.source(format!("{name}.{suffix}"), Home::Temporary, shape.clone());
                 let op = match step {
-                    Move::Send(kind) => {
-                        Op::Collective(Collective { kind, group: ranks.into(), x: Some(made), out })
-                    }
+                    Move::Send(kind) => Op::Collective(Collective::new(kind, ranks.into(), Some(made), out)),
                     Move::Keep => Op::Piece { ranks, spread: false, x: made, out },
                     Move::Arrange(how) => Op::Shuffle { how, parts: ranks.size, x: made, out },
                 };

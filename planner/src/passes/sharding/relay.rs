@@ -62,8 +62,7 @@ impl Pass<'_> {
         let around = |own, heads, fill, whole| frame(false, heads, fill, [None, Some(own), None], whole);
         let (value, scale) = if op.corrects { (LONG, (margin as f32).sqrt()) } else { (1.0, 1.0) };
         let framed = Delta { positions, remaining, q, k, v, decay, beta, out, ..op.clone() };
-        let gather =
-            Collective { kind: CollectiveKind::AllGather, group: ranks.into(), x: Some(own_ends), out: ends };
+        let gather = Collective::new(CollectiveKind::AllGather, ranks.into(), Some(own_ends), ends);
         let folded = share.folded.size;
         for op in [
             around(op.q, key_heads, Fill::Diagonal { after: true, value }, q),

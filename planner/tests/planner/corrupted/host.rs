@@ -29,6 +29,28 @@ fn chunks_of_tokens() {
 }
 
 #[test]
+fn collectives_in_chunks() {
+    let sound = plan(&qwen(""), &flags!(seq = 24, tp = 2, sp = true, tp_chunks = 2)).body;
+    let recount = |chunks: u32| {
+        move |body: &mut Body| {
+            for op in body.routines.iter_mut().flat_map(|routine| &mut routine.ops) {
+                if let shardwright_plan::Op::Collective(op) = op {
+                    op.chunks = if op.chunks > 1 { chunks } else { 1 };
+                }
+            }
+        }
+    };
+    refused(&sound, recount(0), "do not make 0 chunks");
+    refused(&sound, recount(5), "do not make 5 chunks");
+    let skip_a_chunk = |body: &mut Body| {
+        let routine = routine(body, "b.forward");
+        let last = routine.ops.iter().rposition(shardwright_plan::Op::sends).unwrap();
+        (routine.ops.remove(last), routine.labels.remove(last))
+    };
+    refused(&sound, skip_a_chunk, "was never written in this shape");
+}
+
+#[test]
 fn paired_passes() {
     use {BaseRole::*, Program::*};
     let sound = plan(&qwen(""), &flags!(seq = 16, tp = 2, dp = 2, zero = 3, overlap = true)).body;

@@ -394,7 +394,7 @@ fn each_gradient_is_summed_once_over_all_who_hold_it() {
     let in_unit = |b: &mut Body| {
         let out = operand(b, "b.weight_gradient", "mlp.down", "out");
         let (kind, group) = (CollectiveKind::AllReduce, b.mesh.data().into());
-        *op(b, "b.weight_gradient", "mlp.down") = Op::Collective(Collective { kind, group, x: None, out });
+        *op(b, "b.weight_gradient", "mlp.down") = Op::Collective(Collective::new(kind, group, None, out));
     };
     refused(body, in_unit, "gradients cannot be written so in the weight_gradient phase");
     // Everything agrees with the table, and the table leaves half of the ranks out.

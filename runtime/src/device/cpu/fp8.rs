@@ -35,7 +35,7 @@ pub fn magnitude(values: &[f32]) -> u32 {
 
 pub fn run(op: &Fp8<View>, rank: u32) {
     match *op {
-        Fp8::Measure { ref source, amax, recomputed } => measure(source, [amax, recomputed]),
+        Fp8::Measure { ref source, amax, recomputed } => measure(source, [amax, recomputed], false),
         Fp8::Quantize { ref source, cast: ref first, ref recomputed } => with_results(source, |results| {
             [Some(first), recomputed.as_ref()]
                 .into_iter()
@@ -61,10 +61,10 @@ pub fn run(op: &Fp8<View>, rank: u32) {
             seen.iter().for_each(|&seen| raise(seen, x, seen.get(0, 0)));
             quantize_piece(shard, power_of_two, [x, amaxes], out, rank);
         }
-        Fp8::GatedMatmul { ref formula, ref product, result, amax } => {
+        Fp8::GatedMatmul { ref formula, raises, ref product, result, amax } => {
             matmul(product);
             plain(formula, &product.out.halves(), &[result]);
-            raise(amax, result, 0.0);
+            raise(amax, result, kept(amax, raises));
         }
         Fp8::GatedQuantize { ref formula, ref product, power_of_two, result } => {
             matmul(product);
@@ -80,12 +80,13 @@ pub fn run(op: &Fp8<View>, rank: u32) {
             };
             with_results(&source, |results| cast(&how, results[0]));
         }
-        Fp8::MatmulMeasure { ref formula, ref product, gate_up, amax, recomputed } => {
+        Fp8::MatmulMeasure { ref formula, raises, ref product, gate_up, amax, recomputed } => {
             matmul(product);
             let [gate, up] = gate_up.halves();
             measure(
                 &Source::Formula { formula: formula.clone(), inputs: vec![gate, up, product.out], parts: 2 },
                 [Some(amax), recomputed],
+                raises,
             );
         }
     }
@@ -118,14 +119,23 @@ fn with_results(source: &Source<View>, then: impl FnOnce(&[View])) {
     then(&[out])
 }
 
-fn measure(source: &Source<View>, amaxes: [Option<View>; 2]) {
+/// What an amax is at least, once it is measured.
+fn kept(amax: View, raises: bool) -> f32 {
+    if raises { amax.get(0, 0) } else { 0.0 }
+}
+
+fn measure(source: &Source<View>, amaxes: [Option<View>; 2], raises: bool) {
     // The norm's kernel finds its statistics each time.
     if let Source::Norm { stats, .. } = source {
         stats.zero();
     }
     if amaxes[0].is_some() {
         with_results(source, |results| {
-            amaxes.into_iter().flatten().zip(results).for_each(|(amax, &x)| raise(amax, x, 0.0))
+            amaxes
+                .into_iter()
+                .flatten()
+                .zip(results)
+                .for_each(|(amax, &x)| raise(amax, x, kept(amax, raises)))
         });
     }
 }
@@ -146,7 +156,7 @@ pub fn cast(how: &Cast<View>, x: View) {
 fn quantize(how: &Cast<View>, x: View, transpose: bool, Quantized { values: out, factors }: Quantized<View>) {
     let (scaling, scale) = (how.scaling, |amax| fp8_scale(out.dtype(), amax, how.power_of_two));
     let own_scale = |values: &[f32]| scale(f32::from_bits(magnitude(values)));
-    let whole = how.amax.map(|amax| scale(amax.get(0, 0)));
+    let whole = how.amax.map(|amaxes| own_scale(Tile::default().load(amaxes)));
     factors.zero();
     whole.iter().for_each(|scale| factors.store(0, 0, &[1.0 / scale]));
     let (width, cols) = (scaling.run() as usize, if transpose { x.rows() } else { x.cols() });

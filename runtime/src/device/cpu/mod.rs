@@ -132,7 +132,9 @@ impl CpuBackend {
         let (start, rank) = (Instant::now(), self.rank);
         let base = |base: BaseId| call.bindings[usize::from(base.0)].at(turn.slot, rank);
         if let Op::Collective(op) = op {
-            self.collective((op, None), call, |tensor: &Tensor| base(tensor.base) + tensor.offset)?;
+            for chunk in op.each_chunk() {
+                self.collective((&chunk, None), call, |tensor: &Tensor| base(tensor.base) + tensor.offset)?;
+            }
         } else if let Op::Splice(op) = op {
             let view = self.arena.viewer(&base);
             for (from, to) in op.copies() {

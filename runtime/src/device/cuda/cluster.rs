@@ -157,7 +157,8 @@ impl Cluster {
     /// Starts a collective after what the compute stream has been given, and lets that go on until `join`.
     pub fn fork(&self, launcher: &Launcher, op: &Collective, frame: Frame) -> Result<(), DeviceError> {
         self.order(&self.compute, &self.side)?;
-        self.issue(launcher, (op, None), frame, (Lane::Side, &self.side))
+        op.each_chunk()
+            .try_for_each(|chunk| self.issue(launcher, (&chunk, None), frame, (Lane::Side, &self.side)))
     }
 
     /// As `fork`, for one pass of a pair, which goes on after `resume`.
