@@ -62,6 +62,11 @@ pub fn add(cases: &mut Cases) {
             delta(probe, dtype, sizes, [false, name == "groups"], lengths, mixed)
         });
     }
+    // Little is left of the decays' gradient. Their running sums are large, and round it by about 1e-5.
+    cases.add("delta::fp32_soon_forgets", |probe| Case {
+        tolerance: 1e-4,
+        ..delta(probe, F32, [1, 2, 16, 48], [true; 2], &[7, 9, 1, 6, 3, 6], &[40.0])
+    });
     cases.add("delta::sm89", move |probe| {
         *probe = Probe::for_capability(89);
         delta(probe, Bf16, [1, 2, 128, 128], [true; 2], SHORT, mixed)
