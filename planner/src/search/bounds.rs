@@ -50,8 +50,9 @@ impl<'a> Bounds<'a> {
         exact: bool,
     ) -> Result<Self, Stop> {
         let mut known = Loaded::new((table, plain, sorts), context, exact);
-        let given = known.load(false, Recompute::None)?;
-        let sharded = |&point| (point, given.iter().map(|one| Sharded::of(context, one, point)).collect());
+        let (given, prices) = (known.load(false, Recompute::None)?, context.prices());
+        let sharded =
+            |&point| (point, given.iter().map(|one| Sharded::of(context, &prices, one, point)).collect());
         Ok(Bounds {
             shardings: shardings.iter().map(sharded).collect(),
             known,
@@ -75,8 +76,13 @@ impl<'a> Bounds<'a> {
         let [forward, backward]: [Pass; 2] =
             [0, 1].map(|pass| given.iter().zip(&shares).map(|(one, &share)| one.passes[pass] * share).sum());
         let serial = most(&|sort| given[sort].passes.iter().map(|pass| pass.spent.total()).sum())
-            .max(forward.sending + backward.sending)
-            .max(overlap.of_sums(backward.spent, 0.0) + backward.blocking);
+            .max(
+                [forward, backward]
+                    .iter()
+                    .map(|pass| pass.sending.min(pass.spent.total() + pass.blocking))
+                    .sum(),
+            )
+            .max(overlap.of_sums(backward.spent, 0.0) + backward.blocking - backward.hidden);
         let least = |(point, sharded): &(Point, Vec<Sharded>)| {
             let exchanges = [0, 1].map(|pass| mean(&|sort| sharded[sort].exchanges(pass)));
             let first = overlap.of_sums(forward.spent, exchanges[0]);

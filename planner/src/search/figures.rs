@@ -29,7 +29,9 @@ pub struct Pass {
     pub sending: f64,
     /// In the collectives that its own kernels wait for.
     pub blocking: f64,
-    /// At most so much of that, or of the next unit's, hides under its own kernels in a pair.
+    /// How much longer those take in a pair.
+    pub handing: f64,
+    /// At most so much of them, or of the next unit's, hides under its own kernels in a pair.
     pub hidden: f64,
     /// What those of a pair cost its kernels at least. Only a whole unit has it.
     pub slowing: f64,
@@ -150,13 +152,8 @@ impl Figures {
     /// With the seconds that bounds can count on: a partner may hide any collective, and without one `spent` has them all.
     pub fn at_least(self, paired: bool) -> Self {
         let passes = self.passes.map(|pass| match paired {
-            true => Pass {
-                spent: Spent { communication: 0.0, ..pass.spent },
-                opening: 0.0,
-                blocking: pass.blocking - pass.hidden,
-                ..pass
-            },
-            false => Pass { sending: 0.0, blocking: 0.0, ..pass },
+            true => Pass { spent: Spent { communication: 0.0, ..pass.spent }, opening: 0.0, ..pass },
+            false => Pass { sending: 0.0, blocking: 0.0, hidden: 0.0, ..pass },
         });
         let counted = self.passes.iter().map(|pass| pass.spent.compute + pass.blocking * f64::from(!paired));
         Figures { passes, weight: counted.sum(), ..self }
@@ -177,12 +174,8 @@ impl Pass {
         for (at, (op, spent)) in ops.iter().zip(prices.in_routine(ops)).enumerate() {
             let fork = forks.iter().find(|window| window.start == at);
             let waits = fork.is_none();
-            let sending = match op {
-                _ if ferries && !matches!(op, Op::Ferry(_)) => 0.0,
-                Op::Collective(_) if !waits => prices.op(op).communication,
-                Op::Collective(_) | Op::Experts(_) | Op::Ferry(_) => spent.communication,
-                _ => 0.0,
-            };
+            let in_turns = prices.in_turns(op);
+            let sending = in_turns * f64::from(!ferries || matches!(op, Op::Ferry(_)));
             let opening = spent.communication * f64::from(opens);
             let trailing = spent.compute * f64::from(!opens);
             let hidden = match op {
@@ -194,9 +187,10 @@ impl Pass {
             let chunks =
                 in_chunks.iter().find(|(marked, _)| marked.contains(&at)).map_or(1, |&(_, count)| count);
             let least = Spent { communication: spent.communication / f64::from(chunks), ..spent };
-            let pass = Pass { spent: least, opening, trailing, sending, blocking, hidden, slowing: 0.0 };
-            let alone = if waits { spent } else { prices.op(op) }.communication * f64::from(op.sends());
-            sums[0] = sums[0] + Pass { slowing: slowdown(Lane::in_pair(op)) * alone, ..pass };
+            let handing = (in_turns - blocking) * f64::from(waits && op.sends());
+            let pass =
+                Pass { spent: least, opening, trailing, sending, blocking, handing, hidden, slowing: 0.0 };
+            sums[0] = sums[0] + Pass { slowing: slowdown(Lane::in_pair(op)) * in_turns, ..pass };
             if is_routed(at) {
                 sums[1] = sums[1] + pass;
             } else if !fork.is_some_and(|window| window.clone().any(is_routed)) {
@@ -222,6 +216,7 @@ impl Add for Pass {
             trailing: self.trailing + other.trailing,
             sending: self.sending + other.sending,
             blocking: self.blocking + other.blocking,
+            handing: self.handing + other.handing,
             hidden: self.hidden + other.hidden,
             slowing: self.slowing + other.slowing,
         }
@@ -232,10 +227,17 @@ impl Mul<f64> for Pass {
     type Output = Pass;
 
     fn mul(self, times: f64) -> Pass {
-        let [opening, trailing, sending, blocking, hidden, slowing] =
-            [self.opening, self.trailing, self.sending, self.blocking, self.hidden, self.slowing]
-                .map(|one| one * times);
-        Pass { spent: self.spent * times, opening, trailing, sending, blocking, hidden, slowing }
+        let [opening, trailing, sending, blocking, handing, hidden, slowing] = [
+            self.opening,
+            self.trailing,
+            self.sending,
+            self.blocking,
+            self.handing,
+            self.hidden,
+            self.slowing,
+        ]
+        .map(|one| one * times);
+        Pass { spent: self.spent * times, opening, trailing, sending, blocking, handing, hidden, slowing }
     }
 }
 

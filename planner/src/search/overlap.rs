@@ -20,17 +20,16 @@ pub type Turn<'a> = (&'a Figures, &'a Sharded, bool);
 /// Of a chunk's pass.
 pub struct Seconds {
     pub alone: f64,
+    /// With a partner or without.
+    pub least: f64,
     /// Its share of each thing that a pair lasts at least as long as: the kernels, their collectives, ZeRO's exchanges, the
     /// forward pass and the backward pass. Where nothing is paired, each is all of it.
     pub shares: [f64; 5],
 }
 
 impl Seconds {
-    /// The place of the forward pass among the shares.
-    pub const CHAINS: usize = 3;
-
     fn unpaired(alone: f64) -> Self {
-        Seconds { alone, shares: [alone; 5] }
+        Seconds { alone, least: alone, shares: [alone; 5] }
     }
 }
 
@@ -66,7 +65,7 @@ impl Overlap {
     pub fn of_turns(&self, pass: usize, turns: &[Turn], repeated: Pass, whole: bool) -> Seconds {
         let scatter = |at: usize| if pass == 1 { turns[at].1.scatter } else { 0.0 };
         let ends = turns[0].1.gathers[pass] + scatter(turns.len() - 1);
-        let Pass { spent: work, sending, blocking, .. } =
+        let Pass { spent: work, sending, blocking, handing, hidden, .. } =
             turns.iter().map(|turn| turn.0.passes[pass]).sum::<Pass>() + repeated;
         let slowing: f64 = turns.iter().map(|turn| turn.0.passes[pass].slowing).sum();
         let exchanges: f64 = turns.iter().map(|turn| turn.1.exchanges(pass)).sum();
@@ -96,9 +95,15 @@ impl Overlap {
             }
         }
         let kernels = ends + seconds + self.narrowed(repeated.spent, of_repeated);
-        let (alone, mut shares) =
-            (loose.max(kernels + blocking), [kernels + slowing, sending, exchanges, 0.0, 0.0]);
-        shares[Seconds::CHAINS + pass] = kernels + blocking;
-        if self.paired { Seconds { alone, shares } } else { Seconds::unpaired(alone) }
+        let alone = loose.max(kernels + blocking);
+        if !self.paired {
+            return Seconds::unpaired(alone);
+        }
+        // What binds a pair is longer by what the collectives cost the kernels, but for those that run while no kernel does.
+        let slowed = |binding: f64| binding + slowing - OVERLAP_SLOWDOWN * (binding - kernels);
+        let chain = |of| slowed(f64::from(of == pass) * (kernels + blocking + handing - hidden));
+        let shares = [slowed(kernels), slowed(ends + sending), exchanges, chain(0), chain(1)];
+        // A short last group of micro-batches leaves some passes without a partner.
+        Seconds { alone, least: kernels + blocking - hidden, shares: shares.map(|share| share.min(alone)) }
     }
 }

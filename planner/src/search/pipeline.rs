@@ -31,7 +31,7 @@ impl Load {
             for (sum, share) in self.inside.iter_mut().zip(seconds.shares) {
                 *sum += (count - outside[pass]) as f64 * share;
             }
-            self.last[pass] = seconds.shares[Seconds::CHAINS + pass];
+            self.last[pass] = seconds.least;
             self.all[pass] += self.last[pass];
         }
         if chunk == 0 {

@@ -6,6 +6,7 @@ use shardwright_plan::{BaseId, DType, Lane, Span, Tensor};
 use super::figures::Figures;
 use super::space::Point;
 use crate::Context;
+use crate::cost::time::Prices;
 
 /// Bytes, and then seconds.
 #[derive(Clone, Copy, Default)]
@@ -26,8 +27,8 @@ pub struct Sharded {
 }
 
 impl Sharded {
-    pub fn of(context: &Context, figures: &Figures, point: Point) -> Self {
-        let (prices, Point { tp, cp, dp, pp, ep, etp, replicas, .. }) = (context.prices(), point);
+    pub fn of(context: &Context, prices: &Prices, figures: &Figures, point: Point) -> Self {
+        let Point { tp, cp, dp, pp, ep, etp, replicas, .. } = point;
         let price = |kind, group: Span, bytes: f64| {
             if group.is_one() || bytes == 0.0 {
                 return 0.0;

@@ -10,7 +10,7 @@ use shardwright_plan::{
 };
 
 use super::{OVERLAP_SLOWDOWN, Prices, Spent};
-use crate::cost::traffic::as_sent;
+use crate::cost::traffic::{self, as_sent};
 
 /// How many turns one pass may be ahead of an even pace.
 const MOST_LEAD: usize = 20;
@@ -83,6 +83,17 @@ impl Clock {
 }
 
 impl Prices<'_> {
+    /// From the end of a turn to that of its collective.
+    fn in_turn(&self, one: &Collective, lane: Lane) -> f64 {
+        self.collective_on(one, lane) + HANDOVER * f64::from(lane != Lane::Communication)
+    }
+
+    /// Of all the collectives with which an op ends turns.
+    pub fn in_turns(&self, op: &Op) -> f64 {
+        let all = if op.sends() { traffic::collective(op) } else { Vec::new() };
+        all.iter().map(|(one, _)| self.in_turn(one, Lane::in_pair(op))).sum()
+    }
+
     /// For each stage, each chunk's forward pass with each chunk's backward pass, if the schedule pairs them.
     pub fn pairs(&self, routines: &[Routine], stages: &[Stage]) -> Vec<Vec<(Pair, Spent)>> {
         if self.paired_lanes == 0 {
@@ -129,7 +140,7 @@ impl Prices<'_> {
             let sending = |work, one: &Collective| Turn {
                 work,
                 is_beside: false,
-                sending: self.collective_on(one, lane) + HANDOVER * f64::from(lane != Lane::Communication),
+                sending: self.in_turn(one, lane),
                 on_ferry: lane == Lane::Ferry,
             };
             match (op, op.sends().then(|| op.rounds()).flatten()) {

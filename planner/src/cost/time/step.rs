@@ -35,6 +35,8 @@ pub struct StageTimes {
     /// By the forward pass's chunk and then the backward pass's: the seconds that running together saves.
     savings: Vec<f64>,
     slots: u32,
+    /// Its index, and the count of stages.
+    place: [u32; 2],
     /// Whether the step starts by counting the routers' load.
     counts: bool,
     /// Whether its passes have collectives, which NCCL starts in one order with the transfers.
@@ -118,6 +120,7 @@ impl StageTimes {
             transfers: transfers.collect(),
             sums,
             slots: stage.slots,
+            place: [index, prices.mesh.pp],
             counts,
             in_order,
         }
@@ -179,10 +182,21 @@ impl StageTimes {
     /// the earlier stages, while its last sums end.
     fn least_pass(&self, schedule: Schedule, micro_batches: u64, [wait, tail]: [f64; 2]) -> f64 {
         let (prepare, work) = (self.program(Program::Prepare, 0).total(), self.busy(micro_batches));
-        let saved = self.savings.iter().fold(0.0, |most, saved| saved.max(most)) * f64::from(schedule.chunks);
-        let busy =
-            prepare.max(wait) - prepare + work.compute.max(work.total() - saved * micro_batches as f64);
-        busy + self.sums[0].late.max(tail)
+        let saved = self.most_saved(schedule, micro_batches);
+        prepare.max(wait) - prepare + work.compute.max(work.total() - saved) + self.sums[0].late.max(tail)
+    }
+
+    /// By its pairs, if each forward pass that can have a partner has the best; or each backward pass.
+    fn most_saved(&self, schedule: Schedule, micro_batches: u64) -> f64 {
+        let chunks = if self.savings.is_empty() { 0 } else { schedule.chunks };
+        let of_chunk = |pass: usize, own: u32| {
+            let with = |other: u32| if pass == 0 { own * chunks + other } else { other * chunks + own };
+            let best = (0..chunks).map(|other| self.savings[with(other) as usize]).fold(0.0, f64::max);
+            best * (micro_batches - schedule.outside(self.place[0], self.place[1], own, micro_batches)[pass])
+                as f64
+        };
+        let [forward, backward] = [0, 1].map(|pass| (0..chunks).map(|own| of_chunk(pass, own)).sum::<f64>());
+        forward.min(backward)
     }
 }
 
