@@ -34,7 +34,9 @@ pub use generate::{Drawn, Sample, Sampler, SamplerInternals, Sampling, StopReaso
 pub use job::link;
 pub use job::rendezvous::Rendezvous;
 pub use shardwright_plan::{Decay, RateSchedule};
-pub use trainer::{OptimizerState, TrainedWeights, Trainer, TrainerInternals, Weight, WeightStream};
+pub use trainer::{
+    ChosenExperts, OptimizerState, TrainedWeights, Trainer, TrainerInternals, Weight, WeightStream,
+};
 pub use weights::checkpoint::{BaseModel, Checkpoint, CheckpointInternals};
 pub use weights::export::{ExportOptions, ExportType};
 pub use weights::peft::AdapterConfig;

@@ -1,5 +1,6 @@
 //! `verify`, which poisons the arena: no layout changes the answer, and a wrong plan is caught.
 
+use shardwright_plan::op::{ExpertGroups, Routing};
 use shardwright_plan::{Op, Opened, Plan};
 
 use crate::support::{Folder, GPT2, QWEN, assert_close};
@@ -76,6 +77,44 @@ fn a_plan_that_computes_something_else_fails() {
     assert!(folder.exits(1, "verify wrong.plan").says("does not match").stdout.contains("FAILED"));
     assert_eq!(folder.exits(1, "verify wrong.plan --json").json()["passed"], false);
     folder.ok("verify wrong.plan --tolerance 0.5");
+}
+
+const SPARSE: &str = "model m {
+  vocab = 200, hidden = 64, layers = [b * 2], head mtp { depth = 1 }, dropout { residual = 0.1 }
+  block b { attention = gqa(heads = 2, kv_heads = 2), mlp = moe(32, top_k = 3, ffn = 16, balance = aux(0.01, per = batch)) }
+}
+train { seq = 64, micro_batch = 2 }";
+
+#[test]
+fn near_ties_of_routers_fail_no_sound_plan() {
+    let folder = Folder::new();
+    folder.write("sparse.sw", SPARSE);
+    for layout in ["--recompute full", "--tp 2 --sp --cp 2 --ep 4", "--pp 2 --dp 2 --ep 2 --overlap"] {
+        let report = |precision| {
+            let report = folder
+                .ok(&format!("verify sparse.sw {layout} --precision {precision} --simulate --json"))
+                .json();
+            ["max_error", "rerouted"].map(|key| report[key].as_f64().unwrap())
+        };
+        let ([error, rerouted], exact) = (report("bf16"), report("fp32"));
+        assert!(error < 0.03 && rerouted > 0.0, "{layout}: {error}, {rerouted}");
+        assert!(exact[0] < 1e-5 && exact[1] == 0.0, "{layout}: {exact:?}");
+    }
+}
+
+#[test]
+fn a_plan_that_chooses_other_experts_fails() {
+    let folder = Folder::new();
+    folder.write("sparse.sw", SPARSE);
+    folder.ok("compile sparse.sw -o m.plan");
+    let Ok(Opened::Current(mut plan)) = Plan::from_bytes(&folder.bytes("m.plan")) else { panic!("no plan") };
+    for op in plan.body.routines.iter_mut().flat_map(|routine| &mut routine.ops) {
+        if let Op::Routing(Routing::Route { rule, .. }) = op {
+            rule.groups = Some(ExpertGroups { count: 4, top: 1, top_two: false });
+        }
+    }
+    folder.write("wrong.plan", plan.to_bytes().unwrap());
+    folder.exits(1, "verify wrong.plan").says("the choice of experts has a relative error");
 }
 
 #[test]

@@ -155,7 +155,7 @@ impl Cluster {
             small.parameters().filter(|parameter| parameter.trainable).map(|parameter| parameter.name);
         let distances =
             gradients.iter().zip(exact).map(|(actual, expected)| Distance::between(actual, expected));
-        let report = Report::new(&actual, expected, names.zip(distances).collect(), TOLERANCE);
+        let report = Report::new(&actual, expected, names.zip(distances).collect(), None, TOLERANCE);
         let predicted =
             || shardwright_planner::explain_fully(timed.envelope(), timed.body()).estimate.step_seconds;
         let predicted_ms = is_large.then(|| 1e3 * predicted());

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use shardwright_driver::Plan;
 use shardwright_plan::{Envelope, Layout, Precision, Recompute};
-use shardwright_runtime::{Error, Example, Notice, PlanInternals, Step, Trainer};
+use shardwright_runtime::{Error, Example, Notice, PlanInternals, Trainer, TrainerInternals};
 
 use self::report::{Distance, Report};
 use crate::data_args::notice_counts;
@@ -75,24 +75,28 @@ pub fn run(args: Args) -> Result<()> {
         Ok((examples(&args, &plan, &folders)?, reference))
     })?;
     let seed = inputs.seed.unwrap_or(0);
-    let step = |trainer: &mut Trainer| -> Result<Step> {
+    let ready = |trainer: &mut Trainer| -> Result<()> {
         inputs.prepare_loading(trainer);
         folders.give_weights(trainer, seed)?;
         trainer.set_poison(true);
         trainer.set_run_length(1);
         // Another library cannot draw the same masks.
         trainer.set_dropout(args.gradients.is_none());
-        // The spec's bounds are about a real run.
-        match trainer.step(&examples) {
-            Err(Error::Bound { step: Some(step), .. }) => Ok(*step),
-            step => Ok(step?),
-        }
+        Ok(())
+    };
+    // The spec's bounds are about a real run.
+    let step = |trainer: &mut Trainer| match trainer.step(&examples) {
+        Err(Error::Bound { step: Some(step), .. }) => Ok(*step),
+        step => step,
     };
 
     // Delayed scaling has nothing to go by in a first step.
     if !plan.body().delayed_scales.is_empty() {
+        ready(&mut trainer)?;
         step(&mut trainer)?;
     }
+    ready(&mut trainer)?;
+    let chosen = trainer.chosen_experts(&examples)?;
     let actual = step(&mut trainer)?;
     ensure!(
         !actual.pass.notices.contains(&Notice::NoTargets),
@@ -116,7 +120,8 @@ pub fn run(args: Args) -> Result<()> {
 
     let mut trainer =
         Trainer::new(&reference, args.reference_device.find()?).context("the FP32 reference")?;
-    let expected = step(&mut trainer)?;
+    ready(&mut trainer)?;
+    let (expected, rerouted) = trainer.with_experts((&examples, &chosen), step)?;
     let distances = gradients.into_iter().map(|(values, name)| {
         let distance = Distance::between(&values, &trainer.gradient(&name)?);
         Ok((name, distance))
@@ -126,7 +131,7 @@ pub fn run(args: Args) -> Result<()> {
         Precision::Bf16 if plan.envelope().layout.fp8 => 0.3,
         Precision::Bf16 => 0.1,
     });
-    let report = Report::new(&actual, &expected, distances.collect::<Result<_>>()?, tolerance);
+    let report = Report::new(&actual, &expected, distances.collect::<Result<_>>()?, rerouted, tolerance);
     if args.json { terminal::print_json(&report) } else { terminal::print(&report) }?;
     report.verdict()
 }

@@ -61,11 +61,20 @@ pub struct Report {
     reference_loss: f64,
     grad_norm: f64,
     reference_grad_norm: f64,
+    /// The share of the reference's choices of experts that the plan made otherwise.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    rerouted: Option<f64>,
     gradients: Vec<Gradient>,
 }
 
 impl Report {
-    pub fn new(actual: &Step, expected: &Step, distances: Vec<(String, Distance)>, tolerance: f64) -> Self {
+    pub fn new(
+        actual: &Step,
+        expected: &Step,
+        distances: Vec<(String, Distance)>,
+        rerouted: Option<f64>,
+        tolerance: f64,
+    ) -> Self {
         let mut report = Self {
             passed: false,
             tolerance,
@@ -76,6 +85,7 @@ impl Report {
             reference_loss: expected.pass.loss,
             grad_norm: actual.update.grad_norm,
             reference_grad_norm: expected.update.grad_norm,
+            rerouted,
             gradients: gradients(distances),
         };
         report.max_error = report.worst().1;
@@ -88,7 +98,11 @@ impl Report {
             ("loss", relative(self.loss - self.reference_loss, self.reference_loss)),
             ("grad_norm", relative(self.grad_norm - self.reference_grad_norm, self.reference_grad_norm)),
         ];
-        self.gradients.iter().map(|gradient| (gradient.name.as_str(), gradient.error)).chain(scalars)
+        self.gradients
+            .iter()
+            .map(|gradient| (gradient.name.as_str(), gradient.error))
+            .chain(scalars)
+            .chain(self.rerouted.map(|share| ("the choice of experts", share)))
     }
 
     pub fn worst(&self) -> (&str, f64) {

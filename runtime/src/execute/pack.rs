@@ -209,35 +209,45 @@ impl<'a> Packing<'a> {
         })
     }
 
+    /// For each place of `micro_batch` that holds a token: the place, the example, and the token's index in it.
+    pub(crate) fn origins(
+        &self,
+        rank: usize,
+        number: usize,
+        depth: usize,
+    ) -> impl Iterator<Item = (usize, usize, usize)> {
+        let rows = self.rows[rank].iter().skip(number * self.micro_batch).take(self.micro_batch);
+        rows.enumerate().flat_map(move |(row, examples)| {
+            let starts = examples.iter().scan(row * self.seq, |next, &at| {
+                Some((std::mem::replace(next, *next + self.examples[at].places()), at))
+            });
+            starts.flat_map(move |(start, at)| {
+                (start..).zip(depth..self.examples[at].places()).map(move |(place, index)| (place, at, index))
+            })
+        })
+    }
+
     /// At a `depth` above 0, each example has lost that many of its first tokens. Scoring leaves those depths empty.
     pub(crate) fn micro_batch(&self, rank: usize, number: usize, depth: usize) -> MicroBatch<'_> {
         let (places, totals) = (self.seq * self.micro_batch, self.totals[depth]);
         let (mut token, mut position, mut remaining) = (vec![0; places], vec![0; places], vec![0; places]);
         let (mut live, mut targets) = (vec![0; places], Vec::with_capacity(places));
         let (mut routing, mut noise) = (vec![&[][..]; places], vec![0; places]);
-        let rows = self.rows[rank].iter().skip(number * self.micro_batch).take(self.micro_batch);
-        for (row, examples) in rows.enumerate().filter(|_| totals.tokens > 0) {
-            let mut start = row * self.seq;
-            for &at in examples {
-                let example = &self.examples[at];
-                for (place, index) in (start..).zip(depth..example.places()) {
-                    (token[place], live[place]) =
-                        (example.tokens()[index], (1.0 / totals.tokens as f32).to_bits());
-                    (position[place], remaining[place]) =
-                        ((index - depth) as u32, (example.places() - 1 - index) as u32);
-                    routing[place] = example.routing(index..index + 1);
-                    noise[place] = self.dropout.map_or(0, |dropout| dropout.noise(at, index));
-                    let target = |(id, weight)| Target {
-                        id,
-                        place: place as u32,
-                        example: at as u32,
-                        index: index as u32,
-                        weight,
-                    };
-                    targets.extend(self.target(at, index, depth).map(target));
-                }
-                start += example.places();
-            }
+        for (place, at, index) in self.origins(rank, number, depth).filter(|_| totals.tokens > 0) {
+            let example = &self.examples[at];
+            (token[place], live[place]) = (example.tokens()[index], (1.0 / totals.tokens as f32).to_bits());
+            (position[place], remaining[place]) =
+                ((index - depth) as u32, (example.places() - 1 - index) as u32);
+            routing[place] = example.routing(index..index + 1);
+            noise[place] = self.dropout.map_or(0, |dropout| dropout.noise(at, index));
+            let target = |(id, weight)| Target {
+                id,
+                place: place as u32,
+                example: at as u32,
+                index: index as u32,
+                weight,
+            };
+            targets.extend(self.target(at, index, depth).map(target));
         }
         let ids: Vec<_> = targets.iter().map(|target| target.id).collect();
         let targets = sorted_order(&ids).into_iter().map(|at| targets[at as usize]).collect();

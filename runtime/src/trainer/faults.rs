@@ -4,7 +4,8 @@ use shardwright_plan::Category;
 
 use super::{Gradients, Trainer};
 use crate::Update;
-use crate::device::watch::{Fault, Watch};
+use crate::device::watch::Watch;
+use crate::device::watch::faults::{Fault, FaultSearch};
 use crate::{Example, Result};
 
 impl Trainer {
@@ -32,7 +33,7 @@ impl Trainer {
             [Activations, Batch, Control, Gathered, Scratch, Staging]
                 .into_iter()
                 .try_for_each(|dead| executor.fill(dead, 0))?;
-            executor.device(|device| device.watch(Some(Watch::default()))).map(drop)
+            executor.device(|device| device.watch(Some(Watch::Faults(FaultSearch::default())))).map(drop)
         })?;
         let step = self.step(examples);
         self.discard_gradients();
@@ -43,7 +44,7 @@ impl Trainer {
 
         // Parts sort by how likely they are to be the source.
         let part = |watch: Option<Watch>| match watch {
-            Some(Watch { ops, fault: Some(Fault { inherited, description }) }) => {
+            Some(Watch::Faults(FaultSearch { ops, fault: Some(Fault { inherited, description }) })) => {
                 [&[u8::from(inherited)][..], &ops.to_be_bytes(), description.as_bytes()].concat()
             }
             _ => Vec::new(),

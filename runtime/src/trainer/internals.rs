@@ -1,13 +1,13 @@
 //! What the command, benchmarks and tests need of a trainer, and `shardwright` does not export.
 
-use super::Trainer;
+use super::{ChosenExperts, Trainer};
 use crate::PlanInternals;
 use crate::device::backend::Backend;
 use crate::execute::executor::Executor;
 use crate::execute::ranks::Ranks;
 use crate::execute::state::Normals;
 use crate::job::link::Link;
-use crate::{Plan, Result};
+use crate::{Example, Plan, Result};
 
 pub trait TrainerInternals: Sized {
     fn with_backend(plan: &Plan, backend: Box<dyn Backend>) -> Result<Self>;
@@ -24,6 +24,17 @@ pub trait TrainerInternals: Sized {
     /// As `init_repeating_weights`, but random tokens spread evenly over the experts, and go on doing so.
     /// Random attention gives every token nearly the same output, and so the same experts; here that output is small.
     fn init_for_even_routing(&mut self) -> Result<()>;
+
+    /// Those that the next step would choose for these examples. It drops the gradients, and changes no other state.
+    fn chosen_experts(&mut self, examples: &[Example]) -> Result<ChosenExperts>;
+
+    /// Takes a `step` over those examples with those choices, in FP32 on one device and with no recompute. Also returns the
+    /// share of its routers' own choices that were overruled, if it has any.
+    fn with_experts<T>(
+        &mut self,
+        chosen: (&[Example], &ChosenExperts),
+        step: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<(T, Option<f64>)>;
 }
 
 impl TrainerInternals for Trainer {
@@ -43,6 +54,18 @@ impl TrainerInternals for Trainer {
     fn init_repeating_weights(&mut self) -> Result<()> {
         self.initialise(|_| true, Some(&Normals::draw(self.seed)))?;
         self.start_run()
+    }
+
+    fn chosen_experts(&mut self, examples: &[Example]) -> Result<ChosenExperts> {
+        self.note_experts(examples)
+    }
+
+    fn with_experts<T>(
+        &mut self,
+        chosen: (&[Example], &ChosenExperts),
+        step: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<(T, Option<f64>)> {
+        self.follow_experts(chosen, step)
     }
 
     fn init_for_even_routing(&mut self) -> Result<()> {

@@ -1,6 +1,7 @@
 //! The trainer: a plan on a device, and the passes and updates that a caller asks of it.
 
 mod accumulate;
+mod choices;
 mod dpo;
 mod faults;
 mod internals;
@@ -18,6 +19,7 @@ mod swap;
 
 use shardwright_plan::RateSchedule;
 
+pub use self::choices::ChosenExperts;
 pub use internals::TrainerInternals;
 pub use stream::{Weight, WeightStream};
 pub use swap::{OptimizerState, TrainedWeights};

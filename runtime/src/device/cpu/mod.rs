@@ -38,6 +38,7 @@ use shardwright_plan::{BaseId, Body, Call, Group, Op, Paging, PutOff, Tensor, ho
 
 use self::matmul::{Factor, product};
 use self::memory::{Arena, View};
+pub(crate) use self::routing::route_weights;
 use crate::base::bytes::floats;
 use crate::device::backend::{Backend, DeviceError, ExternalBuffer, Timing, Transfer, Turn, stage_of};
 use crate::device::mirror::Mirror;

@@ -40,7 +40,11 @@ struct Scores {
 
 impl Scores {
     fn of(rule: &RouterRule, logits: View, token: usize) -> Self {
-        let logits = &row(logits, token)[..rule.experts as usize];
+        Self::of_row(rule, &row(logits, token))
+    }
+
+    fn of_row(rule: &RouterRule, logits: &[f32]) -> Self {
+        let logits = &logits[..rule.experts as usize];
         let top = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
         let powers: Vec<_> = logits.iter().map(|logit| libm::expf(logit - top)).collect();
         let total: f32 = powers.iter().sum();
@@ -105,6 +109,16 @@ fn divisor(rule: &RouterRule, chosen_scores: impl Iterator<Item = f32>) -> f32 {
     if rule.normalize { chosen_scores.sum::<f32>() + 1e-20 } else { 1.0 }
 }
 
+fn weights_of(rule: &RouterRule, scores: &[f32], chosen: &[usize]) -> Vec<f32> {
+    let divisor = divisor(rule, chosen.iter().map(|&expert| scores[expert]));
+    chosen.iter().map(|&expert| rule.scale * scores[expert] / divisor).collect()
+}
+
+/// Those that `Routing::Route` gives a token which has chosen these experts.
+pub fn route_weights(rule: &RouterRule, logits: &[f32], chosen: &[usize]) -> Vec<f32> {
+    weights_of(rule, &Scores::of_row(rule, logits).scores, chosen)
+}
+
 pub fn routing(op: &Routing<View>) -> Checked {
     match *op {
         Routing::Route { ref rule, logits, balance, replay, live, choices, weights } => rows_of(logits)
@@ -120,9 +134,8 @@ pub fn routing(op: &Routing<View>) -> Checked {
                         .unwrap_or_else(|| choose(rule, &keys)),
                     false => Vec::new(),
                 };
-                let divisor = divisor(rule, chosen.iter().map(|&expert| scores[expert]));
                 put(choices, token, chosen.iter().map(|&expert| expert as f32), -1.0);
-                put(weights, token, chosen.iter().map(|&expert| rule.scale * scores[expert] / divisor), 0.0);
+                put(weights, token, weights_of(rule, &scores, &chosen), 0.0);
             }),
         Routing::RouteGrad { ref rule, logits, choices, dweights, dlogits } => {
             rows_of(logits).for_each(|token| {

@@ -1,13 +1,14 @@
 //! Finds the first op whose result is not finite, by reading each op's operands before and after it runs.
 
 use shardwright_plan::op::CollectiveKind;
-use shardwright_plan::{Access, BaseRole, Body, Call, DType, Op, Tensor};
+use shardwright_plan::{Access, BaseRole, DType, Op, Tensor};
 
+use super::Site;
 use crate::device::backend::{Backend, DeviceError};
 
 /// The search of one rank.
 #[derive(Debug, Default)]
-pub struct Watch {
+pub struct FaultSearch {
     /// How many ops ran before the fault.
     pub(crate) ops: u64,
     pub(crate) fault: Option<Fault>,
@@ -20,29 +21,16 @@ pub(crate) struct Fault {
     pub(crate) description: String,
 }
 
-/// An op of a call, as a rank runs it on a slot.
-#[derive(Clone, Copy)]
-pub(crate) struct Site<'a> {
-    pub(crate) body: &'a Body,
-    pub(crate) call: &'a Call,
-    pub(crate) index: usize,
-    pub(crate) slot: u32,
-    pub(crate) rank: u32,
-}
-
-impl Watch {
-    /// `run` runs the op, in such a way that a later read waits for it.
-    pub(crate) fn around<B: Backend>(
+impl FaultSearch {
+    pub(super) fn around<B: Backend>(
         &mut self,
         device: &mut B,
-        Site { body, call, index, slot, rank }: Site,
+        site @ Site { body, call, index, .. }: Site,
         run: impl FnOnce(&mut B) -> Result<(), DeviceError>,
     ) -> Result<(), DeviceError> {
         let routine = &body.routines[call.routine.0 as usize];
         let op = &routine.ops[index];
-        let offset =
-            |tensor: &Tensor| call.bindings[usize::from(tensor.base.0)].at(slot, rank) + tensor.offset;
-        let read = |device: &mut B, tensor: &Tensor| device.read(offset(tensor), tensor.extent_bytes());
+        let read = |device: &mut B, tensor: &Tensor| site.read(device, tensor);
 
         // A gather only moves values. Passing it over leaves a bad weight to the op that reads it.
         let gathers = matches!(op, Op::Collective(op) if op.kind == CollectiveKind::AllGather);
@@ -93,7 +81,7 @@ impl Watch {
         self.ops += u64::from(self.fault.is_none());
         match op {
             // With this for a norm, a watched step changes no state, even if all goes well in it.
-            Op::ClipScale { out, .. } => device.write(offset(out), &f32::NAN.to_le_bytes()),
+            Op::ClipScale { out, .. } => device.write(site.offset(out), &f32::NAN.to_le_bytes()),
             _ => Ok(()),
         }
     }
