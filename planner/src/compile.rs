@@ -106,12 +106,7 @@ fn body(spec: &Spec, layout: &Layout, log: Option<&mut Vec<Printed>>) -> Result<
     let draft = Draft::of(&context, log)?;
     reach::check(&context, &draft.chain)?;
     fit::check(&context, &draft)?;
-    let body = link::link(&context, &draft);
-    if layout.tp_chunks > Some(1) && body.chunk_rows.is_none() {
-        let why = "no GEMM of this plan can hide a collective by --tp-chunks; leave it out. \
-                   Under sp that takes a dense MLP with no dropout inside it, and in FP8 one scale a tensor";
-        return Err(Error::Invalid(why.into()));
-    }
+    let body = link::link(&context, &draft)?;
     shardwright_plan::verify(&body).map_err(|why| Error::Internal { pass: "link", why: why.to_string() })?;
     Ok(body)
 }

@@ -143,7 +143,8 @@ pub fn inherit(
         ] = [gpus, tp, pp, vpp, cp, ep, etp, dp, replicas].map(Some);
         (flags.sp, flags.zero, flags.zero_bubble) = (Some(sp), Some(zero), Some(zero_bubble));
         flags.overlap.get_or_insert(layout.overlap && flags.tp_chunks.is_none_or(|count| count == 1));
-        flags.tp_chunks = flags.tp_chunks.or(layout.tp_chunks.filter(|_| flags.overlap == Some(false)));
+        let may_chunk = flags.overlap == Some(false) && flags.chunk_tokens.is_none();
+        flags.tp_chunks = flags.tp_chunks.or(layout.tp_chunks.filter(|&count| may_chunk || count == 1));
         flags.stage_layers = Some(layout.stage_layers.clone()).filter(|layers| !layers.is_empty());
     }
     Ok(stored)

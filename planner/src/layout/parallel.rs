@@ -4,7 +4,7 @@ use shardwright_plan::op::Collective;
 use shardwright_plan::{Layout, MAX_EXPERTS, MAX_INDEX, MAX_RANKS, MAX_ROUTED_TOKENS};
 use shardwright_spec::{Mixture, Model};
 
-use super::require;
+use super::{MOST_TOKEN_CHUNKS, require};
 use crate::Error;
 use crate::layout::heads::{blocks, folded_ranks, splits_heads};
 
@@ -42,7 +42,7 @@ pub fn check(model: &Model, layout: &Layout) -> Result<(), Error> {
         format!("replicas = {replicas} does not divide dp = {dp}; replicas can be {divisors}")
     })?;
     check_experts(model, layout)?;
-    check_tp_chunks(layout)?;
+    check_tp_chunks(model, layout)?;
     let multiple = seq_multiple(model, layout);
     require(layout.seq.is_multiple_of(multiple), || {
         let seq = layout.seq;
@@ -62,7 +62,7 @@ pub fn check(model: &Model, layout: &Layout) -> Result<(), Error> {
     })
 }
 
-fn check_tp_chunks(layout: &Layout) -> Result<(), Error> {
+fn check_tp_chunks(model: &Model, layout: &Layout) -> Result<(), Error> {
     let Some(count) = layout.tp_chunks.filter(|&count| count != 1) else { return Ok(()) };
     let most = Collective::MOST_CHUNKS;
     require((1..=most).contains(&count), || format!("--tp-chunks {count}; it can be from 1 to {most}"))?;
@@ -70,11 +70,21 @@ fn check_tp_chunks(layout: &Layout) -> Result<(), Error> {
     require(!layout.overlap && layout.chunk_tokens.is_none(), || {
         "--tp-chunks goes with neither --overlap nor --chunk-tokens; leave one out".into()
     })?;
-    let tokens = layout.seq.saturating_mul(layout.micro_batch);
-    let parts = u64::from(count) * u64::from(layout.cp) * u64::from(if layout.sp { layout.tp } else { 1 });
+    let (tokens, of_rank) =
+        (layout.seq.saturating_mul(layout.micro_batch), count * if layout.sp { layout.tp } else { 1 });
+    let parts = u64::from(of_rank) * u64::from(layout.cp);
     require(tokens.is_multiple_of(parts), || {
         format!(
-            "--tp-chunks {count} cuts a micro-batch into {parts} equal parts, and it has {tokens} tokens; change seq, micro_batch or the count"
+            "--tp-chunks {count} cuts a micro-batch into {parts} equal parts, and it has {tokens} tokens; \
+             change seq, micro_batch or the count"
+        )
+    })?;
+    // The verifier follows every value, weights' copies too, in parts of that size.
+    let least = model.hidden.div_ceil(1024).max((tokens / u64::from(layout.cp)).div_ceil(MOST_TOKEN_CHUNKS));
+    require(tokens / parts >= least, || {
+        format!(
+            "--tp-chunks {count} makes parts of {} tokens, and they need at least {least}; take fewer",
+            tokens / parts
         )
     })
 }

@@ -56,6 +56,8 @@ pub struct Report {
     pub traffic: Vec<Vec<Traffic>>,
     /// Of each data-parallel rank, in a step of `global_batch` rows.
     pub micro_batches: u64,
+    /// Whether some of tp's collectives go in chunks.
+    pub tp_in_chunks: bool,
     #[serde(flatten)]
     pub estimate: Estimate,
     /// What the times rest on.
@@ -160,6 +162,7 @@ pub fn explain_parts(envelope: &Envelope, body: &Body) -> Report {
             .map(|stage| traffic::of(body, prices, stage, micro_batches))
             .collect(),
         micro_batches,
+        tp_in_chunks: body.chunk_rows.is_some() && layout.chunk_tokens.is_none(),
         estimate: gpu
             .as_ref()
             .map_or_else(Estimate::default, |gpu| Estimate::of(&step, layout, gpu, token_flops)),

@@ -32,6 +32,9 @@ impl fmt::Display for Report {
         )?;
         writeln!(f, "  recompute   {}", recompute_runs(&layout.recompute))?;
         layout.chunk_tokens.iter().try_for_each(|size| writeln!(f, "  chunks      of {size} tokens"))?;
+        if self.tp_in_chunks {
+            writeln!(f, "  chunks      of tp's collectives, each beside a part of its GEMM")?;
+        }
         if !layout.offload.is_none() {
             writeln!(f, "  offload     {}", layout.offload)?;
         }

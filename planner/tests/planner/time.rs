@@ -207,7 +207,9 @@ fn tensor_parallel_collectives_go_in_chunks_only_where_that_is_quicker() {
         let flags = flags!(gpus = 8, tp = 8, sp = true, seq = seq, global_batch = 8, micro_batch = 1);
         let plan =
             plan(&crate::example("llama3-8b-8l"), &shardwright_planner::Overrides { tp_chunks, ..flags });
-        shardwright_planner::explain(&plan).estimate.step_seconds
+        let report = shardwright_planner::explain(&plan);
+        assert_eq!(report.tp_in_chunks, tp_chunks.map_or(seq == 8192, |count| count > 1));
+        report.estimate.step_seconds
     };
     assert!(time(8192, None) < 0.99 * time(8192, Some(1)));
     assert!(time(512, None) == time(512, Some(1)) && time(512, None) < time(512, Some(4)));

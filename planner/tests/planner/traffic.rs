@@ -198,6 +198,8 @@ fn chunks_that_cannot_be_had_are_refused() {
     refused(llama, flags!(tp = 2, tp_chunks = 0), "from 1 to 16");
     refused(llama, flags!(tp = 2, tp_chunks = 2, overlap = true), "leave one out");
     refused(llama, flags!(tp = 2, sp = true, tp_chunks = 3), "into 6 equal parts, and it has 256 tokens");
+    let wide = &llama.replace("hidden = 32", "hidden = 16384");
+    refused(wide, flags!(tp = 2, sp = true, tp_chunks = 16), "parts of 8 tokens, and they need at least 16");
     let blockwise = &format!("{llama}\nprecision {{ default = fp8(blockwise) }}");
     refused(blockwise, flags!(tp = 2, tp_chunks = 2), "no GEMM of this plan");
 }

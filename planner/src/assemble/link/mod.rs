@@ -16,7 +16,7 @@ use crate::assemble::stages::Contents;
 use crate::model::units::Chain;
 use crate::passes::Compiled;
 use crate::passes::lower::Key;
-use crate::{Context, Draft};
+use crate::{Context, Draft, Error};
 
 /// One stage of a draft.
 #[derive(Clone, Copy)]
@@ -35,27 +35,36 @@ fn sites<'a>(context: &'a Context, draft: &'a Draft, units: &'a [&'a Compiled]) 
 }
 
 /// All of a body that a step's time depends on.
-pub fn stages(context: &Context, draft: &Draft) -> (Vec<Routine>, Vec<Stage>) {
+pub fn stages(context: &Context, draft: &Draft) -> Result<(Vec<Routine>, Vec<Stage>), Error> {
     let (routines, stages) =
-        stages_with(context, draft, |program| !matches!(program, Program::Score | Program::Reduce));
-    (routines.all, stages)
+        stages_with(context, draft, |program| !matches!(program, Program::Score | Program::Reduce))?;
+    Ok((routines.all, stages))
 }
 
-fn stages_with(context: &Context, draft: &Draft, programs: fn(&Program) -> bool) -> (Routines, Vec<Stage>) {
+fn stages_with(
+    context: &Context,
+    draft: &Draft,
+    programs: fn(&Program) -> bool,
+) -> Result<(Routines, Vec<Stage>), Error> {
     let (units, mut routines) = (draft.units(), Routines::default());
     let stages =
         sites(context, draft, &units).into_iter().map(|site| stage(site, programs, &mut routines)).collect();
-    (routines, stages)
+    if context.layout.tp_chunks > Some(1) && routines.chunk_rows.is_none() {
+        let why = "no GEMM of this plan can hide a collective by --tp-chunks; leave it out. \
+                   Under sp that takes a dense MLP with no dropout inside it, and in FP8 one scale a tensor";
+        return Err(Error::Invalid(why.into()));
+    }
+    Ok((routines, stages))
 }
 
-pub fn link(context: &Context, draft: &Draft) -> Body {
+pub fn link(context: &Context, draft: &Draft) -> Result<Body, Error> {
     let units = draft.units();
     let (sites, (Routines { all: routines, chunk_rows, .. }, mut stages)) =
-        (sites(context, draft, &units), stages_with(context, draft, |_| true));
+        (sites(context, draft, &units), stages_with(context, draft, |_| true)?);
     for (pairs, stage) in context.prices().pairs(&routines, &stages).into_iter().zip(&mut stages) {
         stage.pairs = pairs.into_iter().map(|(pair, _)| pair).collect();
     }
-    Body {
+    Ok(Body {
         mesh: context.mesh(),
         batch: context.batch(),
         schedule: context.schedule(),
@@ -74,7 +83,7 @@ pub fn link(context: &Context, draft: &Draft) -> Body {
             ..cuda::Table::default()
         },
         state: state::table(&sites),
-    }
+    })
 }
 
 fn stage(site: Site, wanted: fn(&Program) -> bool, routines: &mut Routines) -> Stage {

@@ -5,13 +5,15 @@ mod kernels;
 mod links;
 mod pair;
 mod program;
+mod stage;
 mod step;
 
 use shardwright_plan::{Batch, Body, Lane, Mesh, Op, Phase, Routine, forks, overlaps};
 
 pub use self::pair::slowdown;
 pub use self::program::{OVERLAP_SLOWDOWN, Spent};
-pub use self::step::{Event, StageTimes, StepTime, Timeline, Timer};
+pub use self::stage::StageTimes;
+pub use self::step::{Event, StepTime, Timeline, Timer};
 use crate::cost::traffic;
 use crate::target::gpu::Gpu;
 

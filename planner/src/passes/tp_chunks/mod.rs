@@ -24,6 +24,8 @@ use crate::passes::token_chunks::divisible;
 const COUNTS: [u32; 2] = [2, 4];
 /// A chunk of fewer rows would leave too much of a GEMM's tiles empty.
 const LEAST_ROWS: u64 = 1024;
+/// Wider groups span nodes, and would give the verifier too many parts to follow.
+const MOST_RANKS: u32 = 16;
 /// The share of their time that the ops in chunks must be estimated to save.
 const LEAST_GAIN: f64 = 0.05;
 
@@ -39,12 +41,12 @@ pub fn mark(context: &Context, graph: &mut Graph) {
     if layout.tp == 1 || most == 1 || is_off {
         return;
     }
-    let least = if layout.tp_chunks.is_some() { 1 } else { LEAST_ROWS };
     let own = |graph: &Graph, id| {
         let (op, wide) = wide_side(graph, id)?;
         let (rows, is_sum) = (graph.shape(wide).row_count(), op.kind == CollectiveKind::AllReduce);
         let parts = u64::from(most) * u64::from(if is_sum { 1 } else { layout.tp });
-        let suits = rows.is_multiple_of(parts) && rows >= least * u64::from(most);
+        let may_pay = rows >= LEAST_ROWS * u64::from(most) && layout.tp <= MOST_RANKS;
+        let suits = rows.is_multiple_of(parts) && (may_pay || layout.tp_chunks.is_some());
         (suits && op.group == context.mesh().tensor().into()).then_some((is_sum, wide))
     };
     for id in graph.ops() {
