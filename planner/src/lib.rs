@@ -1,6 +1,6 @@
 //! Shardwright's planner: a model description to a static training step.
 //!
-//! Each folder imports only those before it: `base`, `target`, `layout`, `model`, `ir`, `passes`, `cost`, `assemble`,
+//! Each folder imports only those before it: `base`, `target`, `layout`, `model`, `ir`, `cost`, `passes`, `assemble`,
 //! `report`, `megatron`, `search`, `compile`.
 
 mod assemble;

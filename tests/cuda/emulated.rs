@@ -23,9 +23,9 @@ fn compiles() -> Result<(), Failed> {
     if log.contains(" 0 bytes spill stores") { Ok(()) } else { Err(log.into()) }
 }
 
-fn runs() -> Result<(), Failed> {
+fn runs(hiding: Overrides) -> Result<(), Failed> {
     let (gpus, tp, ep, zero) = (Some(16), Some(2), Some(16), Some(3));
-    let flags = Overrides { gpus, tp, ep, zero, sp: Some(true), overlap: Some(true), ..Overrides::default() };
+    let flags = Overrides { gpus, tp, ep, zero, sp: Some(true), ..hiding };
     let plan =
         Plan::from_compiled(shardwright_driver::compile(&shardwright_spec::parse("m.sw", SOURCE)?, &flags)?)?;
     let example = |row: u32| Example::new(Vec::from_iter((0..65).map(|at| (at * at + 7 * row) % 256)));
@@ -44,9 +44,12 @@ fn runs() -> Result<(), Failed> {
     Ok(())
 }
 
-pub fn trials(no_nvrtc: bool, no_gpu: bool) -> [Trial; 2] {
+pub fn trials(no_nvrtc: bool, no_gpu: bool) -> [Trial; 3] {
+    let paired = || runs(Overrides { overlap: Some(true), ..Overrides::default() });
+    let in_chunks = || runs(Overrides { tp_chunks: Some(4), ..Overrides::default() });
     [
         Trial::test("compiles::stand_in", compiles).with_ignored_flag(no_nvrtc),
-        Trial::test("runs::emulated_rank", runs).with_ignored_flag(no_gpu),
+        Trial::test("runs::emulated_rank", paired).with_ignored_flag(no_gpu),
+        Trial::test("runs::emulated_rank_in_chunks", in_chunks).with_ignored_flag(no_gpu),
     ]
 }

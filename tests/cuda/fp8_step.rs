@@ -14,11 +14,18 @@ const LARGE: Model = (8192, 512, "swiglu(8192)");
 /// Every token takes both experts, so that rounding changes no choice.
 const EXPERTS: Model = (256, 256, "moe(experts = 2, top_k = 2, ffn = 128)");
 
+/// Makes a layout of the flags for one device.
+type Layout = fn(Overrides) -> Overrides;
+const SINGLE: Layout = |flags| flags;
+const SHARDED: Layout = |flags| Overrides { dp: Some(2), zero: Some(3), ..flags };
+const GATHERED: Layout = |flags| Overrides { tp: Some(2), sp: Some(true), ..flags };
+const IN_CHUNKS: Layout = |flags| Overrides { tp_chunks: Some(2), ..GATHERED(flags) };
+
 /// Those of the second step, which under delayed scaling is the first that has a history.
 fn gradients(
     (vocab, hidden, mlp): Model,
     precision: &str,
-    dp: u32,
+    layout: Layout,
     device: Device,
 ) -> anyhow::Result<Vec<f32>> {
     let source = format!(
@@ -26,7 +33,7 @@ fn gradients(
          precision {{ {precision} }}
          train {{ seq = 128, micro_batch = 2, optimizer = adamw(lr = 1e-9) }}"
     );
-    let overrides = Overrides { dp: Some(dp), zero: (dp > 1).then_some(3), ..crate::cards::overrides() };
+    let overrides = layout(crate::cards::overrides());
     let plan = shardwright_driver::compile(&shardwright_spec::parse("m.sw", &source)?, &overrides)?;
     let mut trainer = Trainer::simulated(&Plan::from_compiled(plan)?, device)?;
     trainer.init_weights()?;
@@ -39,10 +46,10 @@ fn gradients(
 
 /// One value that rounds the other way changes all that follows, so the bits differ. But a GPU that rounded in its own way
 /// would be further from the emulation than BF16 is, by a factor of √2.
-fn check(model: Model, precision: &str, dp: u32) -> Result<(), Failed> {
-    let emulated = gradients(model, precision, dp, Device::Cpu)?;
-    let error = relative_error(&gradients(model, precision, dp, Device::Cuda)?, &emulated);
-    let rounding = relative_error(&gradients(model, "", dp, Device::Cpu)?, &emulated);
+fn check(model: Model, precision: &str, layout: Layout) -> Result<(), Failed> {
+    let emulated = gradients(model, precision, layout, Device::Cpu)?;
+    let error = relative_error(&gradients(model, precision, layout, Device::Cuda)?, &emulated);
+    let rounding = relative_error(&gradients(model, "", layout, Device::Cpu)?, &emulated);
     let outcome =
         format!("{precision}: the GPU is {error:.2e} from the emulation, and BF16 is {rounding:.2e}");
     println!("{outcome}");
@@ -51,13 +58,15 @@ fn check(model: Model, precision: &str, dp: u32) -> Result<(), Failed> {
 
 pub fn trials() -> impl Iterator<Item = Trial> {
     let cases = [
-        ("tensorwise", DENSE, "default = fp8, attention.core = fp8, lm = fp8", 1),
-        ("delayed", DENSE, "default = fp8(delayed)", 1),
-        ("blockwise", EXPERTS, "default = fp8(blockwise), gather = fp8", 2),
-        ("large_tensorwise", LARGE, "default = fp8, lm = fp8", 1),
-        ("large_blockwise", LARGE, "default = fp8(blockwise)", 1),
+        ("tensorwise", DENSE, "default = fp8, attention.core = fp8, lm = fp8", SINGLE),
+        ("delayed", DENSE, "default = fp8(delayed)", SINGLE),
+        ("blockwise", EXPERTS, "default = fp8(blockwise), gather = fp8", SHARDED),
+        ("large_tensorwise", LARGE, "default = fp8, lm = fp8", SINGLE),
+        ("large_blockwise", LARGE, "default = fp8(blockwise)", SINGLE),
+        ("gathered_blockwise", DENSE, "default = fp8(blockwise)", GATHERED),
+        ("in_chunks", DENSE, "default = fp8", IN_CHUNKS),
     ];
-    cases.into_iter().map(|(name, model, precision, dp)| {
-        Trial::test(format!("runs::fp8::step_{name}"), move || check(model, precision, dp))
+    cases.into_iter().map(|(name, model, precision, layout)| {
+        Trial::test(format!("runs::fp8::step_{name}"), move || check(model, precision, layout))
     })
 }

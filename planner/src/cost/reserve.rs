@@ -9,8 +9,8 @@ use shardwright_spec::Spec;
 use shardwright_spec::layer::{Node, Value};
 
 use crate::ir::Axis;
+use crate::ir::factors::{self, Role};
 use crate::layout::heads::blocks;
-use crate::passes::sharding::factors::{self, Role};
 use crate::target::nodes::{Reach, expert_nodes, reach};
 
 /// The CUDA context, the libraries' code, and graphs.

@@ -3,6 +3,7 @@
 
 mod check;
 mod dot;
+pub mod factors;
 mod print;
 mod signature;
 

@@ -5,7 +5,6 @@
 //! replicated parameter's is summed once a step, with the data-parallel ranks'.
 
 mod experts;
-pub mod factors;
 mod halo;
 mod moves;
 mod relay;
@@ -16,8 +15,8 @@ use shardwright_plan::op::{Attention, Padding};
 use shardwright_plan::{Access, BaseRole, Group, Op, Share, Span};
 use shardwright_spec::Mixture;
 
-use self::factors::{Factor, Role};
 use crate::Context;
+use crate::ir::factors::{self, Factor, Role};
 use crate::ir::{Axis, Dim, Graph, Home, OpId, Shape, ValueId, pattern};
 use crate::layout::VOCAB_MULTIPLE;
 use crate::layout::WIDTH_MULTIPLE;

@@ -4,7 +4,7 @@
 use shardwright_plan::{Mesh, Span};
 use shardwright_spec::{Block, Model};
 
-use crate::ir::Axis;
+use super::Axis;
 use crate::layout::heads::{folded_ranks, heads, split};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
