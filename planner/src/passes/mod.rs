@@ -26,7 +26,7 @@ pub mod tp_chunks;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use shardwright_plan::{DType, Routine};
+use shardwright_plan::{BaseRole, DType, Routine};
 
 use crate::ir::Graph;
 use crate::model::units::{Kind, UnitContent};
@@ -58,9 +58,20 @@ pub struct Compiled {
     pub delayed: Vec<(usize, fp8::TensorRole)>,
     /// Of an outline, whose routines have no ops: what to lower them from.
     source: Option<Arc<Placed>>,
+    /// The bytes of each `Key::Own` that a routine has, which arenas ask for very often.
+    own: Vec<(Section, Vec<(BaseRole, u64)>)>,
 }
 
 impl Compiled {
+    fn new(routines: Arc<Routines>, storage: Storage, placed: &Placed) -> Self {
+        let of_routine = |Unbound { routine, keys, .. }: &Unbound| {
+            let bases = keys.iter().zip(&routine.bases).filter(|(key, _)| matches!(key, Key::Own(_)));
+            bases.map(|(_, base)| (base.role, base.bytes)).collect()
+        };
+        let own = routines.iter().map(|(&section, unbound)| (section, of_routine(unbound))).collect();
+        Compiled { routines, storage, delayed: placed.delayed.clone(), source: None, own }
+    }
+
     /// With its ops, even from an outline. It must exist.
     pub fn routine(&self, section: Section) -> Unbound {
         let own = self.routines[&section].clone();
@@ -71,6 +82,10 @@ impl Compiled {
 
     /// The most that one of these routines needs of a base.
     pub fn bytes(&self, sections: &[Section], key: &Key) -> u64 {
+        if let &Key::Own(role) = key {
+            let bases = self.own.iter().filter(|own| sections.contains(&own.0)).flat_map(|own| &own.1);
+            return bases.filter(|base| base.0 == role).map(|base| base.1).max().unwrap_or(0);
+        }
         let routines = sections.iter().filter_map(|section| self.routines.get(section));
         routines.map(|routine| routine.bytes(key)).max().unwrap_or(0)
     }
@@ -110,7 +125,8 @@ impl Placed {
 
     /// `routines` are as from `Compiled::bases`.
     pub fn outline(self: Arc<Self>, storage: Storage, routines: Arc<Routines>) -> Compiled {
-        Compiled { routines, storage, delayed: self.delayed.clone(), source: Some(self) }
+        let bare = Compiled::new(routines, storage, &self);
+        Compiled { source: Some(self), ..bare }
     }
 }
 
@@ -171,7 +187,7 @@ pub fn lowered(context: &Context, placed: &Placed, after: &mut Checkpoint) -> Re
         || Ok(()),
         || routines.values().map(|unbound| unbound.routine.to_string()).collect(),
     )?;
-    Ok(Compiled { routines: Arc::new(routines), storage, delayed: placed.delayed.clone(), source: None })
+    Ok(Compiled::new(Arc::new(routines), storage, placed))
 }
 
 /// The passes that a sampler's graph goes through too, so that it joins the same weights. They do not

@@ -149,7 +149,7 @@ impl Player<'_> {
         let (context, (schedule, count)) = (context.with(&layout), timing(&layout));
         // If it does not fit, all stages are needed to say by how much.
         Ok(Refined::Probed(match fit::holds(&context, &draft) {
-            true => times(&context, &draft, stage)?[0].least(schedule, count, waits),
+            true => self.times(&context, &draft, stage)?[0].least(schedule, count, waits),
             false => 0.0,
         }))
     }
@@ -168,6 +168,20 @@ impl Player<'_> {
         drafting(self.spec, self.space, layout)
     }
 
+    /// Of a draft's stages, which start at `first`.
+    fn times(&self, context: &Context, draft: &Draft, first: u32) -> Result<Vec<StageTimes>, Error> {
+        let ((routines, stages), prices) = (link::stages(context, draft)?, context.prices());
+        let alone: Vec<_> = routines.iter().map(|routine| prices.routine(routine)).collect();
+        let counts = draft.kinds.iter().any(|kind| kind.needs_step_load());
+        Ok(StageTimes::starting_at(
+            first,
+            (&prices, &self.timer.orders),
+            &stages,
+            (&routines, &alone),
+            counts,
+        ))
+    }
+
     fn compile(&self, point: Point) -> Result<Outcome, Error> {
         let space = self.space;
         let asked = space.layout(point);
@@ -184,7 +198,7 @@ impl Player<'_> {
             if space.megatron {
                 megatron::check_layout(self.spec, &layout)?;
             }
-            let (stages, host_bytes) = (times(&context, &draft, 0)?, draft.host_bytes());
+            let (stages, host_bytes) = (self.times(&context, &draft, 0)?, draft.host_bytes());
             outcome = Ok(Arc::new(Fitting { stages, layout: layout.clone(), peak_bytes, host_bytes }));
         }
         Ok(outcome)
@@ -193,14 +207,6 @@ impl Player<'_> {
 
 fn drafting<'a>(spec: &'a Spec, space: &Space, layout: &'a Layout) -> Result<Context<'a>, Error> {
     Ok(Context { megatron: space.megatron, drafting: true, ..layout::check_sizes(spec, layout)? })
-}
-
-/// Of a draft's stages, which start at `first`.
-fn times(context: &Context, draft: &Draft, first: u32) -> Result<Vec<StageTimes>, Error> {
-    let ((routines, stages), prices) = (link::stages(context, draft)?, context.prices());
-    let alone: Vec<_> = routines.iter().map(|routine| prices.routine(routine)).collect();
-    let counts = draft.kinds.iter().any(|kind| kind.needs_step_load());
-    Ok(StageTimes::starting_at(first, &prices, &stages, (&routines, &alone), counts))
 }
 
 fn timing(layout: &Layout) -> (shardwright_plan::Schedule, u64) {

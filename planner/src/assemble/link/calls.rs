@@ -135,7 +135,7 @@ impl<'a> Calls<'a> {
         keys: Vec<(usize, Key)>,
         stream: Stream,
     ) {
-        let Site { chain, units, contents, arena, .. } = self.site;
+        let Site { context, chain, units, contents, arena, is_sketch } = self.site;
         let other = if stream == Stream::Compute { Stream::Communication } else { Stream::Compute };
         let mut after = None;
         for &(unit, ref key) in &keys {
@@ -148,6 +148,18 @@ impl<'a> Calls<'a> {
         let after = after.filter(|&call| Some(&call) > self.waited.get(&stream));
         self.waited.extend(after.map(|call| (stream, call)));
 
+        // A step's time depends on where things lie only in host memory, and where weight gradients may be put off.
+        let puts_off =
+            context.layout.overlap && matches!(section, Section::InputGradient | Section::WeightGradient);
+        if is_sketch && !puts_off && context.layout.offload.is_none() {
+            return self.list.push(Call {
+                routine,
+                unit: String::new(),
+                bindings: Vec::new(),
+                stream,
+                after,
+            });
+        }
         let binding = |&(unit, ref key): &(usize, Key)| match *key {
             Key::Piece(role, at) => {
                 let bucket = &units[unit].storage.buckets[at];

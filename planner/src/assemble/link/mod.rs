@@ -7,7 +7,7 @@ mod scales;
 mod state;
 mod task;
 
-use shardwright_plan::{Body, ColumnPlace, Constant, Program, Routine, Stage, cuda};
+use shardwright_plan::{Body, ColumnPlace, Constant, Routine, Stage, cuda};
 
 use self::calls::Routines;
 use crate::assemble::arena::Arena;
@@ -27,28 +27,31 @@ struct Site<'a> {
     units: &'a [&'a Compiled],
     contents: &'a Contents,
     arena: &'a Arena,
+    /// Whether only its time is wanted.
+    is_sketch: bool,
 }
 
 fn sites<'a>(context: &'a Context, draft: &'a Draft, units: &'a [&'a Compiled]) -> Vec<Site<'a>> {
     let chain = &draft.chain;
-    draft.stages.iter().map(|(contents, arena)| Site { context, chain, units, contents, arena }).collect()
+    draft
+        .stages
+        .iter()
+        .map(|(contents, arena)| Site { context, chain, units, contents, arena, is_sketch: false })
+        .collect()
 }
 
 /// All of a body that a step's time depends on.
 pub fn stages(context: &Context, draft: &Draft) -> Result<(Vec<Routine>, Vec<Stage>), Error> {
-    let (routines, stages) =
-        stages_with(context, draft, |program| !matches!(program, Program::Score | Program::Reduce))?;
+    let (routines, stages) = stages_with(context, draft, true)?;
     Ok((routines.all, stages))
 }
 
-fn stages_with(
-    context: &Context,
-    draft: &Draft,
-    programs: fn(&Program) -> bool,
-) -> Result<(Routines, Vec<Stage>), Error> {
+fn stages_with(context: &Context, draft: &Draft, is_sketch: bool) -> Result<(Routines, Vec<Stage>), Error> {
     let (units, mut routines) = (draft.units(), Routines::default());
-    let stages =
-        sites(context, draft, &units).into_iter().map(|site| stage(site, programs, &mut routines)).collect();
+    let stages = sites(context, draft, &units)
+        .into_iter()
+        .map(|site| stage(Site { is_sketch, ..site }, &mut routines))
+        .collect();
     if context.layout.tp_chunks > Some(1) && routines.chunk_rows.is_none() {
         let why = "no GEMM of this plan can hide a collective by --tp-chunks; leave it out. \
                    Under sp that takes a dense MLP with no dropout inside it, and in FP8 one scale a tensor";
@@ -60,9 +63,9 @@ fn stages_with(
 pub fn link(context: &Context, draft: &Draft) -> Result<Body, Error> {
     let units = draft.units();
     let (sites, (Routines { all: routines, chunk_rows, .. }, mut stages)) =
-        (sites(context, draft, &units), stages_with(context, draft, |_| true)?);
+        (sites(context, draft, &units), stages_with(context, draft, false)?);
     for (pairs, stage) in context.prices().pairs(&routines, &stages).into_iter().zip(&mut stages) {
-        stage.pairs = pairs.into_iter().map(|(pair, _)| pair).collect();
+        stage.pairs = pairs;
     }
     Ok(Body {
         mesh: context.mesh(),
@@ -86,7 +89,7 @@ pub fn link(context: &Context, draft: &Draft) -> Result<Body, Error> {
     })
 }
 
-fn stage(site: Site, wanted: fn(&Program) -> bool, routines: &mut Routines) -> Stage {
+fn stage(site: Site, routines: &mut Routines) -> Stage {
     let Site { context, units, contents, arena, .. } = site;
     let (mut columns, mut constants) = (Vec::new(), Vec::new());
     for (key, &offset) in &arena.common {
@@ -118,7 +121,7 @@ fn stage(site: Site, wanted: fn(&Program) -> bool, routines: &mut Routines) -> S
         max_norm: arena.common[&Key::MaxNorm],
         gradient_norm: arena.common[&Key::Clip],
         ports: contents.chunks.iter().map(|chunk| arena.ports(chunk, units)).collect(),
-        programs: programs::all(site, wanted, routines),
+        programs: programs::all(site, routines),
         pairs: Vec::new(),
     }
 }

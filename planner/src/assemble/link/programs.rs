@@ -17,8 +17,9 @@ type Turn = (usize, Vec<Section>);
 /// A unit, one of its buckets, and what is done with it.
 type Move = (usize, usize, Exchange);
 
-/// Those of `wanted` that have any calls.
-pub fn all(site: Site, wanted: fn(&Program) -> bool, routines: &mut Routines) -> Vec<Listing> {
+/// Those that have any calls. A sketch has only a training step's.
+pub fn all(site: Site, routines: &mut Routines) -> Vec<Listing> {
+    let wanted = |program: &Program| !(site.is_sketch && matches!(program, Program::Score | Program::Reduce));
     let mut listings = Vec::new();
     for program in Program::ALL.into_iter().filter(wanted) {
         let chunks = if program.is_per_micro_batch() { site.contents.chunks.len() } else { 1 };

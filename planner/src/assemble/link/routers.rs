@@ -11,7 +11,7 @@ use crate::passes::schedule::Section;
 
 pub fn table(sites: &[Site]) -> Vec<Router> {
     let mut routers = Vec::new();
-    for (stage, &Site { context, chain, units, contents, arena }) in (0..).zip(sites) {
+    for (stage, &Site { context, chain, units, contents, arena, .. }) in (0..).zip(sites) {
         for index in contents.units() {
             let (unit, Some(forward)) = (&chain.units[index], units[index].routines.get(&Section::Forward))
             else {

@@ -10,7 +10,7 @@ mod step;
 
 use shardwright_plan::{Batch, Body, Lane, Mesh, Op, Phase, Routine, forks, overlaps};
 
-pub use self::pair::slowdown;
+pub use self::pair::{Orders, slowdown};
 pub use self::program::{OVERLAP_SLOWDOWN, Spent};
 pub use self::stage::StageTimes;
 pub use self::step::{Event, StepTime, Timeline, Timer};

@@ -1,7 +1,9 @@
 //! Orders and plays the turns of a forward and a backward pass that run together.
 
 use std::collections::BTreeMap;
+use std::hash::{BuildHasher, Hash, Hasher};
 
+use foldhash::quality::FixedState;
 use shardwright_plan::op::{Collective, Experts, Fp8Step};
 use shardwright_plan::rounds::RoundStep;
 use shardwright_plan::{
@@ -10,6 +12,7 @@ use shardwright_plan::{
 };
 
 use super::{OVERLAP_SLOWDOWN, Prices, Spent};
+use crate::base::memo::Memo;
 use crate::cost::traffic::{self, as_sent};
 
 /// How many turns one pass may be ahead of an even pace.
@@ -33,8 +36,20 @@ impl<T> Turn<T> {
     }
 }
 
+impl Hash for Turn {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (self.work.to_bits(), self.is_beside, self.sending.to_bits(), self.on_ferry).hash(state);
+    }
+}
+
+/// The seconds that the turns of two passes take, by their digests. Many layouts have the same passes.
+#[derive(Default)]
+pub struct Orders(Memo<[[u64; 2]; 2], f64>);
+
 #[derive(Default, PartialEq)]
 struct Pass {
+    /// Of its turns.
+    digest: [u64; 2],
     turns: Vec<Turn>,
     /// With all of the GPU.
     alone: Spent,
@@ -95,7 +110,32 @@ impl Prices<'_> {
     }
 
     /// For each stage, each chunk's forward pass with each chunk's backward pass, if the schedule pairs them.
-    pub fn pairs(&self, routines: &[Routine], stages: &[Stage]) -> Vec<Vec<(Pair, Spent)>> {
+    pub fn pairs(&self, routines: &[Routine], stages: &[Stage]) -> Vec<Vec<Pair>> {
+        let all = self
+            .each_pair(routines, stages, |passes| order(passes.map(|pass| &pass.turns[..])).1)
+            .into_iter();
+        all.map(|own| own.into_iter().map(|(chunks, turns)| Pair { chunks, turns }).collect()).collect()
+    }
+
+    /// The time of each of those.
+    pub fn pair_times(
+        &self,
+        routines: &[Routine],
+        stages: &[Stage],
+        known: &Orders,
+    ) -> Vec<Vec<([u32; 2], Spent)>> {
+        self.each_pair(routines, stages, |passes| {
+            let seconds = || order(passes.map(|pass| &pass.turns[..])).0;
+            together(passes, known.0.get(passes.map(|pass| pass.digest), seconds))
+        })
+    }
+
+    fn each_pair<T: Clone>(
+        &self,
+        routines: &[Routine],
+        stages: &[Stage],
+        of: impl Fn([&Pass; 2]) -> T,
+    ) -> Vec<Vec<([u32; 2], T)>> {
         if self.paired_lanes == 0 {
             return vec![Vec::new(); stages.len()];
         }
@@ -117,9 +157,7 @@ impl Prices<'_> {
             });
             let pair = |chunks: [u32; 2]| {
                 let both = [0, 1].map(|side| numbers[side][chunks[side] as usize]);
-                let (spent, turns) =
-                    ordered.entry(both).or_insert_with(|| self.pair(both.map(|at| &passes[at]))).clone();
-                (Pair { chunks, turns }, spent)
+                (chunks, ordered.entry(both).or_insert_with(|| of(both.map(|at| &passes[at]))).clone())
             };
             chunks
                 .clone()
@@ -237,76 +275,66 @@ impl Prices<'_> {
             }
         }
         pass.turns.push(Turn::of(open, false));
-        pass
+        Pass { digest: [0, 1].map(|seed| FixedState::with_seed(seed).hash_one(&pass.turns)), ..pass }
     }
+}
 
-    /// The time of both, and their `Pair::turns`. Of the ways to each count of turns of the two, only the best is followed.
-    fn pair(&self, passes: [&Pass; 2]) -> (Spent, String) {
-        let [forward, backward] = passes.map(|pass| &pass.turns[..]);
-        let paced = |done: usize| done * backward.len() / forward.len();
-        let span = |done: usize| {
-            paced(done.saturating_sub(1)).saturating_sub(MOST_LEAD)
-                ..=backward.len().min(paced(done) + MOST_LEAD)
-        };
-        // For each count of forward turns, and then of backward turns: whether the last turn was the backward pass's.
-        let (mut rows, mut above, mut clocks) = (Vec::<Vec<bool>>::new(), Vec::<Clock>::new(), Vec::new());
-        for done in 0..=forward.len() {
-            let (start, mut row) =
-                (*span(done.saturating_sub(1)).start(), Vec::with_capacity(span(done).count()));
-            for other in span(done) {
-                let down = above.get(other - start).map(|clock| clock.after(0, &forward[done - 1]));
-                let across = clocks.last().map(|clock: &Clock| clock.after(1, &backward[other - 1]));
-                let across = across.filter(|own| down.is_none_or(|down| own.lateness() < down.lateness()));
-                row.push(across.is_some());
-                clocks.push(across.or(down).unwrap_or_default());
-            }
-            rows.push(row);
-            std::mem::swap(&mut above, &mut clocks);
-            clocks.clear();
+/// When the last turn ends, and the `Pair::turns`. Of the ways to each count of turns of the two, only the best is followed.
+fn order([forward, backward]: [&[Turn]; 2]) -> (f64, String) {
+    let paced = |done: usize| done * backward.len() / forward.len();
+    let span = |done: usize| {
+        paced(done.saturating_sub(1)).saturating_sub(MOST_LEAD)..=backward.len().min(paced(done) + MOST_LEAD)
+    };
+    // For each count of forward turns, and then of backward turns: whether the last turn was the backward pass's.
+    let (mut rows, mut above, mut clocks) = (Vec::<Vec<bool>>::new(), Vec::<Clock>::new(), Vec::new());
+    for done in 0..=forward.len() {
+        let (start, mut row) =
+            (*span(done.saturating_sub(1)).start(), Vec::with_capacity(span(done).count()));
+        for other in span(done) {
+            let down = above.get(other - start).map(|clock| clock.after(0, &forward[done - 1]));
+            let across = clocks.last().map(|clock: &Clock| clock.after(1, &backward[other - 1]));
+            let across = across.filter(|own| down.is_none_or(|down| own.lateness() < down.lateness()));
+            row.push(across.is_some());
+            clocks.push(across.or(down).unwrap_or_default());
         }
-        let (mut done, mut turns) = ([forward.len(), backward.len()], Vec::new());
-        let seconds = above.last().map_or(0.0, |clock| clock.computing);
-        while done != [0, 0] {
-            let side = usize::from(rows[done[0]][done[1] - span(done[0]).start()]);
-            turns.push(['f', 'b'][side]);
-            done[side] -= 1;
-        }
-
-        let sum = |of: fn(&Pass) -> f64| of(passes[0]) + of(passes[1]);
-        let all = || forward.iter().chain(backward);
-        let (working, alone) = (all().map(|turn| turn.work).sum::<f64>(), passes[0].alone + passes[1].alone);
-        let sending: f64 = all().map(|turn| turn.sending).sum();
-        let hidden = (1.0 - (seconds - working) / sending.max(f64::MIN_POSITIVE)).max(0.0);
-        let slowed = hidden * sum(|pass| pass.slowing);
-        let seconds = (seconds + slowed + sum(|pass| pass.exchanges[1])).max(sum(|pass| pass.exchanges[0]));
-        (Spent { communication: seconds - alone.compute, ..alone }, turns.into_iter().rev().collect())
+        rows.push(row);
+        std::mem::swap(&mut above, &mut clocks);
+        clocks.clear();
     }
+    let (mut done, mut turns) = ([forward.len(), backward.len()], Vec::new());
+    let seconds = above.last().map_or(0.0, |clock| clock.computing);
+    while done != [0, 0] {
+        let side = usize::from(rows[done[0]][done[1] - span(done[0]).start()]);
+        turns.push(['f', 'b'][side]);
+        done[side] -= 1;
+    }
+    (seconds, turns.into_iter().rev().collect())
+}
+
+/// The time of two passes whose turns end after `seconds`.
+fn together(passes: [&Pass; 2], seconds: f64) -> Spent {
+    let sum = |of: fn(&Pass) -> f64| of(passes[0]) + of(passes[1]);
+    let all = || passes[0].turns.iter().chain(&passes[1].turns);
+    let (working, alone) = (all().map(|turn| turn.work).sum::<f64>(), passes[0].alone + passes[1].alone);
+    let sending: f64 = all().map(|turn| turn.sending).sum();
+    let hidden = (1.0 - (seconds - working) / sending.max(f64::MIN_POSITIVE)).max(0.0);
+    let slowed = hidden * sum(|pass| pass.slowing);
+    let seconds = (seconds + slowed + sum(|pass| pass.exchanges[1])).max(sum(|pass| pass.exchanges[0]));
+    Spent { communication: seconds - alone.compute, ..alone }
 }
 
 #[cfg(test)]
 mod tests {
-    use shardwright_plan::{Batch, Mesh};
-
     use super::*;
 
     /// Each turn's kernels, and its collective unless it runs beside the last.
     fn pair(forward: &[(f64, Option<f64>)], backward: &[(f64, Option<f64>)]) -> (f64, String) {
-        let prices = Prices {
-            gpu: &crate::target::gpu::find("h100-80gb").unwrap(),
-            mesh: Mesh::SINGLE,
-            batch: Batch { seq: 1, micro_batch: 1, global_batch: 1, vocab: 1 },
-            deterministic: false,
-            library_kernels: false,
-            paired_lanes: 16,
-        };
         let turn = |&(work, sending): &(f64, Option<f64>)| Turn {
             sending: sending.unwrap_or(0.0),
             ..Turn::of(work, sending.is_none())
         };
-        let passes = [forward, backward]
-            .map(|turns| Pass { turns: turns.iter().map(turn).collect(), ..Pass::default() });
-        let (spent, turns) = prices.pair(passes.each_ref());
-        (spent.total(), turns)
+        let [forward, backward] = [forward, backward].map(|turns| Vec::from_iter(turns.iter().map(turn)));
+        order([&forward, &backward])
     }
 
     #[test]

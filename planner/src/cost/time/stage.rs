@@ -1,10 +1,10 @@
 //! What a pipeline stage's programs and transfers take, from which `step` plays the schedule.
 
 use shardwright_plan::{
-    Action, Call, Flow, Listing, Paging, Pair, Program, Routine, Schedule, Stage, Stream, Work,
+    Action, Call, Flow, Listing, Paging, Program, Routine, Schedule, Stage, Stream, Work,
 };
 
-use super::{OVERLAP_SLOWDOWN, Prices, Spent};
+use super::{OVERLAP_SLOWDOWN, Orders, Prices, Spent};
 
 /// The share of their time that sums cost the kernels which leave them no room, and so run in two waves.
 const SECOND_WAVE: f64 = 0.5;
@@ -52,18 +52,18 @@ impl StageTimes {
         (all, routines): (&[Routine], &[Spent]),
         counts: bool,
     ) -> Vec<Self> {
-        Self::starting_at(0, prices, stages, (all, routines), counts)
+        Self::starting_at(0, (prices, &Orders::default()), stages, (all, routines), counts)
     }
 
     /// As `all`, of some of a pipeline's stages.
     pub fn starting_at(
         first: u32,
-        prices: &Prices,
+        (prices, orders): (&Prices, &Orders),
         stages: &[Stage],
         (all, routines): (&[Routine], &[Spent]),
         counts: bool,
     ) -> Vec<Self> {
-        let stages = stages.iter().zip(prices.pairs(all, stages));
+        let stages = stages.iter().zip(prices.pair_times(all, stages, orders));
         (first..)
             .zip(stages)
             .map(|(index, stage)| Self::of(prices, index, stage, (all, routines), counts))
@@ -73,7 +73,7 @@ impl StageTimes {
     fn of(
         prices: &Prices,
         index: u32,
-        (stage, pairs): (&Stage, Vec<(Pair, Spent)>),
+        (stage, pairs): (&Stage, Vec<([u32; 2], Spent)>),
         (all, routines): (&[Routine], &[Spent]),
         counts: bool,
     ) -> Self {
@@ -104,7 +104,7 @@ impl StageTimes {
             && stage.calls(Program::Backward, 0).iter().chain(stage.calls(Program::Forward, 0)).any(talks);
         let alone =
             |chunk: u32, program: Program| programs[chunk as usize][program as usize].unwrap_or_default();
-        let savings = pairs.into_iter().map(|(Pair { chunks: [forward, backward], .. }, together)| {
+        let savings = pairs.into_iter().map(|([forward, backward], together)| {
             (alone(forward, Program::Forward) + alone(backward, Program::Backward)).total() - together.total()
         });
         StageTimes {

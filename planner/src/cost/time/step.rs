@@ -8,8 +8,8 @@ use std::sync::Arc;
 
 use shardwright_plan::{Action, Program, Schedule, Work};
 
-use super::Spent;
 use super::stage::{StageTimes, Sums};
+use super::{Orders, Spent};
 use crate::base::memo::Memo;
 
 #[derive(Clone, Debug, Default)]
@@ -45,10 +45,11 @@ pub struct Timeline {
 /// Chunks, the kind of schedule, stages and micro-batches.
 type ScheduleKey = (u32, [bool; 2], u32, u32);
 
-/// Keeps the schedule's lists from one step to the next.
+/// Keeps the schedule's lists and the pairs' times from one step to the next.
 #[derive(Default)]
 pub struct Timer {
     actions: Memo<ScheduleKey, Arc<[Vec<Action>]>>,
+    pub orders: Orders,
 }
 
 /// The most rounds that are played, where a round has a micro-batch for each stage. By then the pipeline is full, and
