@@ -103,6 +103,21 @@ impl Schedule {
         [before(chunk, lead), micro_batches - before(chunks - 1 - chunk, turns.saturating_sub(lead))]
     }
 
+    /// The chunks of each forward and backward pass that a stage can run together, and how often it does so in a step.
+    pub fn pairs(&self, stage: u32, stages: u32, micro_batches: u64) -> BTreeMap<[u32; 2], u64> {
+        let (ahead, period) = (self.ahead(stage, stages), stages * self.chunks);
+        let mut counts = BTreeMap::new();
+        for turn in (0..period).filter(|_| self.paired) {
+            let turns = [turn + ahead, turn];
+            let [forward, backward] = turns.map(|turn| turn / stages % self.chunks);
+            // In each period, both passes have micro-batches that are `stages` later.
+            let first = turns.map(|turn| turn / period * stages + turn % stages).into_iter().max();
+            *counts.entry([forward, self.chunks - 1 - backward]).or_default() +=
+                micro_batches.saturating_sub(first.unwrap_or(0).into()).div_ceil(stages.into());
+        }
+        counts
+    }
+
     /// A stage's programs alone. Interleaving takes micro-batches `stages` at a time; a short last group leaves gaps.
     fn runs(&self, stage: u32, stages: u32, micro_batches: u32) -> Vec<Action> {
         let turns = u64::from(micro_batches.div_ceil(stages)) * u64::from(stages * self.chunks);
@@ -266,7 +281,7 @@ mod tests {
     }
 
     #[test]
-    fn the_passes_at_a_steps_ends_are_counted() {
+    fn pairs_and_the_passes_at_a_steps_ends_are_counted() {
         for at in 0..2 * 3 * 4 * 13 {
             let (paired, chunks, stages, count) = (at % 2 == 1, 1 + at / 2 % 3, 1 + at / 6 % 4, 1 + at / 24);
             let schedule = Schedule { chunks, zero_bubble: false, paired };
@@ -282,6 +297,11 @@ mod tests {
                     expected,
                     "{schedule:?}, {count}"
                 );
+                let mut pairs = schedule.pairs(stage, stages, count.into());
+                for both in runs.windows(2).filter(|both| both[0].paired) {
+                    *pairs.get_mut(&[both[0].chunk, both[1].chunk]).unwrap() -= 1;
+                }
+                assert!(pairs.values().all(|&left| left == 0), "{schedule:?}, {count}");
             }
         }
     }

@@ -7,7 +7,7 @@ use foldhash::quality::FixedState;
 use shardwright_plan::op::{Collective, Experts, Fp8Step};
 use shardwright_plan::rounds::RoundStep;
 use shardwright_plan::{
-    Call, Lane, Op, Pair, Phase, Program, PutOff, Routine, Stage, Stream, forks, hoists, pauses,
+    Call, Lane, Op, Pair, Phase, Program, PutOff, Routine, Schedule, Stage, Stream, forks, hoists, pauses,
     spared_by_calls,
 };
 
@@ -109,22 +109,22 @@ impl Prices<'_> {
         all.iter().map(|(one, _)| self.in_turn(one, Lane::in_pair(op))).sum()
     }
 
-    /// For each stage, each chunk's forward pass with each chunk's backward pass, if the schedule pairs them.
+    /// For each stage, those that the schedule can form.
     pub fn pairs(&self, routines: &[Routine], stages: &[Stage]) -> Vec<Vec<Pair>> {
         let all = self
-            .each_pair(routines, stages, |passes| order(passes.map(|pass| &pass.turns[..])).1)
+            .each_pair(routines, (0, stages), |passes| order(passes.map(|pass| &pass.turns[..])).1)
             .into_iter();
         all.map(|own| own.into_iter().map(|(chunks, turns)| Pair { chunks, turns }).collect()).collect()
     }
 
-    /// The time of each of those.
+    /// The time of each of those, for the stages from `first` on.
     pub fn pair_times(
         &self,
         routines: &[Routine],
-        stages: &[Stage],
+        (first, stages): (u32, &[Stage]),
         known: &Orders,
     ) -> Vec<Vec<([u32; 2], Spent)>> {
-        self.each_pair(routines, stages, |passes| {
+        self.each_pair(routines, (first, stages), |passes| {
             let seconds = || order(passes.map(|pass| &pass.turns[..])).0;
             together(passes, known.0.get(passes.map(|pass| pass.digest), seconds))
         })
@@ -133,7 +133,7 @@ impl Prices<'_> {
     fn each_pair<T: Clone>(
         &self,
         routines: &[Routine],
-        stages: &[Stage],
+        (first, stages): (u32, &[Stage]),
         of: impl Fn([&Pass; 2]) -> T,
     ) -> Vec<Vec<([u32; 2], T)>> {
         if self.paired_lanes == 0 {
@@ -143,7 +143,7 @@ impl Prices<'_> {
         let put_off = PutOff::of(routines);
         // Most chunks are alike, so each pair of passes that differ is ordered once.
         let (mut passes, mut ordered) = (Vec::new(), BTreeMap::new());
-        let of_stage = |stage: &Stage| {
+        let of_stage = |(index, stage): (u32, &Stage)| {
             let chunks = 0..stage.ports.len() as u32;
             let numbers = [Program::Forward, Program::Backward].map(|program| {
                 let number = |chunk| {
@@ -159,13 +159,10 @@ impl Prices<'_> {
                 let both = [0, 1].map(|side| numbers[side][chunks[side] as usize]);
                 (chunks, ordered.entry(both).or_insert_with(|| of(both.map(|at| &passes[at]))).clone())
             };
-            chunks
-                .clone()
-                .flat_map(|first| chunks.clone().map(move |second| [first, second]))
-                .map(pair)
-                .collect()
+            let schedule = Schedule { chunks: chunks.end, zero_bubble: false, paired: true };
+            schedule.pairs(index, self.mesh.pp, 0).into_keys().map(pair).collect()
         };
-        stages.iter().map(of_stage).collect()
+        (first..).zip(stages).map(of_stage).collect()
     }
 
     /// Each turn that ends in a routine, and what follows the last.

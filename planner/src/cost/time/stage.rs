@@ -1,5 +1,7 @@
 //! What a pipeline stage's programs and transfers take, from which `step` plays the schedule.
 
+use std::collections::BTreeMap;
+
 use shardwright_plan::{
     Action, Call, Flow, Listing, Paging, Program, Routine, Schedule, Stage, Stream, Work,
 };
@@ -26,7 +28,7 @@ pub struct StageTimes {
     /// For each chunk.
     pub(super) sums: Vec<Sums>,
     /// By the forward pass's chunk and then the backward pass's: the seconds that running together saves.
-    pub(super) savings: Vec<f64>,
+    pub(super) savings: BTreeMap<[u32; 2], f64>,
     pub(super) slots: u32,
     /// Its index, and the count of stages.
     pub(super) place: [u32; 2],
@@ -63,7 +65,7 @@ impl StageTimes {
         (all, routines): (&[Routine], &[Spent]),
         counts: bool,
     ) -> Vec<Self> {
-        let stages = stages.iter().zip(prices.pair_times(all, stages, orders));
+        let stages = stages.iter().zip(prices.pair_times(all, (first, stages), orders));
         (first..)
             .zip(stages)
             .map(|(index, stage)| Self::of(prices, index, stage, (all, routines), counts))
@@ -104,8 +106,9 @@ impl StageTimes {
             && stage.calls(Program::Backward, 0).iter().chain(stage.calls(Program::Forward, 0)).any(talks);
         let alone =
             |chunk: u32, program: Program| programs[chunk as usize][program as usize].unwrap_or_default();
-        let savings = pairs.into_iter().map(|([forward, backward], together)| {
-            (alone(forward, Program::Forward) + alone(backward, Program::Backward)).total() - together.total()
+        let savings = pairs.into_iter().map(|(chunks @ [forward, backward], together)| {
+            let apart = alone(forward, Program::Forward) + alone(backward, Program::Backward);
+            (chunks, apart.total() - together.total())
         });
         StageTimes {
             savings: savings.collect(),
@@ -121,7 +124,7 @@ impl StageTimes {
 
     /// In the pass that counts, which has the schedule's order and nothing to do with gradients.
     pub(super) fn counting(&self) -> Self {
-        let mut stage = StageTimes { counts: false, savings: Vec::new(), ..self.clone() };
+        let mut stage = StageTimes { counts: false, savings: BTreeMap::new(), ..self.clone() };
         for program in
             Program::ALL.into_iter().filter(|one| !matches!(one, Program::Prepare | Program::Forward))
         {
@@ -175,20 +178,8 @@ impl StageTimes {
     /// the earlier stages, while its last sums end.
     pub(super) fn least_pass(&self, schedule: Schedule, micro_batches: u64, [wait, tail]: [f64; 2]) -> f64 {
         let (prepare, work) = (self.program(Program::Prepare, 0).total(), self.busy(micro_batches));
-        let saved = self.most_saved(schedule, micro_batches);
+        let pairs = schedule.pairs(self.place[0], self.place[1], micro_batches);
+        let saved: f64 = self.savings.iter().map(|(chunks, seconds)| pairs[chunks] as f64 * seconds).sum();
         prepare.max(wait) - prepare + work.compute.max(work.total() - saved) + self.sums[0].late.max(tail)
-    }
-
-    /// By its pairs, if each forward pass that can have a partner has the best; or each backward pass.
-    fn most_saved(&self, schedule: Schedule, micro_batches: u64) -> f64 {
-        let chunks = if self.savings.is_empty() { 0 } else { schedule.chunks };
-        let of_chunk = |pass: usize, own: u32| {
-            let with = |other: u32| if pass == 0 { own * chunks + other } else { other * chunks + own };
-            let best = (0..chunks).map(|other| self.savings[with(other) as usize]).fold(0.0, f64::max);
-            best * (micro_batches - schedule.outside(self.place[0], self.place[1], own, micro_batches)[pass])
-                as f64
-        };
-        let [forward, backward] = [0, 1].map(|pass| (0..chunks).map(|own| of_chunk(pass, own)).sum::<f64>());
-        forward.min(backward)
     }
 }

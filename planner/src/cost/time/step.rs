@@ -156,7 +156,7 @@ impl Timer {
                     let start = clock.programs.max(clock.free(action)).max(clock.free(other));
                     let [forward, backward] = [(Program::Forward, action), (Program::Backward, other)]
                         .map(|(program, run)| stage.program(program, run.chunk).total());
-                    let saved = stage.savings[(action.chunk * schedule.chunks + other.chunk) as usize];
+                    let saved = stage.savings[&[action.chunk, other.chunk]];
                     let end = start + forward + backward - saved;
                     (clock.programs, clock.launched, clock.saved) =
                         (end, clock.launched.and(Some(end)), clock.saved + saved);
@@ -281,7 +281,7 @@ mod tests {
                 programs: vec![programs; chunks],
                 transfers,
                 sums,
-                savings: Vec::new(),
+                savings: Default::default(),
                 slots,
                 place: [index, count],
                 counts: false,
