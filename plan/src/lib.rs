@@ -27,7 +27,7 @@ pub use program::body::{
 };
 pub use program::cuda;
 pub use program::lanes::{Channel, Lane, forks, lends, spared_by_calls};
-pub use program::overlap::{hoists, overlaps};
+pub use program::overlap::{hoists, overlaps, rides};
 pub use program::paging::{Move, Paging, Usage, Way};
 pub use program::pairs::{Pair, pauses, turn_ends};
 pub use program::put_off::PutOff;

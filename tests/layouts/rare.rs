@@ -1,6 +1,6 @@
 //! What few of the random layouts have, and a quick run must still meet.
 
-use shardwright_plan::{Body, Op, Program, PutOff, hoists};
+use shardwright_plan::{Body, Op, Program, PutOff, hoists, rides};
 
 use crate::generate::Random;
 
@@ -16,10 +16,14 @@ fn puts_off(body: &Body) -> bool {
     body.schedule.paired && backward.any(|one| (0..one.calls.len()).any(|at| all.includes(&one.calls, at)))
 }
 
-pub const FEATURES: [(&str, Feature); 6] = [
+pub const FEATURES: [(&str, Feature); 7] = [
     ("put_off", puts_off),
     ("put_off_past_a_ferry", |body| puts_off(body) && has_op(body, |op| matches!(op, Op::Ferry(_)))),
     ("hoisted", |body| body.schedule.paired && body.routines.iter().any(|one| hoists(&one.ops).count() > 0)),
+    ("ridden", |body| {
+        body.schedule.paired
+            && body.routines.iter().any(|one| (0..one.ops.len()).any(|at| rides(&one.ops, at)))
+    }),
     ("grouped", |body| has_op(body, |op| matches!(op, Op::Experts(op) if op.dispatch.arrives_grouped()))),
     ("ungrouped", |body| {
         has_op(body, |op| matches!(op, Op::Experts(own) if op.sends() && !own.dispatch.arrives_grouped()))

@@ -8,7 +8,9 @@ use std::ops::Range;
 
 use crate::ops::op::{Collective, CollectiveKind, Matmul};
 use crate::program::cuda::Launch;
-use crate::{Body, Call, DType, Group, Listing, Mesh, Op, Phase, Stage, Stream, Target, Tensor, overlaps};
+use crate::{
+    Body, Call, DType, Group, Listing, Mesh, Op, Phase, Stage, Stream, Target, Tensor, overlaps, rides,
+};
 
 /// A stream that NCCL's kernels run on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -38,8 +40,8 @@ impl Lane {
     }
 
     /// Of an op's collectives in a pair.
-    pub fn in_pair(op: &Op) -> Lane {
-        if matches!(op, Op::Ferry(_)) { Lane::Ferry } else { Lane::Side }
+    pub fn in_pair(ops: &[Op], at: usize) -> Lane {
+        if matches!(ops[at], Op::Ferry(_)) || rides(ops, at) { Lane::Ferry } else { Lane::Side }
     }
 
     /// The multiprocessors that all kernels leave to the collectives of pairs.
@@ -166,7 +168,7 @@ impl Body {
                     let pauses = self.schedule.paired && lane == Lane::Compute && in_pass;
                     for lane in [lane]
                         .into_iter()
-                        .chain(pauses.then(|| Lane::in_pair(&self.routines[routine].ops[at])))
+                        .chain(pauses.then(|| Lane::in_pair(&self.routines[routine].ops, at)))
                     {
                         let kind = if op.kind.is_routed() { CollectiveKind::AllToAll } else { op.kind };
                         let one = ((op.group.clone(), lane), kind);

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::ops::op::Fp8;
 use crate::ops::rounds::RoundStep;
-use crate::{Op, Stage, forks, hoists};
+use crate::{Op, Stage, forks, hoists, rides};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Pair {
@@ -19,7 +19,7 @@ pub struct Pair {
 }
 
 impl<T> Op<T> {
-    /// Whether it starts collectives that end turns. A head's and those of the experts' later rounds do not: they run between
+    /// Whether it starts collectives that end turns, unless it `rides`. A head's and those of the experts' later rounds do not: they run between
     /// two of the compute stream's kernels.
     pub fn sends(&self) -> bool {
         match self {
@@ -67,7 +67,7 @@ pub fn turn_ends(ops: &[Op]) -> Vec<usize> {
     let is_end = |step: &&RoundStep| matches!(step, RoundStep::Collective(_) | RoundStep::Pause { .. });
     let inner =
         |op: &Op| op.rounds().map_or(op.sends().into(), |rounds| rounds.first.iter().filter(is_end).count());
-    let mut ends: Vec<_> = ops.iter().map(inner).collect();
+    let mut ends = Vec::from_iter((0..ops.len()).map(|at| if rides(ops, at) { 0 } else { inner(&ops[at]) }));
     forks(ops)
         .chain(hoists(ops))
         .map(|window| window.end - 1)

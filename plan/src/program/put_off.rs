@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crate::{Access, Call, Op, Phase, Routine, Stream, hoists};
+use crate::{Access, Call, Lane, Op, Phase, Routine, Stream, hoists};
 
 /// For each base and whether it is written, all that lies between the first byte touched and the last.
 type Touched = BTreeMap<(u16, bool), Range<u64>>;
@@ -19,16 +19,16 @@ fn touched(ops: &[Op]) -> Touched {
     all
 }
 
-/// For each routine, what it touches if it can be put off, and what it touches up to its first op that `sends`, but for a ferry, with
+/// For each routine, what it touches if it can be put off, and what it touches up to its first op that `sends` on the side lane, with
 /// the ops that are hoisted there.
 pub struct PutOff(Vec<[Option<Touched>; 2]>);
 
 impl PutOff {
     pub fn of(routines: &[Routine]) -> Self {
         let of_routine = |Routine { ops, phase, .. }: &Routine| {
-            let first = ops
-                .iter()
-                .position(|op| op.sends() && !matches!(op, Op::Ferry(_)) || matches!(op, Op::Head(_)));
+            let first = (0..ops.len()).find(|&at| {
+                ops[at].sends() && Lane::in_pair(ops, at) == Lane::Side || matches!(ops[at], Op::Head(_))
+            });
             let whole = (*phase == Phase::WeightGradient && first.is_none()).then(|| touched(ops));
             let first = first.filter(|&at| *phase == Phase::InputGradient && ops[at].sends());
             let end = |at| hoists(ops).find(|window| window.start == at).map_or(at + 1, |window| window.end);

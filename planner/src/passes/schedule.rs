@@ -114,6 +114,13 @@ fn routes(graph: &Graph, id: OpId) -> bool {
     graph.peek(id).sends() && !is_collective(graph, id)
 }
 
+/// Whether they are a ferry, and the router's weights or their gradients that go the same way.
+fn may_ride(graph: &Graph, id: OpId, ferry: OpId) -> bool {
+    let [own, other] = [id, ferry].map(|id| graph.step(id));
+    matches!((graph.peek(id), graph.peek(ferry)), (Op::Collective(op), Op::Ferry(ferry)) if op.group == ferry.nodes.into())
+        && (own.purpose, &own.label) == (other.purpose, &other.label)
+}
+
 fn is_product(graph: &Graph, id: OpId) -> bool {
     matches!(graph.peek(id), Op::Matmul(_) | Op::GatedMatmulGrad { .. })
 }
@@ -132,8 +139,17 @@ impl Placer<'_> {
     fn place(&mut self, section: Section, id: OpId) {
         if self.placed.insert(id) {
             self.needs[&id].iter().for_each(|&earlier| self.place(section, earlier));
+            self.rider(id).into_iter().for_each(|rider| self.place(section, rider));
             self.timeline.push((section, id));
         }
+    }
+
+    /// What can go ahead of a ferry, with no op to wait for.
+    fn rider(&self, ferry: OpId) -> Option<OpId> {
+        matches!(self.graph.peek(ferry), Op::Ferry(_)).then_some(())?;
+        let is_ready =
+            |id| !self.placed.contains(id) && self.needs[id].iter().all(|one| self.placed.contains(one));
+        self.needs.keys().filter(|&id| may_ride(self.graph, *id, ferry) && is_ready(id)).min().copied()
     }
 
     /// What `place` would add: the op, and then recomputed ones. None if it waits for any other.
@@ -235,9 +251,12 @@ pub fn needed_for(graph: &Graph, mut wanted: Vec<OpId>) -> BTreeSet<OpId> {
 }
 
 impl Timeline {
-    /// The last op of the run after a collective at `time` that is independent of it, and holds no other.
+    /// The last op of the run after a collective at `time` that is independent of it, and holds no other but its ferry.
     pub fn beside(&self, graph: &Graph, time: usize) -> usize {
         let (section, collective) = self.0[time];
+        if self.0.get(time + 1).is_some_and(|&(_, next)| may_ride(graph, collective, next)) {
+            return self.beside(graph, time + 1);
+        }
         let free = |&&(of, id): &&(Section, OpId)| {
             of == section && !graph.peek(id).sends() && !dependencies(graph, id).contains(&collective)
         };

@@ -174,8 +174,8 @@ impl Pass {
         for (at, (op, spent)) in ops.iter().zip(prices.in_routine(ops)).enumerate() {
             let fork = forks.iter().find(|window| window.start == at);
             let waits = fork.is_none();
-            let in_turns = prices.in_turns(op);
-            let sending = in_turns * f64::from(!ferries || matches!(op, Op::Ferry(_)));
+            let (in_turns, lane) = (prices.in_turns(ops, at), Lane::in_pair(ops, at));
+            let sending = in_turns * f64::from(!ferries || lane == Lane::Ferry);
             let opening = spent.communication * f64::from(opens);
             let trailing = spent.compute * f64::from(!opens);
             let hidden = match op {
@@ -190,7 +190,7 @@ impl Pass {
             let handing = (in_turns - blocking) * f64::from(waits && op.sends());
             let pass =
                 Pass { spent: least, opening, trailing, sending, blocking, handing, hidden, slowing: 0.0 };
-            sums[0] = sums[0] + Pass { slowing: slowdown(Lane::in_pair(op)) * in_turns, ..pass };
+            sums[0] = sums[0] + Pass { slowing: slowdown(lane) * in_turns, ..pass };
             if is_routed(at) {
                 sums[1] = sums[1] + pass;
             } else if !fork.is_some_and(|window| window.clone().any(is_routed)) {

@@ -8,7 +8,7 @@ use shardwright_plan::op::{Collective, Experts, Fp8Step};
 use shardwright_plan::rounds::RoundStep;
 use shardwright_plan::{
     Call, Lane, Op, Pair, Phase, Program, PutOff, Routine, Schedule, Stage, Stream, forks, hoists, pauses,
-    spared_by_calls,
+    rides, spared_by_calls,
 };
 
 use super::{OVERLAP_SLOWDOWN, Prices, Spent};
@@ -103,10 +103,11 @@ impl Prices<'_> {
         self.collective_on(one, lane) + HANDOVER * f64::from(lane != Lane::Communication)
     }
 
-    /// Of all the collectives with which an op ends turns.
-    pub fn in_turns(&self, op: &Op) -> f64 {
-        let all = if op.sends() { traffic::collective(op) } else { Vec::new() };
-        all.iter().map(|(one, _)| self.in_turn(one, Lane::in_pair(op))).sum()
+    /// Of all the collectives that one of `ops` starts on a lane of a pair.
+    pub fn in_turns(&self, ops: &[Op], at: usize) -> f64 {
+        let all = if ops[at].sends() { traffic::collective(&ops[at]) } else { Vec::new() };
+        let handovers = HANDOVER * f64::from(rides(ops, at));
+        all.iter().map(|(one, _)| self.in_turn(one, Lane::in_pair(ops, at)) - handovers).sum()
     }
 
     /// For each stage, those that the schedule can form.
@@ -171,14 +172,17 @@ impl Prices<'_> {
             (Vec::from_iter(forks(ops)), Vec::from_iter(hoists(ops)), pauses(ops));
         let (mut turns, mut work) = (Vec::new(), Spent::default());
         for (at, op) in ops.iter().enumerate() {
-            let lane = if *phase == Phase::Exchange { Lane::Communication } else { Lane::in_pair(op) };
+            let lane = if *phase == Phase::Exchange { Lane::Communication } else { Lane::in_pair(ops, at) };
+            let rider =
+                at.checked_sub(1).filter(|&at| rides(ops, at)).map_or(0.0, |at| self.in_turns(ops, at));
             let sending = |work, one: &Collective| Turn {
                 work,
                 is_beside: false,
-                sending: self.in_turn(one, lane),
+                sending: rider + self.in_turn(one, lane),
                 on_ferry: lane == Lane::Ferry,
             };
             match (op, op.sends().then(|| op.rounds()).flatten()) {
+                _ if rides(ops, at) => {}
                 (Op::Collective(one), _) => turns.push(sending(std::mem::take(&mut work), one)),
                 (_, Some(rounds)) => {
                     let weight =

@@ -34,7 +34,7 @@ use std::time::Instant;
 
 use shardwright_plan::formula::Formula;
 use shardwright_plan::rounds::{RoundStep, Rounds, Routes};
-use shardwright_plan::{BaseId, Body, Call, Group, Op, Paging, PutOff, Tensor, hoists, turn_ends};
+use shardwright_plan::{BaseId, Body, Call, Group, Lane, Op, Paging, PutOff, Tensor, hoists, turn_ends};
 
 use self::matmul::{Factor, product};
 use self::memory::{Arena, View};
@@ -218,7 +218,7 @@ fn in_turns<'a>(
         hoists(routine).for_each(|window| ops[window].rotate_left(1));
         for (op, ends) in ops {
             all.push((op, ends));
-            (op.2.sends() && !matches!(op.2, Op::Ferry(_))).then(|| all.append(&mut owed));
+            (op.2.sends() && Lane::in_pair(routine, op.1) == Lane::Side).then(|| all.append(&mut owed));
         }
     }
     all.into_iter().unzip()

@@ -3,7 +3,7 @@
 
 use shardwright_plan::cuda::{Launch, Lowering};
 use shardwright_plan::op::CollectiveKind;
-use shardwright_plan::{Lane, Op, Paging, Stream};
+use shardwright_plan::{Lane, Paging, Stream, rides};
 
 use super::CudaBackend;
 use super::cluster::Cluster;
@@ -99,8 +99,9 @@ impl CudaBackend {
     fn pauses_in(&mut self, side: &mut Side, at: OpIndex) -> Result<bool, DeviceError> {
         let (body, frame) =
             (self.body.clone(), Frame { side: Some(side.number), ..side.calls.frame(at, side.turn.slot) });
-        let (op, Lowering { launches, pauses, .. }) =
-            (&body.routines[frame.call.routine.0 as usize].ops[at.1], lowering(&body, frame.call, at.1));
+        let (ops, Lowering { launches, pauses, .. }) =
+            (&body.routines[frame.call.routine.0 as usize].ops, lowering(&body, frame.call, at.1));
+        let (op, lane) = (&ops[at.1], Lane::in_pair(ops, at.1));
         let is_collective = |launch: &Launch| op.sends() && matches!(launch, Launch::Collective(_));
         let carries_rows = |launch: &Launch| matches!(launch, Launch::Collective(one) if one.kind != CollectiveKind::AllGather);
         while let Some(launch) = launches.get(side.launched) {
@@ -110,12 +111,7 @@ impl CudaBackend {
                 Launch::Collective(one) if op.sends() && self.cluster().is_some() => {
                     let parts = self.parts(one, (at.1, part), frame, 0)?;
                     let cluster = self.cluster().ok_or_else(DeviceError::alone)?;
-                    cluster.pause(
-                        side.number,
-                        &self.launcher,
-                        (one, parts.as_ref()),
-                        (frame, Lane::in_pair(op)),
-                    )?;
+                    cluster.pause(side.number, &self.launcher, (one, parts.as_ref()), (frame, lane))?;
                     self.fetch_counts(launch, (at.1, part), frame)?;
                     let is_next =
                         |end: usize| !launches.iter().take(end + 1).skip(part + 1).any(is_collective);
@@ -125,13 +121,13 @@ impl CudaBackend {
                     self.launch_parts(std::slice::from_ref(launch), (at.1, part), frame, Chunk::default())?
                 }
             }
-            if is_collective(launch) && !matches!(op, Op::Ferry(_)) {
+            if is_collective(launch) && lane == Lane::Side {
                 side.due.extend(side.put_off.take());
             }
             if launches.iter().position(carries_rows) == Some(part) {
                 side.due.extend(side.steps.get(1).filter(|next| matches!(next.work, Work::Hoisted(_))));
             }
-            if is_collective(launch) || pause.is_some_and(|pause| pause.0 == part) {
+            if is_collective(launch) && !rides(ops, at.1) || pause.is_some_and(|pause| pause.0 == part) {
                 return Ok(true);
             }
         }
