@@ -101,13 +101,22 @@ fn with_paired<'a>(spec: &'a Spec, space: &Space, top: usize) -> Result<Searched
     // Mostly that is the first space, and each sort of layout rules out much of the other.
     if !paired.is_empty() && space.richer().is_empty() {
         let found = searcher.among(space, [space.shapes(), paired].concat(), top, Vec::new())?;
-        if found.fits_unpaired || !(found.best.is_empty() || searcher.run(space, 1)?.best.is_empty()) {
+        if found.fits_unpaired || fits_unpaired(&mut searcher, space, &found)? {
             return Ok((space.clone(), searcher, found));
         }
     }
     let (space, mut searcher, found) = fastest(spec, searcher, space, top)?;
     let found = searcher.among(&space, space.paired_shapes(), top, found.best)?;
     Ok((space, searcher, found))
+}
+
+/// Whether a layout without pairs fits too. The mesh that won with them mostly has one.
+fn fits_unpaired(searcher: &mut Searcher, space: &Space, found: &Found) -> Result<bool, Error> {
+    let Some((winner, _)) = found.best.first() else { return Ok(false) };
+    let mesh = space::Point::of(&winner.layout).mesh();
+    let (own, others) = space.shapes().into_iter().partition(|shape| shape.mesh() == mesh);
+    let mut fits = |shapes| searcher.among(space, shapes, 1, Vec::new()).map(|found| !found.best.is_empty());
+    Ok(fits(own)? || fits(others)?)
 }
 
 /// At least one. Chunks and host memory are used only where nothing fits without them.
