@@ -22,7 +22,8 @@ pub trait TrainerInternals: Sized {
     fn init_repeating_weights(&mut self) -> Result<()>;
 
     /// As `init_repeating_weights`, but random tokens spread evenly over the experts, and go on doing so.
-    /// Random attention gives every token nearly the same output, and so the same experts; here that output is small.
+    /// Random attention gives every token nearly the same output, and so the same experts, and the experts of an emulated rank
+    /// give many tokens the same. Here both outputs are small.
     fn init_for_even_routing(&mut self) -> Result<()>;
 
     /// Those that the next step would choose for these examples. It drops the gradients, and changes no other state.
@@ -72,7 +73,9 @@ impl TrainerInternals for Trainer {
         let normals = Normals::draw(self.seed);
         self.initialise(|_| true, Some(&normals))?;
         if !self.plan.body().routers.is_empty() {
-            self.initialise(|name| name.ends_with("attention.o.weight"), Some(&normals.times(1.0 / 256.0)))?;
+            let is_small =
+                |name: &str| name.ends_with("attention.o.weight") || name.ends_with("experts.down.weight");
+            self.initialise(is_small, Some(&normals.times(1.0 / 256.0)))?;
             self.set_lr(1e-9)?;
         }
         self.start_run()
