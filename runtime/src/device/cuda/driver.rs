@@ -158,6 +158,15 @@ pub struct Function {
     shared_bytes: u32,
 }
 
+#[derive(Clone, Copy)]
+pub enum Start<'a> {
+    Plain,
+    /// Once the kernel before it says so.
+    Early,
+    /// The event is reached once all its blocks have started.
+    Noted(&'a CudaEvent),
+}
+
 impl Function {
     pub fn load(kernel: &Kernel, cubin: &[u8]) -> Result<Self, DeviceError> {
         let entry =
@@ -179,23 +188,28 @@ impl Function {
         Ok(loaded)
     }
 
-    /// With `early`, it starts once the kernel before it says so.
-    ///
     /// # Safety
     /// `args` must point at values of the kernel's parameter types, naming memory that it may use.
     pub unsafe fn launch(
         &self,
         on: &CudaStream,
         blocks: u32,
-        early: bool,
+        start: Start,
         args: &mut [*mut c_void],
     ) -> Result<(), DeviceError> {
         let Function { function, threads, shared_bytes, .. } = *self;
-        let mut attribute = sys::CUlaunchAttribute {
-            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
-            pad: [0; 4],
-            value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
+        let (id, value) = match start {
+            Start::Noted(event) => {
+                let mut value = sys::CUlaunchAttributeValue { pad: [0; 64] };
+                value.launchCompletionEvent.event = event.cu_event();
+                (sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_LAUNCH_COMPLETION_EVENT, value)
+            }
+            Start::Plain | Start::Early => (
+                sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
+            ),
         };
+        let mut attribute = sys::CUlaunchAttribute { id, pad: [0; 4], value };
         let config = sys::CUlaunchConfig {
             gridDimX: blocks,
             gridDimY: 1,
@@ -206,7 +220,7 @@ impl Function {
             sharedMemBytes: shared_bytes,
             hStream: on.cu_stream(),
             attrs: &mut attribute,
-            numAttrs: early.into(),
+            numAttrs: u32::from(!matches!(start, Start::Plain)),
         };
         // SAFETY: the caller's promise.
         Ok(unsafe { sys::cuLaunchKernelEx(&config, function, args.as_mut_ptr(), null_mut()) }.result()?)

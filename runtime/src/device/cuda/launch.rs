@@ -11,7 +11,7 @@ use shardwright_plan::{Call, DType, HEAD_ROW_MULTIPLE, Tensor, head_chunks, lend
 use super::arena::Arena;
 use super::blas::{Blas, Gemm, Shape};
 use super::cudnn::Cudnn;
-use super::driver::{Function, Gpu};
+use super::driver::{Function, Gpu, Start};
 use crate::device::backend::DeviceError;
 
 /// A run of the head's targets.
@@ -155,9 +155,10 @@ impl Launcher {
                     }
                     Blocks::Persistent | Blocks::Lending { .. } => residents,
                 };
+                let start = if early { Start::Early } else { Start::Plain };
                 // SAFETY: a plan is trusted like a program. Its arguments were made with the kernel's source.
                 unsafe {
-                    self.functions[kernel.0 as usize].launch(&self.gpu.stream, blocks, early, &mut pointers)
+                    self.functions[kernel.0 as usize].launch(&self.gpu.stream, blocks, start, &mut pointers)
                 }
             }
         }

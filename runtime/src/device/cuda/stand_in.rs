@@ -9,7 +9,7 @@ use shardwright_plan::op::Collective;
 use shardwright_plan::{Lane, Tensor};
 
 use super::compile::compile_all;
-use super::driver::Function;
+use super::driver::{Function, Start};
 use super::launch::{Frame, Launcher};
 use crate::base::cache::Cache;
 use crate::device::backend::DeviceError;
@@ -39,7 +39,7 @@ pub fn table(capability: u32) -> Table {
 pub struct StandIn {
     function: Function,
     links: Links,
-    /// Just before the last one's start.
+    /// The last one's start, by which NCCL too keeps its order.
     started: CudaEvent,
 }
 
@@ -93,10 +93,10 @@ impl StandIn {
             (seconds * 1e9) as u64,
         ];
         let mut args = values.each_mut().map(|value| std::ptr::from_mut(value).cast::<c_void>());
-        if self.links.keep_order {
-            on.wait(&self.started)?;
-            self.started.record(on)?;
-        }
+        let start = match self.links.keep_order {
+            true => on.wait(&self.started).map(|()| Start::Noted(&self.started))?,
+            false => Start::Plain,
+        };
         // A bare copy should soon be over, since the GPU rests under it and is then faster for a while.
         let blocks = if seconds > 0.0 {
             lane.blocks().unwrap_or(FREE_BLOCKS)
@@ -104,6 +104,6 @@ impl StandIn {
             launcher.gpu.multiprocessors / 2 * 2
         };
         // SAFETY: all its parameters have 64 bits, and the kernel stays within the pieces, which lie in the arena.
-        unsafe { self.function.launch(on, blocks, false, &mut args) }
+        unsafe { self.function.launch(on, blocks, start, &mut args) }
     }
 }
