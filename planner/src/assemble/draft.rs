@@ -45,8 +45,8 @@ impl Draft {
             let arena = kept.map_or_else(|| Arena::of(&contents, &units, context.layout), |(_, arena)| arena);
             (contents, arena)
         };
-        let contents = stages::contents(context, &draft.chain, &units).into_iter();
-        draft.stages = contents.skip(wanted.start as usize).take(wanted.len()).map(with_arena).collect();
+        let contents = stages::contents(context, &draft.chain, &units, wanted).into_iter();
+        draft.stages = contents.map(with_arena).collect();
         draft
     }
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use foldhash::HashMap;
 use shardwright_plan::{Group, Span};
 
 use crate::Context;
@@ -18,7 +19,7 @@ pub struct Contents {
     pub delayed: bool,
     pub buckets: Vec<Stored>,
     /// For each bucket of each unit, its index in `buckets`.
-    pub index: BTreeMap<(usize, usize), usize>,
+    pub index: HashMap<(usize, usize), usize>,
 }
 
 /// A bucket, by the first unit of the stage that uses it.
@@ -36,12 +37,12 @@ impl Stored {
     }
 }
 
-pub fn contents(context: &Context, chain: &Chain, units: &[&Compiled]) -> Vec<Contents> {
+pub fn contents(context: &Context, chain: &Chain, units: &[&Compiled], wanted: Range<u32>) -> Vec<Contents> {
     let (mesh, schedule) = (context.mesh(), context.schedule());
     let stage = |stage: u32| {
         let chunks: Vec<_> =
             chain.parts.iter().skip(stage as usize).step_by(mesh.pp as usize).cloned().collect();
-        let (mut buckets, mut index, mut tied) = (Vec::new(), BTreeMap::new(), BTreeMap::new());
+        let (mut buckets, mut index, mut tied) = (Vec::new(), HashMap::default(), BTreeMap::new());
         for unit in chunks.iter().cloned().flatten() {
             for (at, bucket) in units[unit].storage.buckets.iter().enumerate() {
                 let stored = bucket
@@ -62,10 +63,13 @@ pub fn contents(context: &Context, chain: &Chain, units: &[&Compiled]) -> Vec<Co
         let (slots, delayed) = (schedule.slots(stage, mesh.pp), schedule.delay(stage) > 0);
         Contents { chunks, slots, delayed, buckets, index }
     };
-    let mut stages: Vec<_> = (0..mesh.pp).map(stage).collect();
+    let is_end = |stage: u32| stage == 0 || stage + 1 == mesh.pp;
+    let is_tied = units[0].storage.buckets.iter().any(|bucket| bucket.tied.is_some());
+    let indices = (0..mesh.pp).filter(|&at| wanted.contains(&at) || is_tied && is_end(at));
+    let mut stages: Vec<_> = indices.clone().map(stage).collect();
 
     // Only the units at the model's two ends share parameters.
-    if let [first, .., last] = &mut stages[..] {
+    if let ([first, .., last], true) = (&mut stages[..], is_tied) {
         let ends = Span::new((mesh.pp - 1) * mesh.stage_ranks(), 2);
         for stored in &mut first.buckets {
             let Bucket { tied: tied @ Some(_), copies: [tensor, data], .. } = stored.of(units) else {
@@ -78,7 +82,7 @@ pub fn contents(context: &Context, chain: &Chain, units: &[&Compiled]) -> Vec<Co
             }
         }
     }
-    stages
+    indices.zip(stages).filter(|(at, _)| wanted.contains(at)).map(|(_, stage)| stage).collect()
 }
 
 impl Contents {

@@ -2,6 +2,7 @@
 //! both touch one of a bucket's tensors or one buffer.
 
 use std::collections::BTreeMap;
+use std::rc::Rc;
 
 use foldhash::HashMap;
 use shardwright_plan::{BaseRole, Binding, Call, Group, Program, Routine, RoutineId, Span, Stream};
@@ -22,18 +23,18 @@ pub struct Routines {
     pub all: Vec<Routine>,
     /// As `Body::chunk_rows`, for the collectives of tensor parallelism.
     pub chunk_rows: Option<u64>,
-    known: HashMap<Use, (RoutineId, Vec<Key>)>,
+    known: HashMap<Use, (RoutineId, Rc<[Key]>)>,
 }
 
 /// A kind of unit, a section, a bucket, and the bucket's copies or a round's members.
 type Use = (usize, Section, usize, Group);
 
-fn intern(all: &mut Vec<Routine>, Unbound { routine, keys, .. }: Unbound) -> (RoutineId, Vec<Key>) {
+fn intern(all: &mut Vec<Routine>, Unbound { routine, keys, .. }: Unbound) -> (RoutineId, Rc<[Key]>) {
     let Routine { phase, bases, ops, labels, .. } = &routine;
     let same = |r: &Routine| (&r.phase, &r.bases, &r.ops, &r.labels) == (phase, bases, ops, labels);
     let index = all.iter().position(same).unwrap_or(all.len());
     all.extend((index == all.len()).then_some(routine));
-    (RoutineId(index as u32), keys)
+    (RoutineId(index as u32), keys.into())
 }
 
 pub struct Calls<'a> {
@@ -91,7 +92,7 @@ impl<'a> Calls<'a> {
     /// A routine over the whole stage.
     pub fn whole(&mut self, section: Section, unbound: Unbound) {
         let (routine, keys) = intern(&mut self.routines.all, unbound);
-        self.push(0, section, routine, keys.into_iter().map(|key| (0, key)).collect(), Stream::Compute);
+        self.push(0, section, routine, keys.iter().map(|key| (0, key)), Stream::Compute);
         self.list.last_mut().expect("a call was pushed").unit = "model".into();
     }
 
@@ -105,9 +106,8 @@ impl<'a> Calls<'a> {
     ) {
         let Routines { all, known, .. } = &mut *self.routines;
         let key = (self.site.chain.units[unit].kind, section, bucket.0, bucket.1);
-        let (routine, keys) = known.entry(key).or_insert_with(|| intern(all, make()));
-        let (routine, keys) = (*routine, keys.iter().map(|key| (unit, key.clone())).collect());
-        self.push(unit, section, routine, keys, stream);
+        let (routine, keys) = known.entry(key).or_insert_with(|| intern(all, make())).clone();
+        self.push(unit, section, routine, keys.iter().map(|key| (unit, key)), stream);
     }
 
     pub fn round(&mut self, round: &Round) {
@@ -123,22 +123,23 @@ impl<'a> Calls<'a> {
             Key::Hyper(at) => (members[at].unit, Key::Hyper(members[at].bucket)),
             key => (unit, key),
         };
-        self.push(unit, Section::Muon, routine, keys.into_iter().map(of_member).collect(), Stream::Compute);
+        let keys = Vec::from_iter(keys.iter().cloned().map(of_member));
+        self.push(unit, Section::Muon, routine, keys.iter().map(|(unit, key)| (*unit, key)), Stream::Compute);
     }
 
     /// Each key comes with the unit that it is of.
-    fn push(
+    fn push<'k>(
         &mut self,
         unit: usize,
         section: Section,
         routine: RoutineId,
-        keys: Vec<(usize, Key)>,
+        keys: impl Iterator<Item = (usize, &'k Key)> + Clone,
         stream: Stream,
     ) {
         let Site { context, chain, units, contents, arena, is_sketch } = self.site;
         let other = if stream == Stream::Compute { Stream::Communication } else { Stream::Compute };
         let mut after = None;
-        for &(unit, ref key) in &keys {
+        for (unit, key) in keys.clone() {
             let (&Key::State(role, at) | &Key::Piece(role, at)) = key else { continue };
             let taken_in_turn = matches!(role, BaseRole::GatheredWeights | BaseRole::LocalGradients);
             let memory = if taken_in_turn { buffer_turn(unit) } else { contents.index[&(unit, at)] };
@@ -150,7 +151,7 @@ impl<'a> Calls<'a> {
 
         // A step's time depends on where things lie only in host memory, and where weight gradients may be put off.
         let puts_off =
-            context.layout.overlap && matches!(section, Section::InputGradient | Section::WeightGradient);
+            context.layout.overlap && (self.program, stream) == (Program::Backward, Stream::Compute);
         if is_sketch && !puts_off && context.layout.offload.is_none() {
             return self.list.push(Call {
                 routine,
@@ -160,7 +161,7 @@ impl<'a> Calls<'a> {
                 after,
             });
         }
-        let binding = |&(unit, ref key): &(usize, Key)| match *key {
+        let binding = |(unit, key): (usize, &Key)| match *key {
             Key::Piece(role, at) => {
                 let bucket = &units[unit].storage.buckets[at];
                 let piece = (bucket.shards, bucket.piece_elements() * bucket.dtype(role).bytes());
@@ -171,10 +172,10 @@ impl<'a> Calls<'a> {
             }
             _ => arena.binding(arena.offset(unit, section, key)),
         };
-        let mut bindings: Vec<_> = keys.iter().map(binding).collect();
+        let mut bindings: Vec<_> = keys.clone().map(binding).collect();
         bindings.iter_mut().for_each(|binding| binding.offset = arena.apart(self.program, binding.offset));
-        let keys = keys.iter().map(|(unit, key)| (*unit, key));
         arena.stage(&self.routines.all[routine.0 as usize], keys, &mut bindings);
-        self.list.push(Call { routine, unit: chain.units[unit].name.clone(), bindings, stream, after });
+        let unit = if is_sketch { String::new() } else { chain.units[unit].name.clone() };
+        self.list.push(Call { routine, unit, bindings, stream, after });
     }
 }

@@ -114,7 +114,7 @@ fn stage(site: Site, routines: &mut Routines) -> Stage {
         arena_bytes: arena.bytes(),
         regions: arena.regions.clone(),
         slots: contents.slots,
-        buckets: state::buckets(site),
+        buckets: if site.is_sketch { Vec::new() } else { state::buckets(site) },
         columns,
         constants,
         dropout_keys: arena.dropout_keys(),

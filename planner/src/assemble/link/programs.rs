@@ -105,6 +105,7 @@ impl Calls<'_> {
     fn moves(&self, (unit, sections): &Turn, role: BaseRole, exchanges: &[Exchange]) -> Vec<Move> {
         let compiled = self.site.units[*unit];
         let used = (0..compiled.storage.buckets.len())
+            .filter(|&at| compiled.storage.buckets[at].bytes(role) > 0)
             .filter(|&at| compiled.bytes(sections, &Key::State(role, at)) > 0);
         used.flat_map(|at| exchanges.iter().map(move |&exchange| (*unit, at, exchange))).collect()
     }

@@ -3,6 +3,7 @@
 
 mod kernels;
 mod links;
+mod order;
 mod pair;
 mod program;
 mod stage;

@@ -1,7 +1,7 @@
-//! Orders and plays the turns of a forward and a backward pass that run together.
+//! The turns of a forward and a backward pass that run together, and the time that the two then take.
 
 use std::collections::BTreeMap;
-use std::hash::{BuildHasher, Hash, Hasher};
+use std::hash::BuildHasher;
 
 use foldhash::quality::FixedState;
 use shardwright_plan::op::{Collective, Experts, Fp8Step};
@@ -11,36 +11,13 @@ use shardwright_plan::{
     rides, spared_by_calls,
 };
 
+use super::order::{Turn, order, seconds};
 use super::{OVERLAP_SLOWDOWN, Prices, Spent};
 use crate::base::memo::Memo;
 use crate::cost::traffic::{self, as_sent};
 
-/// How many turns one pass may be ahead of an even pace.
-const MOST_LEAD: usize = 20;
 /// Seconds from the compute stream to a lane and back, as an H100 takes.
 const HANDOVER: f64 = 16e-6;
-
-/// Seconds of computing, and then of any collective.
-#[derive(Clone, Copy, Default, PartialEq)]
-struct Turn<T = f64> {
-    work: T,
-    /// It does not wait for its pass's last collective.
-    is_beside: bool,
-    sending: f64,
-    on_ferry: bool,
-}
-
-impl<T> Turn<T> {
-    fn of(work: T, is_beside: bool) -> Self {
-        Turn { work, is_beside, sending: 0.0, on_ferry: false }
-    }
-}
-
-impl Hash for Turn {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        (self.work.to_bits(), self.is_beside, self.sending.to_bits(), self.on_ferry).hash(state);
-    }
-}
 
 /// The seconds that the turns of two passes take, by their digests. Many layouts have the same passes.
 #[derive(Default)]
@@ -59,42 +36,9 @@ struct Pass {
     exchanges: [f64; 2],
 }
 
-/// When the compute stream and the two lanes are next free, when the last collective started, and when each pass can go on.
-#[derive(Clone, Copy, Default)]
-struct Clock {
-    computing: f64,
-    lanes: [f64; 2],
-    started: f64,
-    ready: [f64; 2],
-}
-
 /// The share of their time that kernels lose while a collective of a pair holds its lane's multiprocessors.
 pub fn slowdown(lane: Lane) -> f64 {
     OVERLAP_SLOWDOWN * f64::from(lane.spared(true)) / f64::from(Lane::Side.spared(true))
-}
-
-/// One instruction, where `f64::max` takes several to look for NaN.
-fn later(a: f64, b: f64) -> f64 {
-    if a > b { a } else { b }
-}
-
-impl Clock {
-    fn after(mut self, side: usize, turn: &Turn) -> Self {
-        self.computing =
-            later(self.computing, if turn.is_beside { 0.0 } else { self.ready[side] }) + turn.work;
-        if turn.sending > 0.0 {
-            let lane = &mut self.lanes[usize::from(turn.on_ferry)];
-            self.started = later(later(*lane, self.started), self.computing);
-            *lane = self.started + turn.sending;
-            self.ready[side] = *lane;
-        }
-        self
-    }
-
-    /// Of two that have done the same turns, the lower has mostly waited less. A wait that is still to come can often be filled.
-    fn lateness(&self) -> f64 {
-        self.computing + 0.1 * self.ready.iter().map(|&ready| later(ready - self.computing, 0.0)).sum::<f64>()
-    }
 }
 
 impl Prices<'_> {
@@ -113,7 +57,7 @@ impl Prices<'_> {
     /// For each stage, those that the schedule can form.
     pub fn pairs(&self, routines: &[Routine], stages: &[Stage]) -> Vec<Vec<Pair>> {
         let all = self
-            .each_pair(routines, (0, stages), |passes| order(passes.map(|pass| &pass.turns[..])).1)
+            .each_pair(routines, (0, stages), |passes| order(passes.map(|pass| &pass.turns[..])))
             .into_iter();
         all.map(|own| own.into_iter().map(|(chunks, turns)| Pair { chunks, turns }).collect()).collect()
     }
@@ -126,8 +70,8 @@ impl Prices<'_> {
         known: &Orders,
     ) -> Vec<Vec<([u32; 2], Spent)>> {
         self.each_pair(routines, (first, stages), |passes| {
-            let seconds = || order(passes.map(|pass| &pass.turns[..])).0;
-            together(passes, known.0.get(passes.map(|pass| pass.digest), seconds))
+            let played = || seconds(passes.map(|pass| &pass.turns[..]));
+            together(passes, known.0.get(passes.map(|pass| pass.digest), played))
         })
     }
 
@@ -280,38 +224,6 @@ impl Prices<'_> {
     }
 }
 
-/// When the last turn ends, and the `Pair::turns`. Of the ways to each count of turns of the two, only the best is followed.
-fn order([forward, backward]: [&[Turn]; 2]) -> (f64, String) {
-    let paced = |done: usize| done * backward.len() / forward.len();
-    let span = |done: usize| {
-        paced(done.saturating_sub(1)).saturating_sub(MOST_LEAD)..=backward.len().min(paced(done) + MOST_LEAD)
-    };
-    // For each count of forward turns, and then of backward turns: whether the last turn was the backward pass's.
-    let (mut rows, mut above, mut clocks) = (Vec::<Vec<bool>>::new(), Vec::<Clock>::new(), Vec::new());
-    for done in 0..=forward.len() {
-        let (start, mut row) =
-            (*span(done.saturating_sub(1)).start(), Vec::with_capacity(span(done).count()));
-        for other in span(done) {
-            let down = above.get(other - start).map(|clock| clock.after(0, &forward[done - 1]));
-            let across = clocks.last().map(|clock: &Clock| clock.after(1, &backward[other - 1]));
-            let across = across.filter(|own| down.is_none_or(|down| own.lateness() < down.lateness()));
-            row.push(across.is_some());
-            clocks.push(across.or(down).unwrap_or_default());
-        }
-        rows.push(row);
-        std::mem::swap(&mut above, &mut clocks);
-        clocks.clear();
-    }
-    let (mut done, mut turns) = ([forward.len(), backward.len()], Vec::new());
-    let seconds = above.last().map_or(0.0, |clock| clock.computing);
-    while done != [0, 0] {
-        let side = usize::from(rows[done[0]][done[1] - span(done[0]).start()]);
-        turns.push(['f', 'b'][side]);
-        done[side] -= 1;
-    }
-    (seconds, turns.into_iter().rev().collect())
-}
-
 /// The time of two passes whose turns end after `seconds`.
 fn together(passes: [&Pass; 2], seconds: f64) -> Spent {
     let sum = |of: fn(&Pass) -> f64| of(passes[0]) + of(passes[1]);
@@ -322,33 +234,4 @@ fn together(passes: [&Pass; 2], seconds: f64) -> Spent {
     let slowed = hidden * sum(|pass| pass.slowing);
     let seconds = (seconds + slowed + sum(|pass| pass.exchanges[1])).max(sum(|pass| pass.exchanges[0]));
     Spent { communication: seconds - alone.compute, ..alone }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// Each turn's kernels, and its collective unless it runs beside the last.
-    fn pair(forward: &[(f64, Option<f64>)], backward: &[(f64, Option<f64>)]) -> (f64, String) {
-        let turn = |&(work, sending): &(f64, Option<f64>)| Turn {
-            sending: sending.unwrap_or(0.0),
-            ..Turn::of(work, sending.is_none())
-        };
-        let [forward, backward] = [forward, backward].map(|turns| Vec::from_iter(turns.iter().map(turn)));
-        order([&forward, &backward])
-    }
-
-    #[test]
-    fn each_pass_computes_while_the_other_sends() {
-        let turn = |compute, collective| (compute, Some(collective));
-        let even = [turn(2.0, 1.0), turn(2.0, 1.0), turn(2.0, 0.0)];
-        assert!(matches!(pair(&even, &even), (12.0, turns) if ["fbfbfb", "bfbfbf"].contains(&&*turns)));
-        // The link binds: all but the first and the last kernels hide under it.
-        let slow = [turn(1.0, 5.0), turn(1.0, 5.0), turn(1.0, 0.0)];
-        assert_eq!(pair(&slow, &slow).0, 22.0);
-        // A pass's own kernels hide its fork.
-        assert_eq!(pair(&[turn(0.0, 0.0)], &[turn(1.0, 3.0), (3.0, None), turn(1.0, 0.0)]).0, 5.0);
-        assert_eq!(pair(&[turn(1.0, 0.0)], &[turn(1.0, 1.0); 500]).1.len(), 501);
-        assert_eq!(pair(&[turn(1.0, 1.0); 700], &[turn(1.0, 1.0); 300]).1.matches('b').count(), 300);
-    }
 }
