@@ -30,10 +30,14 @@ pub fn step(
             let args = [index, x, &out.values].map(pointer).into();
             (Source::new("fp8_experts_send", constants), blocks(x.elements(), 256 * 8)?, args)
         }
-        Fp8Step::Receive { index, x, out } => {
+        Fp8Step::Receive { counts, x, out } => {
             require_vectorised([out])?;
-            let constants = json!({ "x": view(&x.values), "out": view(out), "format": x.values.dtype });
-            let args = [index, &x.values, out].map(pointer).into();
+            let constants = json!({ "counts": view(counts), "x": view(&x.values), "out": view(out), "format": x.values.dtype });
+            let args = [counts, &x.values, out]
+                .map(pointer)
+                .into_iter()
+                .chain([Arg::Index(dispatch.ranks)])
+                .collect();
             (Source::new("fp8_experts_receive", constants), blocks(out.elements(), 256 * 8)?, args)
         }
         Fp8Step::Invert { index, picks } => (

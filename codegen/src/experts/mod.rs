@@ -7,7 +7,7 @@ use serde_json::json;
 use shardwright_plan::cuda::{Arg, Launch, Lowering};
 use shardwright_plan::op::{Dispatch, Experts, Ferry, Routing, choice_cols, expert_cols};
 use shardwright_plan::rounds::{Grouped, RoundStep, Rounds};
-use shardwright_plan::{DType, Op, Target, Tensor};
+use shardwright_plan::{DType, Op, Span, Target, Tensor};
 
 use crate::Error;
 use crate::base::formula::function;
@@ -143,6 +143,12 @@ fn step(
         });
         (source, blocks(index.rows * x.cols, 256 * width), [index, x, out].map(pointer).to_vec())
     };
+    let board = |all @ [choices, _, out]: [&Tensor; 3], experts: u64, nodes: Span, seats: bool| {
+        require_vectorised([choices])?;
+        let constants = json!({ "choices": view(choices), "out": view(out), "experts": experts, "nodes": nodes.size, "seats": seats });
+        let args = Vec::from_iter(all.map(pointer).into_iter().chain([Arg::Index(nodes)]));
+        Ok::<_, Error>((Source::new("experts_board", constants).threads(1024), args))
+    };
     let activate = |gate_up: &Tensor, out: &Tensor, gradient: bool| {
         let gated = gate_up.cols > out.cols;
         Source::new(
@@ -187,11 +193,13 @@ fn step(
             args.extend(later.then_some(Arg::ChunkStart));
             (assign(choices, false), blocks(ranks * local + choices.elements().div_ceil(256), 1), args)
         }
-        RoundStep::Board { choices, experts, counts, slots, places } => {
-            require_vectorised([choices])?;
-            let constants = json!({ "choices": view(choices), "experts": experts, "counts": view(counts), "slots": view(slots) });
-            let args = [choices, counts, slots, places].map(pointer).into_iter().chain([member]).collect();
-            (Source::new("experts_board", constants).threads(1024), blocks(counts.elements(), 1), args)
+        RoundStep::Board { choices, experts, counts, slots } => {
+            let (source, args) = board([choices, slots, counts], *experts, dispatch.ranks, false)?;
+            (source, blocks(counts.elements(), 1), args)
+        }
+        RoundStep::Seat { choices, slots, seats } => {
+            let (source, args) = board([choices, slots, seats], dispatch.experts, dispatch.nodes, true)?;
+            (source.named("experts_seat"), blocks(dispatch.nodes.size.into(), 1), args)
         }
         RoundStep::Scatter { index, copies, x, out } => moved([index, x, out], *copies, true, false),
         RoundStep::Collect { index, copies, add, x, out } => moved([index, x, out], *copies, false, *add),

@@ -11,7 +11,7 @@ use crate::{Body, Envelope};
 const FORMAT: &str = "shardwright-plan";
 const ENVELOPE_VERSION: u32 = 1;
 /// Raised whenever the body's types or an op's contract change.
-pub const BODY_VERSION: u32 = 10;
+pub const BODY_VERSION: u32 = 11;
 /// Bounds the time and memory that opening a plan takes.
 pub const MAX_FILE_BYTES: usize = 64 << 20;
 

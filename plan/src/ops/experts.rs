@@ -14,7 +14,7 @@ pub struct Dispatch {
     pub ranks: Span,
     pub sharing: u32,
     /// Where `ranks` are those of one node: the nodes, which all get the same tokens. Node `n` has the model's experts from
-    /// `n experts` on, and passes over a choice of any other.
+    /// `n experts` on, and passes over a choice of any other. The tokens' rows, in and out, lie as a `Ferry` has them.
     pub nodes: Span,
     /// The most rows that one rank sends to another in a round.
     pub capacity: u64,

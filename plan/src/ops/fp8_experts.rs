@@ -59,8 +59,8 @@ pub enum Fp8Step {
     Invert { index: Tensor, picks: Tensor },
     /// `RoundStep::Scatter`, and a cast of each run of 128 by a power of two. The factors have a row for each row too.
     Send { index: Tensor, copies: u32, x: Tensor, out: Quantized },
-    /// `RoundStep::Collect` of such rows, in BF16. `index` has one column.
-    Receive { index: Tensor, x: Quantized, out: Tensor },
+    /// Those rows in BF16, for a `Ferry`: of each sender's piece, as many as its row of `counts` has for this rank.
+    Receive { counts: Tensor, x: Quantized, out: Tensor },
     /// To spread operands: `casts` has one for the rows, and may have one for what they give again. With `measures`, it
     /// first writes their amaxes.
     Quantize { starts: Tensor, rows: Rows, measures: bool, casts: Vec<Cast> },

@@ -37,14 +37,18 @@ pub enum RoundStep {
         starts: Tensor,
     },
     /// For a `Ferry`, whose nodes have so many `experts` each. `counts[s, n]` is how many of member `s`'s tokens go to node `n`,
-    /// which they do in their order. `slots[t, n]` is the row of the rank's own token among those that it sends, and `places`
-    /// has the row of each member's token among those that arrive.
+    /// which they do in their order. `slots[t, n]` is the row of the rank's own token among those that it sends.
     Board {
         choices: Tensor,
         experts: u64,
         counts: Tensor,
         slots: Tensor,
-        places: Tensor,
+    },
+    /// For the tokens of several nodes: `seats` has the rows of `slots` where a `Ferry` puts their tokens, and none elsewhere.
+    Seat {
+        choices: Tensor,
+        slots: Tensor,
+        seats: Tensor,
     },
     /// `out[index[i, j] + c capacity] = x[i]`, for each `j`, and each `c` below `copies`.
     Scatter {
@@ -172,6 +176,8 @@ impl Carver {
 #[derive(Clone, Copy)]
 struct Held {
     slots: Tensor,
+    /// Those for each of the op's rows, which are the tokens unless they came by ferry.
+    seats: Tensor,
     rows: Option<Tensor>,
     starts: Tensor,
     /// Empty with `fp8`.
@@ -249,8 +255,10 @@ impl Rounds {
         let unless_fp8 = if op.fp8.is_some() { 0 } else { rows };
         let (both, rank) =
             ((op.matrices().len() as u64 - 1) * width, op.adapters.as_ref().map_or(0, |own| own.rank()));
-        let held = |memory: &mut Carver| Held {
-            slots: memory.take(DType::I32, tokens, choice_cols(dispatch.top_k)),
+        let index = |memory: &mut Carver| memory.take(DType::I32, tokens, choice_cols(dispatch.top_k));
+        let held_with = |memory: &mut Carver, slots| Held {
+            slots,
+            seats: if dispatch.nodes.is_one() { slots } else { index(memory) },
             rows: several.then(|| memory.take(DType::I32, rows, 1)),
             starts: memory.take(DType::I32, dispatch.local() + 1, 1),
             x: memory.take(dtype, if op.regathers { 0 } else { unless_fp8 }, hidden),
@@ -259,9 +267,13 @@ impl Rounds {
             gate_up: memory.take(dtype, rows, both),
             low: memory.take(dtype, rows * u64::from(rank > 0), rank),
         };
+        let held = |memory: &mut Carver| {
+            let slots = index(memory);
+            held_with(memory, slots)
+        };
         let (mut saved, mut scratch) = (Carver::of(&op.saved), Carver::of(&op.scratch));
         let counts = saved.counts(dispatch);
-        let order = saved.take(DType::I32, tokens, choice_cols(dispatch.top_k));
+        let order = index(&mut saved);
         let mut first_held = held(&mut saved);
         let wires = several.then(|| {
             let is_spared = dispatch.arrives_grouped() && op.fp8.is_none();
@@ -293,7 +305,7 @@ impl Rounds {
             }
             let expands = op.gradients.is_none() || later;
             if expands {
-                let Held { slots, rows, starts, .. } = held;
+                let Held { slots, seats, rows, starts, .. } = held;
                 builder.steps.push(RoundStep::Assign {
                     choices: op.choices,
                     order,
@@ -302,6 +314,11 @@ impl Rounds {
                     rows,
                     starts,
                 });
+                builder.steps.extend((!dispatch.nodes.is_one()).then_some(RoundStep::Seat {
+                    choices: op.choices,
+                    slots,
+                    seats,
+                }));
             }
             let gradients = op.gradients.as_ref().zip(spare);
             if let Some((fp8, own)) = op.fp8.as_deref().zip(held.fp8) {
@@ -405,7 +422,7 @@ impl Builder<'_> {
         add: bool,
     ) {
         let beside = self.steps.split_off(first);
-        self.bring(held, held.slots, [spare.wide, self.op.out], add, beside);
+        self.bring(held, held.seats, [spare.wide, self.op.out], add, beside);
         self.bring(
             held,
             by_choice(held.slots),
@@ -423,7 +440,7 @@ impl Builder<'_> {
     /// Up to the input of the activation.
     fn expand(&mut self, held: Held) {
         let op = self.op;
-        self.send(held, held.slots, op.x, held.x);
+        self.send(held, held.seats, op.x, held.x);
         self.send(held, by_choice(held.slots), by_choice(op.weights), held.weights);
         for (at, (b, out)) in op.matrices().into_iter().zip(self.sides(held.gate_up)).enumerate() {
             let (form, bias) = (Grouped::Forward, op.biases.map(|both| both[at]));
@@ -455,13 +472,13 @@ impl Builder<'_> {
         self.pause();
         self.product(held, Grouped::Forward, activated, self.op.down, Some(y));
         self.adapt_output(held, activated, y);
-        self.bring(held, held.slots, [y, self.op.out], add, Vec::new());
+        self.bring(held, held.seats, [y, self.op.out], add, Vec::new());
     }
 
     fn gradient(&mut self, gradients: &ExpertGradients, held: Held, spare: Spare, add: bool) {
         let (op, Held { starts, gate_up, weights, .. }) = (self.op, held);
         let Spare { narrow, wide, dgate_up, dweights, terms } = spare;
-        self.send(held, held.slots, gradients.dy, wide);
+        self.send(held, held.seats, gradients.dy, wide);
         self.product(held, Grouped::Input { add: false }, wide, op.down, Some(narrow));
         self.output_adapter_passes(held, wide, narrow);
         self.steps.push(RoundStep::ActivateGrad {
@@ -483,7 +500,7 @@ impl Builder<'_> {
         }
         self.input_adapter_gradients(held, dgate_up, wide);
         if op.regathers && gradients.dgate.or(gradients.dup).is_some() {
-            self.send(held, held.slots, op.x, held.x);
+            self.send(held, held.seats, op.x, held.x);
         }
         let first = self.steps.len();
         self.biases(held, true, gradients.dbiases, dgate_up);

@@ -112,6 +112,7 @@ pub fn experts(op: &Experts) -> Checked {
         tokens <= MAX_ROUTED_TOKENS && tokens * choice_cols(dispatch.top_k) <= MAX_INDEX,
         "it has too many tokens"
     );
+    ensure!(tokens.is_multiple_of(dispatch.nodes.size.into()), "its tokens do not divide over its nodes");
     ensure!((1..=MAX_INDEX).contains(&dispatch.rows()), "a round has {} rows", dispatch.rows());
     ensure!(!op.regathers || op.can_regather(), "its rows cannot be gathered again");
     ensure!(ranks > 1 || dispatch.most_rounds(tokens) == 1, "one rank by itself takes one round");
@@ -158,7 +159,7 @@ pub fn ferry(op: &Ferry) -> Checked {
         op.experts,
         op.share
     );
-    float("x", &op.x).and(is("the gathered rows", all, &[own.dtype], rows, own.cols))?;
+    float("x", &op.x).and(dense("the gathered rows", all, &[own.dtype], rows, own.cols))?;
     op.choices.iter().try_for_each(|choices| dense("choices", choices, F32, rows, choices.cols))?;
     let can_cast = !op.back && own.dtype == DType::Bf16 && own.cols.is_multiple_of(EXPERT_RUN);
     ensure!(op.format.is_none_or(|format| can_cast && format.bytes() == 1), "its rows cannot travel in FP8");

@@ -63,8 +63,15 @@ pub fn cost(op: &Op, batch: &Batch) -> Cost {
                 all - bytes(&op.saved) + passes * moved * (1.0 + f64::from(op.adapters.is_some())),
             )
         }
-        // A row that travels is written to one wire and read from the other.
-        Op::Ferry(op) => (0.0, bytes(&op.x) + bytes(&op.out) + f64::from(op.share) * bytes(&op.scratch)),
+        // A row that travels passes through a wire at its token's end, and in FP8 through one at the other too.
+        Op::Ferry(op) => {
+            let widened = op.format.map_or(0.0, |_| bytes(&op.out));
+            (
+                0.0,
+                bytes(if op.back { &op.out } else { &op.x })
+                    + f64::from(op.share) * (bytes(&op.scratch) + widened),
+            )
+        }
         // The products with the state, and those within a chunk. A gradient may compute the states again.
         Op::Delta(op) => {
             let (key, value, chunk) = (op.key_dim as f64, op.value_dim() as f64, Delta::CHUNK as f64);

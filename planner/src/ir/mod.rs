@@ -366,6 +366,7 @@ impl Graph {
     pub fn must_be_dense(&self, value: ValueId) -> bool {
         self.writers(value).into_iter().chain(self.readers(value)).any(|id| match &self.step(id).op {
             Op::AttentionGrad(op) => op.dq == value,
+            Op::Ferry(op) => value == if op.back { op.x } else { op.out },
             Op::Splice(op) => op.whole == value && !op.splits && op.head.is_none(),
             // Each head then counts as a row.
             Op::Columns { .. } if self.shape(value).cols.len() > 1 => true,

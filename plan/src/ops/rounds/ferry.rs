@@ -7,8 +7,9 @@ use super::{Carver, RoundStep, Rounds};
 use crate::ops::op::{Collective, CollectiveKind, Dispatch, Fp8Step};
 use crate::{Access, DType, Span, Tensor};
 
-/// An all-gather of rows among `nodes`, in which node `n` gets only those of the tokens that chose one of its experts, and
-/// zeros for the others. With `back` it is the transpose: a reduce-scatter that reads only those rows.
+/// An all-gather of rows among `nodes`, in which node `n` gets only those of the tokens that chose one of its experts. They lie in their
+/// order at the start of the sender's piece, whose other rows mean nothing. With `back` it is the transpose: a reduce-scatter that
+/// reads only those rows.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Ferry<T = Tensor> {
     pub nodes: Span,
@@ -67,34 +68,34 @@ impl Ferry {
         let (mut saved, mut scratch) = (Carver::of(&self.saved), Carver::of(&self.scratch));
         let counts = saved.counts(dispatch);
         let slots = saved.take(DType::I32, self.tokens(), dispatch.experts);
-        let places = saved.take(DType::I32, dispatch.rows(), 1);
-        let board = self.choices.map(|choices| RoundStep::Board { choices, experts, counts, slots, places });
+        let board = self.choices.map(|choices| RoundStep::Board { choices, experts, counts, slots });
 
-        let (kind, [from, to]) = match self.back {
-            false => (CollectiveKind::Dispatch { grouped: false }, [slots, places]),
-            true => (CollectiveKind::Combine { grouped: false }, [places, slots]),
-        };
         let cols = self.format.map_or(x.cols, |_| packed_cols(x.cols));
-        let [leaving, arriving] =
-            [(); 2].map(|()| scratch.take(self.format.unwrap_or(x.dtype), dispatch.rows(), cols));
-        let [send, receive] = match self.format {
-            None => [
-                RoundStep::Scatter { index: from, copies: 1, x, out: leaving },
-                RoundStep::Collect { index: to, copies: 1, add: false, x: arriving, out },
+        let mut wire = || scratch.take(self.format.unwrap_or(x.dtype), dispatch.rows(), cols);
+        let exchange = |kind: CollectiveKind, x, out| {
+            RoundStep::Collective(Collective::new(kind.padded_if(self.pads), self.nodes.into(), Some(x), out))
+        };
+        let (own, there) = (wire(), CollectiveKind::Dispatch { grouped: false });
+        let steps = match (self.back, self.format) {
+            (true, _) => vec![
+                exchange(CollectiveKind::Combine { grouped: false }, x, own),
+                RoundStep::Collect { index: slots, copies: 1, add: false, x: own, out },
             ],
-            Some(format) => {
+            (false, None) => {
+                vec![RoundStep::Scatter { index: slots, copies: 1, x, out: own }, exchange(there, own, out)]
+            }
+            (false, Some(format)) => {
+                let arriving = wire();
                 let [sent, arrived] =
-                    [leaving, arriving].map(|wire| packed(Tensor { cols: x.cols, ..wire }, format).1);
-                [
-                    Fp8Step::Send { index: from, copies: 1, x, out: sent },
-                    Fp8Step::Receive { index: to, x: arrived, out },
+                    [own, arriving].map(|wire| packed(Tensor { cols: x.cols, ..wire }, format).1);
+                vec![
+                    RoundStep::Fp8(Fp8Step::Send { index: slots, copies: 1, x, out: sent }),
+                    exchange(there, own, arriving),
+                    RoundStep::Fp8(Fp8Step::Receive { counts, x: arrived, out }),
                 ]
-                .map(RoundStep::Fp8)
             }
         };
-        let kind = kind.padded_if(self.pads);
-        let exchange = Collective::new(kind, self.nodes.into(), Some(leaving), arriving);
-        let first = board.into_iter().chain([send, RoundStep::Collective(exchange), receive]).collect();
+        let first = board.into_iter().chain(steps).collect();
         Rounds { first, later: None, saved_bytes: saved.bytes, scratch_bytes: scratch.bytes }
     }
 }

@@ -128,7 +128,7 @@ impl Fp8Builder<'_, '_> {
         };
         let dtype = cast.plain.expect("a product reads the rows").values.dtype;
         let [(leaving, out), (arriving, arrived)] = wires.map(|wire| packed(wire, dtype));
-        self.push(Fp8Step::Send { index: self.held.slots, copies: self.builder.op.dispatch.sharing, x, out });
+        self.push(Fp8Step::Send { index: self.held.seats, copies: self.builder.op.dispatch.sharing, x, out });
         self.builder.exchange(CollectiveKind::Dispatch { grouped: false }, Some(leaving), arriving);
         let rows = Rows::Picked { x: arrived.values, factors: Some(arrived.factors), picks };
         self.quantize(rows, vec![Cast { power_of_two: true, ..cast }]);
@@ -137,7 +137,7 @@ impl Fp8Builder<'_, '_> {
     /// Up to the input of the activation.
     pub fn expand(&mut self) {
         let (op, held, free) = (self.builder.op, self.held, self.memory);
-        self.push(Fp8Step::Invert { index: held.rows.unwrap_or(held.slots), picks: self.own.picks });
+        self.push(Fp8Step::Invert { index: held.rows.unwrap_or(held.seats), picks: self.own.picks });
         let x = Cast { transposed: Some(self.own.x_transposed), ..self.cast(Operand::Input, true, false) };
         self.send(op.x, x.clone());
         self.builder.send(held, by_choice(held.slots), by_choice(op.weights), held.weights);
@@ -154,7 +154,7 @@ impl Fp8Builder<'_, '_> {
         self.quantize(Rows::Activate { gate_up, weights }, vec![activated.clone()]);
         self.builder.pause();
         self.product(Grouped::Forward, activated.plain, &[down], Some(y));
-        self.builder.bring(held, held.slots, [y, self.builder.op.out], add, Vec::new());
+        self.builder.bring(held, held.seats, [y, self.builder.op.out], add, Vec::new());
     }
 
     pub fn gradient(&mut self, gradients: &ExpertGradients, spare: Spare, add: bool) {

@@ -52,9 +52,10 @@ pub fn step<'a>(
     let (member, formula) =
         (dispatch.ranks.index(rank) as usize, || activation.expect("only experts activate"));
     match step {
-        RoundStep::Board { choices, experts, counts, slots, places } => {
-            board(dispatch, member, *experts, [choices, counts, slots, places].map(view))
+        RoundStep::Board { choices, experts, counts, slots } => {
+            board(dispatch, member, *experts, [choices, counts, slots].map(view))
         }
+        RoundStep::Seat { choices, slots, seats } => seat(dispatch, rank, [choices, slots, seats].map(view)),
         RoundStep::Sort { choices, order, counts } => {
             let ([choices, order, counts], mut seen) =
                 ([choices, order, counts].map(view), vec![0; counts.cols as usize]);
@@ -125,13 +126,13 @@ pub fn step<'a>(
             let dy = grouped_rows(view(starts), view(dy));
             activate_grad(formula(), gate_up, weights, dy, dgate_up, dweights);
         }
-        RoundStep::Fp8(step) => super::fp8_experts::step(step, dispatch, activation, view),
+        RoundStep::Fp8(step) => super::fp8_experts::step(step, (dispatch, member), activation, view),
         RoundStep::Pause { .. } => {}
         RoundStep::Collective(_) => unreachable!("collectives go through the link"),
     }
 }
 
-fn board(dispatch: Dispatch, member: usize, experts: u64, [choices, counts, slots, places]: [View; 4]) {
+fn board(dispatch: Dispatch, member: usize, experts: u64, [choices, counts, slots]: [View; 3]) {
     let (nodes, tokens) = (slots.cols(), slots.rows());
     counts.zero();
     for (sender, node) in (0..nodes * nodes).map(|pair| (pair / nodes, pair % nodes)) {
@@ -139,12 +140,24 @@ fn board(dispatch: Dispatch, member: usize, experts: u64, [choices, counts, slot
         for token in 0..tokens {
             let mut own = chosen(choices, sender * tokens + token, experts.saturating_mul(dispatch.experts));
             let goes = own.any(|(_, expert)| expert / experts as usize == node);
-            let row = |piece: usize| if goes { piece * tokens + count } else { NONE };
-            (sender == member).then(|| put_index(slots, token, node, row(node)));
-            (node == member).then(|| put_index(places, sender * tokens + token, 0, row(sender)));
+            (sender == member)
+                .then(|| put_index(slots, token, node, if goes { node * tokens + count } else { NONE }));
             count += usize::from(goes);
         }
         counts.store(sender, node, &[count as f32]);
+    }
+}
+
+fn seat(dispatch: Dispatch, rank: u32, [choices, slots, seats]: [View; 3]) {
+    let tokens = slots.rows() / dispatch.nodes.size as usize;
+    for piece in (0..slots.rows()).step_by(tokens).map(|first| first..first + tokens) {
+        let mut aboard =
+            piece.clone().filter(|&token| chosen_here(dispatch, rank, choices, token).next().is_some());
+        for (row, token) in piece.map(|row| (row, aboard.next())) {
+            (0..seats.cols()).for_each(|at| {
+                put_index(seats, row, at, token.map_or(NONE, |token| index_at(slots, token, at)))
+            });
+        }
     }
 }
 

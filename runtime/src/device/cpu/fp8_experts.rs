@@ -25,7 +25,7 @@ fn places(starts: View) -> Vec<[Range<usize>; 2]> {
 
 pub fn step<'a>(
     step: &Fp8Step,
-    dispatch: Dispatch,
+    (dispatch, member): (Dispatch, usize),
     activation: Option<&Formula>,
     view: impl Fn(&Tensor) -> View<'a>,
 ) {
@@ -54,14 +54,16 @@ pub fn step<'a>(
                 }
             }
         }
-        Fp8Step::Receive { index, x, out } => {
-            let ([index, x, factors, out], mut tile) =
-                ([index, &x.values, &x.factors, out].map(view), Tile::default());
-            out.zero();
-            for (row, from) in
-                (0..out.rows()).map(|row| (row, index_at(index, row, 0))).filter(|own| own.1 != NONE)
-            {
-                out.store(row, 0, arrived(&mut tile, x, Some(factors), from));
+        Fp8Step::Receive { counts, x, out } => {
+            let ([counts, x, factors, out], mut tile) =
+                ([counts, &x.values, &x.factors, out].map(view), Tile::default());
+            for sender in 0..counts.rows() {
+                let first = sender * dispatch.capacity as usize;
+                for row in
+                    first..first + (counts.get(sender, member) as usize).min(dispatch.capacity as usize)
+                {
+                    out.store(row, 0, arrived(&mut tile, x, Some(factors), row));
+                }
             }
         }
         Fp8Step::Quantize { starts, rows, measures, casts } => {
