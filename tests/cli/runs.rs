@@ -53,6 +53,24 @@ fn a_skipped_update_leaves_no_trace_under_any_layout() {
 }
 
 #[test]
+fn the_rows_between_ferried_tokens_are_not_blamed() {
+    let folder = Folder::new();
+    let flags = "--dp 16 --ep 16 --seq 256 --global-batch 16 --precision bf16";
+    let mut trainer = spoiled(&folder, flags, "moe(experts = 32, top_k = 8, ffn = 16)");
+    assert!(folder.ok("explain m.plan --ops").stdout.contains("to_nodes"));
+    let examples = [Example::new(Vec::from_iter(1..90))];
+    assert_eq!(trainer.find_non_finite(&examples).unwrap(), None);
+    let name = "layers.1.mlp.experts.down.weight";
+    let count = trainer.parameter(name).unwrap().len();
+    trainer.set_parameter(name, &vec![f32::NAN; count]).unwrap();
+    let fault = trainer.find_non_finite(&examples).unwrap().unwrap();
+    assert!(
+        fault.starts_with("experts ") && fault.contains("the parameter that it reads as `down`"),
+        "{fault}"
+    );
+}
+
+#[test]
 fn a_skip_is_logged_and_several_in_a_row_name_the_op() {
     let folder = Folder::new();
     spoiled(&folder, "--global-batch 2", "swiglu(64)").save(folder.path("start"), None).unwrap();

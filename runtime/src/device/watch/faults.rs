@@ -35,10 +35,13 @@ impl FaultSearch {
         // A gather only moves values. Passing it over leaves a bad weight to the op that reads it.
         let gathers = matches!(op, Op::Collective(op) if op.kind == CollectiveKind::AllGather);
         let searching = self.fault.is_none() && !gathers && !matches!(op, Op::AdamW(_) | Op::Muon(_));
+        // Between the tokens that a ferry brings lie rows that mean nothing. It would itself have been found for a bad token.
+        let is_ferried = matches!(op, Op::Experts(op) if !op.dispatch.nodes.is_one());
         let mut operands = op.operands();
         operands.retain(|&(name, access, tensor)| {
             // What the experts keep for their backward pass is a buffer of several types.
-            let is_opaque = access == Access::Scratch || name == "saved";
+            let is_opaque =
+                access == Access::Scratch || name == "saved" || is_ferried && matches!(name, "x" | "dy");
             searching && !is_opaque && tensor.dtype != DType::I32 && tensor.elements() > 0
         });
         let before =
