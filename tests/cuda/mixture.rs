@@ -211,10 +211,10 @@ pub fn add(cases: &mut Cases) {
             let choices = Some(probe.floats(F32, 3 * 1100, 8, ids.into_iter()));
             let noise = probe.noise(1.0).skip(rank as usize);
             let x = probe.floats(Bf16, 1100, 256, noise);
-            let ([out, sums], [saved, scratch]) = (
-                [3300, 1100].map(|rows| probe.blank(Bf16, rows, 256)),
-                [1 << 13, 1 << 20].map(|cols| probe.blank(F32, 1, cols)),
-            );
+            // The rows between those that arrive stay as they are.
+            let (out, sums) =
+                (probe.floats(Bf16, 3300, 256, std::iter::repeat(7.0)), probe.blank(Bf16, 1100, 256));
+            let [saved, scratch] = [1 << 13, 1 << 20].map(|cols| probe.blank(F32, 1, cols));
             let nodes = Span::new(1, 3);
             let there = Ferry {
                 nodes,
