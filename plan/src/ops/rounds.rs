@@ -256,20 +256,19 @@ impl Rounds {
         let (both, rank) =
             ((op.matrices().len() as u64 - 1) * width, op.adapters.as_ref().map_or(0, |own| own.rank()));
         let index = |memory: &mut Carver| memory.take(DType::I32, tokens, choice_cols(dispatch.top_k));
-        let held_with = |memory: &mut Carver, slots| Held {
-            slots,
-            seats: if dispatch.nodes.is_one() { slots } else { index(memory) },
-            rows: several.then(|| memory.take(DType::I32, rows, 1)),
-            starts: memory.take(DType::I32, dispatch.local() + 1, 1),
-            x: memory.take(dtype, if op.regathers { 0 } else { unless_fp8 }, hidden),
-            fp8: op.fp8.as_ref().map(|fp8| HeldFp8::take(memory, op, fp8)),
-            weights: memory.take(DType::F32, rows, 1),
-            gate_up: memory.take(dtype, rows, both),
-            low: memory.take(dtype, rows * u64::from(rank > 0), rank),
-        };
         let held = |memory: &mut Carver| {
             let slots = index(memory);
-            held_with(memory, slots)
+            Held {
+                slots,
+                seats: if dispatch.nodes.is_one() { slots } else { index(memory) },
+                rows: several.then(|| memory.take(DType::I32, rows, 1)),
+                starts: memory.take(DType::I32, dispatch.local() + 1, 1),
+                x: memory.take(dtype, if op.regathers { 0 } else { unless_fp8 }, hidden),
+                fp8: op.fp8.as_ref().map(|fp8| HeldFp8::take(memory, op, fp8)),
+                weights: memory.take(DType::F32, rows, 1),
+                gate_up: memory.take(dtype, rows, both),
+                low: memory.take(dtype, rows * u64::from(rank > 0), rank),
+            }
         };
         let (mut saved, mut scratch) = (Carver::of(&op.saved), Carver::of(&op.scratch));
         let counts = saved.counts(dispatch);

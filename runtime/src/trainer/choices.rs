@@ -30,20 +30,14 @@ impl Trainer {
         Packing::new(&body.batch, &body.task, examples, Objective::Loss, body.mesh.dp as usize)
     }
 
-    /// Each rank's watch after `work`.
     fn watching_routers<T>(
         &mut self,
         start: impl Fn() -> RouterWatch + Sync,
         work: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<(T, Vec<RouterWatch>)> {
-        self.ranks.each("watch the routers", |executor| {
-            executor.device(|device| device.watch(Some(Watch::Routers(start()))))
-        })?;
-        let outcome = work(self);
-        let watches =
-            self.ranks.each("end the watch", |executor| executor.device(|device| device.watch(None)));
+        let (outcome, watches) = self.watching(|| Watch::Routers(start()), work)?;
         let of_routers = |watch| if let Some(Watch::Routers(own)) = watch { Some(own) } else { None };
-        Ok((outcome?, watches?.into_iter().filter_map(of_routers).collect()))
+        Ok((outcome, watches.into_iter().filter_map(of_routers).collect()))
     }
 
     pub(super) fn note_experts(&mut self, examples: &[Example]) -> Result<ChosenExperts> {

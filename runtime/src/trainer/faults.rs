@@ -20,6 +20,19 @@ impl Trainer {
         self.balance_routers()
     }
 
+    /// Each rank's watch after `work`.
+    pub(super) fn watching<T>(
+        &mut self,
+        start: impl Fn() -> Watch + Sync,
+        work: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<(T, Vec<Option<Watch>>)> {
+        self.ranks.each("watch the ops", |executor| executor.device(|device| device.watch(Some(start()))))?;
+        let outcome = work(self);
+        let watches =
+            self.ranks.each("end the watch", |executor| executor.device(|device| device.watch(None)));
+        Ok((outcome?, watches?))
+    }
+
     /// Runs a step on `examples` with each op's results checked, and describes the first op that writes a NaN or an
     /// infinity, if any does. It drops the gradients, and changes no other state. It takes many times a step's time.
     pub fn find_non_finite(&mut self, examples: &[Example]) -> Result<Option<String>> {
@@ -28,19 +41,17 @@ impl Trainer {
         self.discard_gradients();
         let poison = self.ranks.local[0].poison;
         self.set_poison(false);
-        self.ranks.each("watch the ops", |executor| {
+        self.ranks.each("clear the dead memory", |executor| {
             // What the last step left there would hide the same values when they are written again.
             [Activations, Batch, Control, Gathered, Scratch, Staging]
                 .into_iter()
-                .try_for_each(|dead| executor.fill(dead, 0))?;
-            executor.device(|device| device.watch(Some(Watch::Faults(FaultSearch::default())))).map(drop)
+                .try_for_each(|dead| executor.fill(dead, 0))
         })?;
-        let step = self.step(examples);
+        let watched =
+            self.watching(|| Watch::Faults(FaultSearch::default()), |trainer| trainer.step(examples));
         self.discard_gradients();
         self.set_poison(poison);
-        let watches =
-            self.ranks.each("end the watch", |executor| executor.device(|device| device.watch(None)));
-        step?;
+        let (_, watches) = watched?;
 
         // Parts sort by how likely they are to be the source.
         let part = |watch: Option<Watch>| match watch {
@@ -50,7 +61,7 @@ impl Trainer {
             _ => Vec::new(),
         };
         let first =
-            self.ranks.combine("the first fault", watches?.into_iter().map(part).collect(), |parts| {
+            self.ranks.combine("the first fault", watches.into_iter().map(part).collect(), |parts| {
                 let faults = parts
                     .iter()
                     .enumerate()
