@@ -53,7 +53,7 @@ fn a_skipped_update_leaves_no_trace_under_any_layout() {
 }
 
 #[test]
-fn the_rows_between_ferried_tokens_are_not_blamed() {
+fn a_bad_expert_is_named_when_tokens_go_through_nodes() {
     let folder = Folder::new();
     let flags = "--dp 16 --ep 16 --seq 256 --global-batch 16 --precision bf16";
     let mut trainer = spoiled(&folder, flags, "moe(experts = 32, top_k = 8, ffn = 16)");
@@ -61,8 +61,10 @@ fn the_rows_between_ferried_tokens_are_not_blamed() {
     let examples = [Example::new(Vec::from_iter(1..90))];
     assert_eq!(trainer.find_non_finite(&examples).unwrap(), None);
     let name = "layers.1.mlp.experts.down.weight";
-    let count = trainer.parameter(name).unwrap().len();
-    trainer.set_parameter(name, &vec![f32::NAN; count]).unwrap();
+    let mut weights = trainer.parameter(name).unwrap();
+    // In one expert, so that no other rank can name it.
+    weights[0] = f32::NAN;
+    trainer.set_parameter(name, &weights).unwrap();
     let fault = trainer.find_non_finite(&examples).unwrap().unwrap();
     assert!(
         fault.starts_with("experts ") && fault.contains("the parameter that it reads as `down`"),
